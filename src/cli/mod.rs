@@ -1,0 +1,73 @@
+//! Turns arguments into validated settings, runs the command and gives its exit status.
+
+mod child;
+mod logger;
+mod read;
+mod record;
+
+use crate::error::{Class, Result};
+use clap::{Parser, Subcommand};
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+const EXAMPLES: &str = "\
+Examples:
+  nsrecord -a -o out.bin               Record the whole host until Ctrl-C
+  nsrecord -G system.slice -F 999      Record a cgroup and its descendants
+  nsrecord -a -e kmem:kmalloc -- make  Record a tracepoint while a command runs
+  nsrecord report -s cgroup,comm       Split out.bin by cgroup and command
+
+The word `record` is optional. `nsrecord record --help` lists its options.";
+
+/// A flight recorder for Linux hosts that run containers
+#[derive(Parser)]
+#[command(name = "nsrecord", version, after_help = EXAMPLES, max_term_width = 110)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Record samples with their cgroups, namespaces and stacks
+    Record(record::RecordArguments),
+    /// Show where the samples fell, as one table for each event
+    Report(read::ReportArguments),
+    /// Print every record in time order
+    Dump(read::DumpArguments),
+    /// Show a recording's host, events, time span, losses, gaps and damage
+    Info(read::InfoArguments),
+}
+
+/// Puts in the `record` that may be left out.
+fn with_command(mut arguments: Vec<OsString>) -> Vec<OsString> {
+    if arguments.get(1).is_some_and(|first| {
+        first.as_encoded_bytes().starts_with(b"-")
+            && !["-h", "--help", "-V", "--version"].iter().any(|own| first == own)
+    }) {
+        arguments.insert(1, "record".into());
+    }
+    arguments
+}
+
+fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Record(arguments) => arguments.run(),
+        Command::Report(arguments) => arguments.run(),
+        Command::Dump(arguments) => arguments.run(),
+        Command::Info(arguments) => arguments.run(),
+    }
+}
+
+/// Runs the program with the process's arguments.
+pub fn main() -> ExitCode {
+    logger::install();
+    match run(Arguments::parse_from(with_command(std::env::args_os().collect())).command) {
+        Ok(status) => status,
+        Err(error) if error.class() == Class::ClosedPipe => ExitCode::SUCCESS,
+        Err(error) => {
+            log::error!("{error}");
+            ExitCode::from(if error.class() == Class::Usage { 2 } else { 1 })
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! /proc, cgroupfs and the threads that read them. Any of those reads can hang, so the writer does none.
+
+mod cgroupfs;
+mod pool;
+mod proc;
+mod watcher;
+
+pub use cgroupfs::Hierarchy;
+pub use pool::Pool;
+pub use proc::{MapsLine, Proc};
+pub use watcher::{CgroupNews, CgroupWatcher, Watch};
+
+use crate::error::{Context, Error, Result};
+use std::path::Path;
+
+/// The CPUs that are online, from the sysfs at `sys`.
+pub fn online_cpus(sys: &Path) -> Result<Vec<u32>> {
+    let path = sys.join("devices/system/cpu/online");
+    let list = std::fs::read_to_string(&path)
+        .context(format_args!("cannot read {}", path.display()))
+        .map_err(|error| error.remedy("Mount sysfs on /sys."))?;
+    crate::text::parse_cpu_list(&list).map_err(Error::new)
+}

@@ -1,0 +1,5 @@
+//! The `nsrecord` program.
+
+fn main() -> std::process::ExitCode {
+    nsrecord::internals::main()
+}

@@ -1,0 +1,20 @@
+//! One pass over recordings that gives resolved samples, and the keys, filters and grouping on top of it.
+
+mod findings;
+mod generations;
+mod inputs;
+mod keys;
+mod recording;
+mod scan;
+mod segment;
+mod table;
+mod tracepoint;
+
+pub use findings::{Findings, GapEntry};
+pub use inputs::Inputs;
+pub use keys::{Key, Value};
+pub use recording::{Missing, Recording, Sample};
+pub use scan::{Hit, Visitor, scan};
+pub use segment::Segment;
+pub use table::{EventTable, Row, Tabulator};
+pub use tracepoint::TracepointFormat;

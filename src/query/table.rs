@@ -1,0 +1,151 @@
+//! Groups samples by keys. Memory follows the number of rows, not of samples.
+
+use super::{Hit, Key, Segment, Value, Visitor};
+use crate::error::Result;
+use foldhash::HashMap;
+use std::rc::Rc;
+
+const UNSEEN: u32 = u32::MAX;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Row {
+    /// One for each key, in their order.
+    pub values: Vec<Value>,
+    pub samples: u64,
+    pub period: u64,
+}
+
+/// The rows of one event, heaviest first.
+#[derive(Clone, Debug, Default)]
+pub struct EventTable {
+    pub period: u64,
+    pub rows: Vec<Row>,
+}
+
+/// Numbers the distinct values that some of the keys take together.
+#[derive(Default)]
+pub struct Groups {
+    numbers: HashMap<Rc<[Value]>, u32>,
+    pub values: Vec<Rc<[Value]>>,
+    /// For each of the segment's contexts or locations, and last for an unknown one.
+    cache: Vec<u32>,
+}
+
+impl Groups {
+    pub fn begin_segment(&mut self, entries: usize) {
+        self.cache.clear();
+        self.cache.resize(entries + 1, UNSEEN);
+    }
+
+    #[inline]
+    pub fn number(&mut self, index: Option<usize>, values: impl FnOnce() -> Rc<[Value]>) -> u32 {
+        let index = index.unwrap_or(self.cache.len() - 1);
+        if self.cache[index] == UNSEEN {
+            self.cache[index] = *self.numbers.entry(values()).or_insert_with_key(|values| {
+                self.values.push(values.clone());
+                self.values.len() as u32 - 1
+            });
+        }
+        self.cache[index]
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Cell {
+    event: u32,
+    task: u32,
+    code: u32,
+    cpu: Option<u32>,
+}
+
+#[derive(Default)]
+pub struct Tabulator {
+    keys: Vec<Key>,
+    by_cpu: bool,
+    by_code: bool,
+    tasks: Groups,
+    code: Groups,
+    cells: HashMap<Cell, usize>,
+    rows: Vec<Row>,
+    /// The event, CPU, context and stack of the last sample, and its row.
+    last: Option<((usize, Option<u32>, u32, u32), usize)>,
+}
+
+impl Tabulator {
+    pub fn new(keys: &[Key]) -> Self {
+        Self {
+            keys: keys.into(),
+            by_cpu: keys.contains(&Key::Cpu),
+            by_code: keys.iter().any(|key| key.is_of_code()),
+            ..Self::default()
+        }
+    }
+
+    #[inline]
+    fn row_at(&mut self, segment: &Segment, hit: &Hit<'_>, location: u32) -> usize {
+        let (keys, dictionary) = (&self.keys, &segment.dictionary);
+        let values = |of_code: bool| {
+            keys.iter()
+                .map(|key| {
+                    (key.is_of_code() == of_code)
+                        .then(|| key.of_sample(segment, segment.context(hit.row.context), None, location))
+                        .flatten()
+                })
+                .collect()
+        };
+        let task = self.tasks.number(dictionary.contexts.index(hit.row.context), || values(false));
+        let code =
+            if self.by_code { self.code.number(dictionary.locations.index(location), || values(true)) } else { 0 };
+        let cell = Cell { event: hit.event_index as u32, task, code, cpu: hit.cpu.filter(|_| self.by_cpu) };
+        *self.cells.entry(cell).or_insert_with(|| {
+            self.rows.push(Row::default());
+            self.rows.len() - 1
+        })
+    }
+
+    /// One table for each of the `events` that the pass found.
+    pub fn finish(mut self, events: usize) -> Vec<EventTable> {
+        let mut tables = vec![EventTable::default(); events];
+        for (cell, index) in self.cells {
+            let value = |(place, key): (usize, &Key)| match key {
+                Key::Cpu => cell.cpu.map(|cpu| cpu.to_string().into()),
+                _ if key.is_of_code() => self.code.values[cell.code as usize][place].clone(),
+                _ => self.tasks.values[cell.task as usize][place].clone(),
+            };
+            let row = Row {
+                values: self.keys.iter().enumerate().map(value).collect(),
+                ..std::mem::take(&mut self.rows[index])
+            };
+            let table = &mut tables[cell.event as usize];
+            table.period = table.period.saturating_add(row.period);
+            table.rows.push(row);
+        }
+        for table in &mut tables {
+            table.rows.sort_unstable_by(|a, b| (b.period, b.samples, &a.values).cmp(&(a.period, a.samples, &b.values)));
+        }
+        tables
+    }
+}
+
+impl Visitor for Tabulator {
+    fn begin_segment(&mut self, segment: &Segment) -> Result<()> {
+        self.tasks.begin_segment(segment.dictionary.contexts.items().len());
+        self.code.begin_segment(segment.dictionary.locations.items().len());
+        self.last = None;
+        Ok(())
+    }
+
+    #[inline]
+    fn sample(&mut self, segment: &Segment, hit: &Hit<'_>) -> Result<()> {
+        let stack = if self.by_code { hit.row.stack } else { 0 };
+        let ids = (hit.event_index, hit.cpu, hit.row.context, stack);
+        let index = match self.last {
+            Some((last, index)) if last == ids => index,
+            _ => self.row_at(segment, hit, segment.leaf(stack)),
+        };
+        self.last = Some((ids, index));
+        let row = &mut self.rows[index];
+        (row.samples, row.period) = (row.samples + 1, row.period.saturating_add(hit.row.period));
+        Ok(())
+    }
+}

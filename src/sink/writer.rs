@@ -1,0 +1,415 @@
+//! The writer thread: puts what the readers deliver in order, and decides when frames and segments end.
+//!
+//! It never waits for /proc, a container's file or the disk.
+
+use super::disk::Unwritten;
+use super::intake::Mail;
+use super::transcriber::Want;
+use super::{Disk, Health, ImageRef, Intake, Transcriber};
+use crate::clock::{self, MILLISECOND, SECOND};
+use crate::error::Result;
+use crate::format::entries::{Cause, Gap, Loss};
+use crate::format::{Encoder, Tally};
+use crate::host::CgroupNews;
+use crate::records::{Event, Sample};
+use crate::ring::{Control, Delivery, Kick, Pools};
+use crate::track::{Change, Next, Sequencer, Timed};
+use crossbeam_channel::Receiver;
+use foldhash::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Records are dealt with this long after their time, by when the workers have answered about them.
+const HOLD_BACK: u64 = 50 * MILLISECOND;
+/// A seek reads a segment's definitions, so even one file's segments are kept short.
+const LONGEST_SEGMENT: u64 = 300 * SECOND;
+/// An idle host still gets a frame this often, which tells idleness from an outage.
+const HEARTBEAT: u64 = 10 * SECOND;
+const MOST_WAITING_CHANGES: usize = 8192;
+
+pub enum Message {
+    Delivery(Delivery),
+    /// A source of watermarks, from now on.
+    Lane {
+        lane: u32,
+        since: u64,
+        kick: Arc<Kick>,
+    },
+    Change(Timed<ImageRef>),
+    /// Sampling begins. The recording's time span starts here.
+    Start {
+        time: u64,
+    },
+    /// Sampling ended then, and the readers have delivered everything.
+    Stop {
+        time: u64,
+    },
+}
+
+impl From<Delivery> for Message {
+    fn from(delivery: Delivery) -> Self {
+        Self::Delivery(delivery)
+    }
+}
+
+struct Lane {
+    watermark: u64,
+    kick: Arc<Kick>,
+    is_kicked: bool,
+}
+
+/// What the writer is connected to.
+pub struct WriterSetup {
+    pub inbox: Receiver<Message>,
+    pub mailbox: Receiver<Mail>,
+    pub intake: Intake,
+    pub disk: Disk,
+    pub pools: Arc<Pools>,
+    pub control: Arc<Control>,
+    pub health: Arc<Health>,
+    /// Whether any cgroup id but the root's proves that /proc's cgroups are not needed after all.
+    pub placement_is_provisional: bool,
+}
+
+pub struct Writer {
+    io: WriterSetup,
+    transcriber: Transcriber,
+    sequencer: Sequencer<ImageRef>,
+    lanes: HashMap<u32, Lane>,
+    /// The lowest of the lanes' watermarks.
+    watermark: u64,
+    /// The time at which sampling began, until the writer has got there.
+    starts_at: Option<u64>,
+    next_seal: u64,
+    last_seal: u64,
+    segment_began: u64,
+    file_began: u64,
+    file_size: u64,
+    starts_file: bool,
+    muted_since: Option<u64>,
+    needs_rescan: bool,
+    busy_cgroups: HashMap<String, u64>,
+}
+
+impl Writer {
+    pub fn new(io: WriterSetup, mut transcriber: Transcriber) -> Self {
+        transcriber.encoder.set_wall_offset(clock::wall_offset());
+        // Until sampling starts, the tracker only learns what the first scan finds.
+        transcriber.is_muted = true;
+        let (sequencer, lanes, busy_cgroups) = Default::default();
+        Self {
+            io,
+            transcriber,
+            sequencer,
+            lanes,
+            watermark: 0,
+            starts_at: None,
+            next_seal: u64::MAX,
+            last_seal: 0,
+            segment_began: 0,
+            file_began: 0,
+            file_size: 0,
+            starts_file: true,
+            muted_since: None,
+            needs_rescan: false,
+            busy_cgroups,
+        }
+    }
+
+    pub fn run(mut self) -> Result<()> {
+        let mut stop = None;
+        while stop.is_none() {
+            let Ok(first) = self.io.inbox.recv() else { break };
+            // Everything that has arrived comes first, because workers may have to act on it quickly.
+            for message in std::iter::once(first).chain(self.io.inbox.clone().try_iter().take(4096)) {
+                stop = stop.or(self.receive(message));
+            }
+            if let Some(time) = self.starts_at.take_if(|time| *time <= self.watermark || stop.is_some()) {
+                self.start(time);
+            }
+            self.advance(self.watermark.min(stop.unwrap_or_else(clock::now)).saturating_sub(HOLD_BACK));
+            self.hurry_lanes();
+        }
+        self.finish(stop.unwrap_or_else(clock::now))
+    }
+
+    /// Gives the time of a stop.
+    fn receive(&mut self, message: Message) -> Option<u64> {
+        match message {
+            Message::Delivery(Delivery::Samples { cpu, batch }) => {
+                if self.io.placement_is_provisional && batch.samples.iter().any(|sample| sample.cgroup > 1) {
+                    self.trust_cgroup_ids();
+                }
+                self.sequencer.add_samples(Some(cpu), batch);
+            }
+            Message::Delivery(Delivery::Sideband { cpu, batch }) => {
+                self.io.intake.receive(cpu, &batch, |change| self.sequencer.add_change(change));
+                for record in batch.iter() {
+                    if let Event::Cgroup { id } = record.event {
+                        self.trust_cgroup_ids();
+                        // A path that starts with two slashes is the kernel's word for an error.
+                        if !record.bytes.starts_with(b"//") {
+                            self.transcriber.learn_cgroup(id, record.bytes, Some(record.time));
+                        }
+                    }
+                }
+                self.io.pools.recycle_sideband(batch);
+            }
+            Message::Delivery(Delivery::Watermark { lane, time }) => self.raise_watermark(lane, time),
+            Message::Delivery(Delivery::Loss(loss)) => self.record_loss(loss),
+            Message::Delivery(Delivery::Gap(gap)) => self.record_gap(gap),
+            Message::Delivery(Delivery::Blind { from, to }) => {
+                self.sequencer.add_change(Timed::new(from, Change::Blind { until: to }));
+                self.record_gap(Gap { from, to, cause: Cause::METADATA, cpu: None });
+                self.needs_rescan = true;
+            }
+            Message::Lane { lane, since, kick } => {
+                self.lanes.insert(lane, Lane { watermark: since, kick, is_kicked: false });
+                self.find_watermark();
+            }
+            Message::Change(change) => self.sequencer.add_change(change),
+            Message::Start { time } => self.starts_at = Some(time),
+            Message::Stop { time } => return Some(time),
+        }
+        None
+    }
+
+    fn trust_cgroup_ids(&mut self) {
+        if std::mem::take(&mut self.io.placement_is_provisional) {
+            self.transcriber.uses_placement = false;
+            self.io.intake.scout.proc.set_reads_cgroups(false);
+        }
+    }
+
+    fn raise_watermark(&mut self, lane: u32, time: u64) {
+        let Some(lane) = self.lanes.get_mut(&lane) else { return };
+        let was_lowest = lane.watermark == self.watermark;
+        (lane.watermark, lane.is_kicked) = (lane.watermark.max(time), false);
+        if was_lowest {
+            self.find_watermark();
+        }
+    }
+
+    fn find_watermark(&mut self) {
+        self.watermark = self.lanes.values().map(|lane| lane.watermark).min().unwrap_or(0);
+    }
+
+    /// When much is waiting, asks the lanes that hold it up for a watermark before their deadline.
+    fn hurry_lanes(&mut self) {
+        if self.io.pools.queued() > self.io.pools.budget() / 8
+            || self.sequencer.waiting_changes() > MOST_WAITING_CHANGES
+        {
+            let stale = clock::now().saturating_sub(HOLD_BACK / 2);
+            for lane in self.lanes.values_mut().filter(|lane| !lane.is_kicked && lane.watermark < stale) {
+                lane.is_kicked = true;
+                lane.kick.kick();
+            }
+        }
+    }
+
+    fn record_loss(&mut self, loss: Loss) {
+        *self.io.health.totals().lost.entry(loss.cause).or_default() += loss.count;
+        self.transcriber.encoder.loss(loss);
+    }
+
+    fn record_gap(&mut self, gap: Gap) {
+        *self.io.health.totals().gaps.entry(gap.cause).or_default() += gap.to.saturating_sub(gap.from);
+        self.transcriber.encoder.gap(gap);
+    }
+
+    fn read_mail(&mut self) {
+        for mail in self.io.mailbox.try_iter() {
+            match mail {
+                Mail::Change(change) => self.sequencer.add_change(change),
+                Mail::Cgroup(CgroupNews::Found { id, path }) => self.transcriber.learn_cgroup(id, &path, None),
+                Mail::Cgroup(CgroupNews::Removed { id, time }) => self.transcriber.remove_cgroup(id, time),
+            }
+        }
+    }
+
+    fn start(&mut self, time: u64) {
+        self.advance(time);
+        self.transcriber.is_muted = false;
+        let Tally { losses, gaps, .. } = self.transcriber.begin_segment(time);
+        losses.into_iter().for_each(|loss| self.transcriber.encoder.loss(loss));
+        gaps.into_iter().for_each(|gap| self.transcriber.encoder.gap(gap));
+        (self.segment_began, self.file_began, self.last_seal) = (time, time, time);
+        self.next_seal = self.io.control.next_tick(time) - HOLD_BACK;
+        // The file is a recording from the first moment.
+        self.seal(time);
+        self.transcriber.introduce_host();
+    }
+
+    /// Deals with everything older than `limit`.
+    fn advance(&mut self, limit: u64) {
+        self.read_mail();
+        self.recover_from_disk_errors();
+        self.follow_disk_queue();
+        let frame_size = (Encoder::FRAME_SIZE as u64).min(self.io.disk.rotation.bytes) as usize;
+        while let Some(next) = self.sequencer.next(limit) {
+            match next {
+                Next::Change(Timed { time, change: Change::Clock { wall_offset }, .. }, _) => {
+                    if !self.transcriber.is_muted {
+                        self.seal(time);
+                    }
+                    self.transcriber.encoder.set_wall_offset(wall_offset);
+                }
+                Next::Change(change, later) => self.transcriber.change(change, later),
+                Next::Samples { cpu, samples, .. } if self.transcriber.is_muted => {
+                    let lose = |run: &[Sample]| Loss {
+                        from: run[0].time,
+                        to: run[run.len() - 1].time,
+                        cause: Cause::DISK,
+                        cpu,
+                        event: Some(run[0].event),
+                        count: run.len() as u64,
+                    };
+                    let losses: Vec<Loss> = samples.chunk_by(|a, b| a.event == b.event).map(lose).collect();
+                    losses.into_iter().for_each(|loss| self.record_loss(loss));
+                }
+                Next::Samples { cpu, samples, bytes } => self.transcriber.samples(cpu, samples, bytes),
+            }
+            if !self.transcriber.is_muted
+                && (self.transcriber.encoder.unsealed_size() >= frame_size || self.transcriber.is_segment_full())
+            {
+                self.end_frame(self.transcriber.time);
+                self.follow_disk_queue();
+            }
+        }
+        self.sequencer.spent().for_each(|batch| self.io.pools.recycle_samples(batch));
+        if limit >= self.next_seal {
+            self.tick(limit);
+        }
+    }
+
+    /// The work of each second.
+    fn tick(&mut self, time: u64) {
+        self.next_seal = self.io.control.next_tick(time + HOLD_BACK) - HOLD_BACK;
+        let is_due =
+            !self.transcriber.encoder.is_empty() || time >= self.last_seal + HEARTBEAT || self.wants_new_file(time);
+        if is_due && !self.transcriber.is_muted {
+            self.end_frame(time);
+        }
+        self.transcriber.evict(time);
+        let scout = &self.io.intake.scout;
+        if self.needs_rescan && !scout.is_scanning() {
+            self.needs_rescan = false;
+            self.transcriber.wants.clear();
+            scout.rescan();
+        }
+        scout.find_out(self.transcriber.wants.drain());
+        self.io.intake.tend();
+        self.report_health(time);
+    }
+
+    fn wants_new_file(&self, time: u64) -> bool {
+        time.saturating_sub(self.file_began) >= self.io.disk.rotation.nanos
+            || self.file_size >= self.io.disk.rotation.bytes
+    }
+
+    /// Seals a frame, and with it the segment or the file if their time has come.
+    fn end_frame(&mut self, time: u64) {
+        let new_file = self.wants_new_file(time);
+        if !new_file && !self.transcriber.is_segment_full() && time < self.segment_began + LONGEST_SEGMENT {
+            return self.seal(time);
+        }
+        self.io.disk.send(self.transcriber.encoder.close(time), self.starts_file);
+        self.begin_segment(time, new_file);
+    }
+
+    fn seal(&mut self, time: u64) {
+        let sealed = self.transcriber.encoder.seal(time);
+        (self.file_size, self.last_seal) = (self.file_size + sealed.bytes.len() as u64, time);
+        self.io.disk.send(sealed, std::mem::take(&mut self.starts_file));
+    }
+
+    fn begin_segment(&mut self, time: u64, new_file: bool) -> Tally {
+        (self.segment_began, self.last_seal, self.starts_file) = (time, time, new_file);
+        if new_file {
+            (self.file_began, self.file_size) = (time, 0);
+        }
+        let abandoned = self.transcriber.begin_segment(time);
+        self.transcriber.introduce_containers();
+        abandoned
+    }
+
+    /// Stops encoding while the disk is behind. Encoded frames are never dropped, since later ones need their definitions.
+    fn follow_disk_queue(&mut self) {
+        let time = self.transcriber.time;
+        match (self.muted_since, self.io.disk.is_backed_up()) {
+            (None, true) => {
+                log::warn!("the disk is not keeping up, so samples are dropped and counted until it does");
+                self.io.disk.send(self.transcriber.encoder.close(time), self.starts_file);
+                self.transcriber.is_muted = true;
+                self.begin_segment(time, false);
+                self.muted_since = Some(time);
+            }
+            (Some(from), false) => {
+                (self.muted_since, self.transcriber.is_muted) = (None, false);
+                self.transcriber.introduce_containers();
+                self.record_gap(Gap { from, to: time, cause: Cause::DISK, cpu: None });
+            }
+            _ => {}
+        }
+    }
+
+    /// After a write error the segment is abandoned, and the next one says what went with it.
+    fn recover_from_disk_errors(&mut self) {
+        while let Ok(Unwritten { segment, tally }) = self.io.disk.unwritten.try_recv() {
+            if segment == self.transcriber.encoder.segment() {
+                let abandoned = self.begin_segment(self.transcriber.time.max(self.last_seal), true);
+                self.count_as_lost(abandoned);
+            }
+            self.count_as_lost(tally);
+        }
+    }
+
+    fn count_as_lost(&mut self, Tally { from, to, samples, losses, gaps }: Tally) {
+        gaps.into_iter().for_each(|gap| self.transcriber.encoder.gap(gap));
+        losses.into_iter().for_each(|loss| self.transcriber.encoder.loss(loss));
+        self.record_gap(Gap { from, to, cause: Cause::DISK, cpu: None });
+        for (event, count) in samples {
+            self.record_loss(Loss { from, to, cause: Cause::DISK, cpu: None, event: Some(event), count });
+        }
+    }
+
+    fn report_health(&mut self, time: u64) {
+        const SHOWN: usize = 5;
+        const KEPT: usize = 500;
+        for (name, count) in self.transcriber.take_busy_cgroups() {
+            *self.busy_cgroups.entry(name).or_default() += count;
+        }
+        let mut busiest: Vec<(&String, u64)> = self.busy_cgroups.iter().map(|(name, count)| (name, *count)).collect();
+        busiest.sort_unstable_by(|a, b| (b.1, a.0).cmp(&(a.1, b.0)));
+        let mut totals = self.io.health.totals();
+        totals.busiest = busiest.iter().take(SHOWN).map(|&(name, count)| (name.clone(), count)).collect();
+        (totals.progress, totals.reader_queue_bytes, totals.disk_queue_bytes) =
+            (time, self.io.pools.queued(), self.io.disk.queued());
+        if let Some(&(_, least)) = busiest.get(KEPT / 2).filter(|_| busiest.len() > KEPT) {
+            self.busy_cgroups.retain(|_, count| *count > least);
+        }
+    }
+
+    fn finish(mut self, time: u64) -> Result<()> {
+        // The workers get a moment for what was asked about the last records.
+        self.io.intake.settle(Duration::from_nanos(HOLD_BACK));
+        self.next_seal = u64::MAX;
+        self.advance(clock::now());
+        self.io
+            .intake
+            .scout
+            .find_out(self.transcriber.wants.drain().filter(|want| matches!(want, Want::CgroupPath(_))));
+        self.io.intake.scout.last_look();
+        self.read_mail();
+        if let Some(from) = self.muted_since {
+            self.record_gap(Gap { from, to: time, cause: Cause::DISK, cpu: None });
+        }
+        self.report_health(time);
+        self.io.disk.send(self.transcriber.encoder.close(time), self.starts_file);
+        for Unwritten { tally, .. } in self.io.disk.finish()? {
+            *self.io.health.totals().lost.entry(Cause::DISK).or_default() +=
+                tally.samples.iter().map(|(_, count)| count).sum::<u64>();
+        }
+        Ok(())
+    }
+}

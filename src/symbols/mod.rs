@@ -1,0 +1,5 @@
+//! The binaries that addresses belong to.
+
+mod image;
+
+pub use image::Image;

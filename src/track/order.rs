@@ -1,0 +1,110 @@
+//! Merges the CPUs' samples with the changes that describe them.
+//!
+//! Samples are ordered only against changes, so they come out in long runs of one CPU.
+
+use super::Timed;
+use crate::records::{Sample, SampleBatch};
+use foldhash::HashMap;
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+
+#[derive(Default)]
+struct Queue {
+    batches: VecDeque<SampleBatch>,
+    /// How many samples of the first batch are done.
+    done: usize,
+}
+
+pub enum Next<'a, I> {
+    /// With the changes that are known to follow it.
+    Change(Timed<I>, &'a VecDeque<Timed<I>>),
+    Samples {
+        cpu: Option<u32>,
+        samples: &'a [Sample],
+        bytes: &'a [u8],
+    },
+}
+
+pub struct Sequencer<I> {
+    queues: HashMap<Option<u32>, Queue>,
+    /// The time of the first sample of each queue that has one.
+    heads: BinaryHeap<Reverse<(u64, Option<u32>)>>,
+    changes: VecDeque<Timed<I>>,
+    is_sorted: bool,
+    /// The queue that the last run was taken from, whose head is not in `heads` yet.
+    in_use: Option<Option<u32>>,
+    spent: Vec<SampleBatch>,
+}
+
+impl<I> Default for Sequencer<I> {
+    fn default() -> Self {
+        Self {
+            queues: HashMap::default(),
+            heads: BinaryHeap::new(),
+            changes: VecDeque::new(),
+            is_sorted: true,
+            in_use: None,
+            spent: Vec::new(),
+        }
+    }
+}
+
+impl<I> Sequencer<I> {
+    pub fn add_samples(&mut self, cpu: Option<u32>, batch: SampleBatch) {
+        self.settle();
+        let Some(first) = batch.samples.first() else { return self.spent.push(batch) };
+        let queue = self.queues.entry(cpu).or_default();
+        if queue.batches.is_empty() {
+            self.heads.push(Reverse((first.time, cpu)));
+        }
+        queue.batches.push_back(batch);
+    }
+
+    pub fn add_change(&mut self, change: Timed<I>) {
+        self.is_sorted &= self.changes.back().is_none_or(|last| last.time <= change.time);
+        self.changes.push_back(change);
+    }
+
+    pub fn waiting_changes(&self) -> usize {
+        self.changes.len()
+    }
+
+    /// The batches that have been used up.
+    pub fn spent(&mut self) -> impl Iterator<Item = SampleBatch> {
+        self.settle();
+        self.spent.drain(..)
+    }
+
+    fn settle(&mut self) {
+        let Some((cpu, queue)) = self.in_use.take().and_then(|cpu| Some((cpu, self.queues.get_mut(&cpu)?))) else {
+            return;
+        };
+        if queue.batches.front().is_some_and(|batch| queue.done == batch.samples.len()) {
+            self.spent.extend(queue.batches.pop_front());
+            queue.done = 0;
+        }
+        self.heads.extend(queue.batches.front().map(|batch| Reverse((batch.samples[queue.done].time, cpu))));
+    }
+
+    /// The next thing older than `limit`. At equal times a change comes before a sample.
+    pub fn next(&mut self, limit: u64) -> Option<Next<'_, I>> {
+        self.settle();
+        if !std::mem::replace(&mut self.is_sorted, true) {
+            // Stable, because even one ring is not quite in order, and ties must keep theirs.
+            self.changes.make_contiguous().sort_by_key(|change| change.time);
+        }
+        let bound = self.changes.front().map_or(limit, |change| change.time.min(limit));
+        if let Some(&Reverse((_, cpu))) = self.heads.peek().filter(|head| head.0.0 < bound) {
+            self.heads.pop();
+            self.in_use = Some(cpu);
+            let queue = self.queues.get_mut(&cpu)?;
+            let batch = queue.batches.front()?;
+            let samples = &batch.samples[queue.done..];
+            let samples = &samples[..samples.iter().position(|sample| sample.time >= bound).unwrap_or(samples.len())];
+            queue.done += samples.len();
+            return Some(Next::Samples { cpu, samples, bytes: &batch.bytes });
+        }
+        let change = self.changes.pop_front_if(|change| change.time < limit)?;
+        Some(Next::Change(change, &self.changes))
+    }
+}

@@ -1,0 +1,237 @@
+//! `nsrecord dump`: every record in time order.
+
+use super::times::rfc3339;
+use super::{ABSENT, Zone, write_json};
+use crate::error::Result;
+use crate::format::entries::{Cgroup, Namespace};
+use crate::format::{FrameHeader, Item, Step, TaskEntry};
+use crate::query::{Hit, Key, Segment, TracepointFormat, Visitor};
+use crate::text;
+use foldhash::HashMap;
+use serde_json::{Map, Value, json};
+use std::io::Write;
+
+/// Frames overlap only a little, so only a forged file makes this many records wait.
+const MOST_WAITING: usize = 1 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum DumpFormat {
+    Text,
+    Jsonl,
+}
+
+enum Record {
+    Segment,
+    Cgroup(u32),
+    CgroupRemoved(u32),
+    Item(Item),
+    Sample { event: u32, cpu: Option<u32>, context: u32, stack: u32, period: u64, payload: Box<[u8]> },
+}
+
+pub struct Dumper<'a> {
+    out: &'a mut dyn Write,
+    format: DumpFormat,
+    zone: &'a Zone,
+    /// With the time on the recording's clock, and Unix time.
+    waiting: Vec<(u64, i64, Record)>,
+    formats: HashMap<u32, TracepointFormat>,
+}
+
+fn namespaces(segment: &Segment, set: u32) -> Value {
+    let members = segment
+        .namespaces(set)
+        .iter()
+        .map(|member| (Namespace::kind_name(member.kind), segment.namespace_label(member).into()));
+    members.collect::<Map<_, _>>().into()
+}
+
+fn cgroup_fields(segment: &Segment, id: u32) -> Value {
+    let kernel_id = segment.dictionary.cgroups.get(id).map(|cgroup| cgroup.kernel_id).filter(|&id| id != 0);
+    json!({"id": kernel_id, "cgroup": segment.cgroup_path(id)})
+}
+
+fn task_fields(segment: &Segment, &TaskEntry { pid, tid, step, .. }: &TaskEntry) -> (&'static str, Value) {
+    match step {
+        Step::Fork { parent_pid, parent_tid } => {
+            ("fork", json!({"pid": pid, "tid": tid, "parent_pid": parent_pid, "parent_tid": parent_tid}))
+        }
+        Step::Exit => ("exit", json!({"pid": pid, "tid": tid})),
+        Step::Comm { comm } | Step::Exec { comm } => (
+            "comm",
+            json!({"pid": pid, "tid": tid, "comm": segment.comm(comm), "exec": matches!(step, Step::Exec { .. })}),
+        ),
+        Step::Namespaces { set } => {
+            ("namespaces", json!({"pid": pid, "tid": tid, "namespaces": namespaces(segment, set)}))
+        }
+        Step::Existing { comm, set } => (
+            "task",
+            json!({"pid": pid, "tid": tid, "comm": segment.comm(comm), "namespaces": namespaces(segment, set)}),
+        ),
+        Step::Map { binary, start, size, offset } => {
+            let path = segment.dictionary.binaries.get(binary).map(|binary| text::from_bytes(&binary.path));
+            (
+                "mmap",
+                json!({"pid": pid, "start": format!("{start:#x}"), "size": size, "offset": format!("{offset:#x}"), "path": path}),
+            )
+        }
+    }
+}
+
+fn frame_fields(segment: &Segment, location: u32) -> Value {
+    json!({"dso": segment.dso(location), "offset": segment.offset(location).map(|offset| format!("{offset:#x}"))})
+}
+
+/// A value as one word: quoted only where a space or a quote would make the line ambiguous.
+fn word(value: &Value) -> String {
+    match value {
+        Value::Null => ABSENT.into(),
+        Value::String(text) if !text.is_empty() && !text.contains([' ', '"', '=']) => text.clone(),
+        Value::Object(fields) => format!("{{{}}}", words(fields)),
+        other => other.to_string(),
+    }
+}
+
+fn words(fields: &Map<String, Value>) -> String {
+    fields.iter().map(|(name, value)| format!("{name}={}", word(value))).collect::<Vec<_>>().join(" ")
+}
+
+impl<'a> Dumper<'a> {
+    pub fn new(out: &'a mut dyn Write, format: DumpFormat, zone: &'a Zone) -> Self {
+        Self { out, format, zone, waiting: Vec::new(), formats: HashMap::default() }
+    }
+
+    fn describe(&self, segment: &Segment, record: &Record, wall_offset: i64) -> (&'static str, Value) {
+        let time = |time: u64| rfc3339((time as i64).wrapping_add(wall_offset));
+        match record {
+            Record::Segment => (
+                "segment",
+                json!({"id": format!("{:016x}", segment.id), "host": segment.origin.host, "kernel": segment.origin.kernel, "boot_id": segment.origin.boot_id}),
+            ),
+            Record::Cgroup(id) => {
+                let mut fields = cgroup_fields(segment, *id);
+                fields["created"] =
+                    json!(segment.dictionary.cgroups.get(*id).and_then(|cgroup| cgroup.created).map(time));
+                ("cgroup", fields)
+            }
+            Record::CgroupRemoved(id) => ("cgroup_removed", cgroup_fields(segment, *id)),
+            Record::Item(Item::Task(entry)) => task_fields(segment, entry),
+            Record::Item(Item::Loss(loss)) => (
+                "lost",
+                json!({"count": loss.count, "event": loss.event.map(|id| segment.event_name(id)), "cause": loss.cause.label(), "cpu": loss.cpu, "from": time(loss.from)}),
+            ),
+            Record::Item(Item::Gap(gap)) => {
+                ("gap", json!({"cause": gap.cause.label(), "cpu": gap.cpu, "from": time(gap.from)}))
+            }
+            Record::Sample { event, cpu, context, stack, period, payload } => {
+                let context = segment.context(*context);
+                let value = |key: Key| key.of_sample(segment, context, *cpu, 0);
+                let mut fields = json!({"event": segment.event_name(*event), "cpu": cpu, "pid": context.pid, "tid": context.tid(), "comm": value(Key::Comm), "period": period, "cgroup": value(Key::Cgroup)});
+                if self.format == DumpFormat::Jsonl {
+                    fields["cgroup_id"] = json!(value(Key::CgroupId));
+                    fields["namespaces"] = namespaces(segment, context.namespaces);
+                }
+                if let Some(format) = self.formats.get(event) {
+                    fields["fields"] = format.fields(payload).into();
+                }
+                fields["stack"] = segment.frames(*stack).map(|location| frame_fields(segment, location)).collect();
+                ("sample", fields)
+            }
+        }
+    }
+
+    /// Writes the waiting records that are older than `horizon`.
+    fn release(&mut self, segment: &Segment, horizon: u64) -> Result<()> {
+        self.waiting.sort_by_key(|entry| entry.0);
+        let count = if self.waiting.len() > MOST_WAITING {
+            self.waiting.len()
+        } else {
+            self.waiting.partition_point(|entry| entry.0 < horizon)
+        };
+        let mut waiting = std::mem::take(&mut self.waiting);
+        for (time, wall, record) in waiting.drain(..count) {
+            let (kind, Value::Object(mut fields)) = self.describe(segment, &record, wall.wrapping_sub(time as i64))
+            else {
+                continue;
+            };
+            if self.format == DumpFormat::Jsonl {
+                let head = [("type", json!(kind)), ("time", json!(rfc3339(wall))), ("monotonic_ns", json!(time))];
+                write_json(
+                    self.out,
+                    &head
+                        .into_iter()
+                        .map(|(name, value)| (name.to_owned(), value))
+                        .chain(fields)
+                        .collect::<Map<_, _>>(),
+                )?;
+                continue;
+            }
+            let stack = fields.shift_remove("stack");
+            writeln!(self.out, "{} {kind} {}", self.zone.format(wall, "%F %T.%9f"), text::printable(&words(&fields)))?;
+            for frame in stack.iter().filter_map(Value::as_array).flatten() {
+                writeln!(
+                    self.out,
+                    "    {}",
+                    text::printable(&format!("{} {}", word(&frame["dso"]), word(&frame["offset"])))
+                )?;
+            }
+        }
+        self.waiting = waiting;
+        Ok(())
+    }
+}
+
+impl Visitor for Dumper<'_> {
+    const WANTS_TASKS: bool = true;
+
+    fn begin_segment(&mut self, segment: &Segment) -> Result<()> {
+        self.formats = segment
+            .dictionary
+            .events
+            .items()
+            .iter()
+            .filter_map(|event| Some((event.id, TracepointFormat::of(event)?)))
+            .collect();
+        let mut add = |time: u64, record: Record| {
+            self.waiting.push((time.max(segment.start), segment.wall(time.max(segment.start)), record))
+        };
+        add(segment.start, Record::Segment);
+        for &Cgroup { id, created, .. } in segment.dictionary.cgroups.items() {
+            add(created.unwrap_or(0), Record::Cgroup(id));
+            segment.dictionary.removals.get(&id).into_iter().for_each(|&time| add(time, Record::CgroupRemoved(id)));
+        }
+        Ok(())
+    }
+
+    fn begin_frame(&mut self, segment: &Segment, _: &FrameHeader, horizon: u64) -> Result<bool> {
+        self.release(segment, horizon).map(|()| true)
+    }
+
+    fn sample(&mut self, _: &Segment, &Hit { event, cpu, wall, row, .. }: &Hit<'_>) -> Result<()> {
+        self.waiting.push((
+            row.time,
+            wall,
+            Record::Sample {
+                event,
+                cpu,
+                context: row.context,
+                stack: row.stack,
+                period: row.period,
+                payload: row.payload.into(),
+            },
+        ));
+        Ok(())
+    }
+
+    fn item(&mut self, _: &Segment, header: &FrameHeader, item: &Item) {
+        let time = match item {
+            Item::Task(entry) => entry.time,
+            Item::Loss(loss) => loss.to,
+            Item::Gap(gap) => gap.to,
+        };
+        self.waiting.push((time, header.wall(time), Record::Item(item.clone())));
+    }
+
+    fn end_segment(&mut self, segment: &Segment) -> Result<()> {
+        self.release(segment, u64::MAX)
+    }
+}

@@ -1,0 +1,71 @@
+//! What needs another kernel, cgroup layout or sysctl runs in a virtual machine. Its files are read on this side.
+
+use crate::support::*;
+
+crate::tests![Kernel Consent;
+    cgroup_v1_on_linux_6_1,
+    cgroup_v2_on_linux_6_12,
+    hybrid_ids_resolve_in_the_hierarchy_that_owns_perf_event,
+    sixty_four_cpus,
+    exactly_the_online_cpus_are_sampled,
+    debians_paranoid_level_is_named: "setpriv",
+];
+
+/// Runs `script` in the small machine, with `$RARE` set. Its `/out` arrives in the scene's folder.
+pub fn in_vm(scene: &Scene, options: &str, script: &str) -> Outcome {
+    scene.write("guest", format!("set -e; RARE={RARE}; cd /out\n{script}"));
+    scene.sh(&format!("$PROJECT/tests/lab/vm-run {options} -f {NSRECORD} -f {} -o . guest", workload())).ok()
+}
+
+fn counts_exactly(options: &str, mount: &str) {
+    let scene = Scene::new();
+    let script = format!(
+        "top={mount}; mkdir $top/old
+         if [ $CGROUP = hybrid ]; then mkdir $top/../unified/decoy1 $top/../unified/decoy2; fi
+         nsrecord -a -e $RARE -- sh -c \"mkdir -p $top/new/deep
+             workload join $top/old name one fire 11 join $top/new/deep unshare un name two fire 22
+             rmdir $top/old $top/new/deep\""
+    );
+    let fired = in_vm(&scene, options, &script).json_lines();
+    let expected = fired.iter().zip(["/old", "/new/deep"]).map(|(hit, cgroup)| {
+        (format!("{cgroup}|{}", label(hit, "comm,utsns,netns")), hit["samples"].as_u64().unwrap())
+    });
+    assert_eq!((fired.len(), scene.rows("cgroup,comm,utsns,netns", "")), (2, counts(expected)));
+}
+
+fn cgroup_v1_on_linux_6_1() {
+    counts_exactly("-g v1", "/sys/fs/cgroup/perf_event");
+}
+
+fn cgroup_v2_on_linux_6_12() {
+    counts_exactly("-k 6.12", "/sys/fs/cgroup");
+}
+
+fn hybrid_ids_resolve_in_the_hierarchy_that_owns_perf_event() {
+    counts_exactly("-g hybrid", "/sys/fs/cgroup/perf_event");
+}
+
+fn sixty_four_cpus() {
+    let scene = Scene::new();
+    let steps: String = (0..64).map(|cpu| format!(" cpu {cpu} name on-{cpu} storm {}", cpu + 1)).collect();
+    in_vm(&scene, "-c 64 -m 2048", &format!("ulimit -Sn 128; nsrecord -a -e $RARE -- workload {steps}"));
+    assert_eq!(scene.rows("cpu,comm", ""), counts((0..64).map(|cpu| (format!("{cpu}|on-{cpu}"), cpu + 1))));
+}
+
+fn exactly_the_online_cpus_are_sampled() {
+    let scene = Scene::new();
+    let script = "for cpu in 3 4 6; do echo 0 >/sys/devices/system/cpu/cpu$cpu/online; done
+        nsrecord -a -e $RARE -- workload cpu 0 storm 1 cpu 1 storm 2 cpu 2 storm 3 cpu 5 storm 4 cpu 7 storm 5";
+    in_vm(&scene, "-c 8,maxcpus=128", script);
+    assert_eq!(scene.rows("cpu", ""), counts([(0, 1), (1, 2), (2, 3), (5, 4), (7, 5)]));
+    assert_has(&scene.sh("nsrecord info").out, &["CPUs 0-2,5,7,"]);
+}
+
+fn debians_paranoid_level_is_named() {
+    let script = "only_perfmon() { /usr/bin/setpriv --bounding-set -all,+perfmon nsrecord -a --duration 0.1s; }
+        if only_perfmon; then exit 1; fi; echo 2 >/proc/sys/kernel/perf_event_paranoid; only_perfmon";
+    assert_has(
+        &in_vm(&Scene::new(), "-f setpriv", script).out,
+        &["kernel.perf_event_paranoid=3", "CAP_SYS_ADMIN", "recorded"],
+    );
+}

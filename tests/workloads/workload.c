@@ -1,0 +1,175 @@
+// A workload with known counts. Its arguments are steps, done in order:
+//
+//   fire N          call sched_rr_get_interval N times, and print what this thread is according to /proc
+//   storm N         the same, silently
+//   burn MS         use that much CPU time in user code
+//   alloc N         make the kernel call kmalloc N times or more
+//   name COMM       rename this thread
+//   join DIR        move this process to the cgroup at DIR
+//   unshare KINDS   any of: n(et) u(ts) i(pc) p(id) m(ount) c(group) t(ime)
+//   save KIND       open one of this thread's namespaces; `back` joins it again
+//   cpu N           run on that CPU only
+//   chroot DIR
+//   map FILE        map all of it as code
+//   sleep MS
+//   pause           print "paused" and wait for a line, or the end of input
+//   repeat N ( .. ) the steps in brackets, N times
+//   fork ( .. )     in a child, waiting for it; `spawn` does not wait until the end
+//   thread ( .. )   in a thread, waiting for it
+//   exec            the rest of the steps, in a new image of this program
+//   run PROGRAM ..  exec another program
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+#ifndef BURNER
+#define BURNER burn_cycles
+#endif
+
+static const char *const KINDS[] = {"net", "uts", "ipc", "pid", "user", "mnt", "cgroup", "time"};
+static int saved_namespace = -1;
+
+static long must(long result, const char *what) {
+    if (result < 0) {
+        perror(what);
+        _exit(1);
+    }
+    return result;
+}
+
+static long nanos(clockid_t clock) {
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return now.tv_sec * 1000000000L + now.tv_nsec;
+}
+
+__attribute__((noipa)) void BURNER(void) {
+    for (volatile int turn = 0; turn < 200000; turn++) {}
+}
+
+__attribute__((noipa)) static void burn(long millis) {
+    long end = nanos(CLOCK_THREAD_CPUTIME_ID) + millis * 1000000;
+    while (nanos(CLOCK_THREAD_CPUTIME_ID) < end) BURNER();
+}
+
+__attribute__((noipa)) static void storm(long count) {
+    for (long hit = 0; hit < count; hit++) syscall(SYS_sched_rr_get_interval, -1402, NULL);
+}
+
+static void fire(long count) {
+    char comm[17] = "", path[64];
+    long from = nanos(CLOCK_REALTIME);
+    storm(count);
+    prctl(PR_GET_NAME, comm);
+    printf("{\"samples\":%ld,\"comm\":\"%s\",\"from\":%ld,\"to\":%ld", count, comm, from, nanos(CLOCK_REALTIME));
+    for (int kind = 0; kind < 8; kind++) {
+        struct stat status;
+        snprintf(path, sizeof path, "/proc/thread-self/ns/%s", KINDS[kind]);
+        if (stat(path, &status) == 0) printf(",\"%sns\":\"%lu\"", KINDS[kind], (unsigned long)status.st_ino);
+    }
+    puts("}");
+    fflush(stdout);
+}
+
+static void leave_namespaces(const char *kinds) {
+    static const char letters[] = "nuipmct";
+    static const int flags[] = {CLONE_NEWNET, CLONE_NEWUTS, CLONE_NEWIPC, CLONE_NEWPID, CLONE_NEWNS, CLONE_NEWCGROUP, 0x80};
+    int all = 0;
+    for (; *kinds; kinds++) all |= flags[strchr(letters, *kinds) - letters];
+    must(unshare(all), "unshare");
+}
+
+// The step after the bracket that closes the one at `open`.
+static char **after_block(char **open) {
+    for (int depth = 0;; open++) {
+        depth += !strcmp(*open, "(") - !strcmp(*open, ")");
+        if (depth == 0) return open + 1;
+    }
+}
+
+static void *run(void *steps) {
+    char path[4200];
+    for (char **at = steps; *at && strcmp(*at, ")");) {
+        const char *step = *at++;
+#define IS(name) !strcmp(step, name)
+        if (IS("fire")) fire(atol(*at++));
+        else if (IS("storm")) storm(atol(*at++));
+        else if (IS("burn")) burn(atol(*at++));
+        else if (IS("name")) prctl(PR_SET_NAME, *at++);
+        else if (IS("unshare")) leave_namespaces(*at++);
+        else if (IS("sleep")) usleep(atol(*at++) * 1000);
+        else if (IS("back")) must(setns(saved_namespace, 0), step);
+        else if (IS("chroot")) must(chroot(*at++) | chdir("/"), step);
+        else if (IS("run")) must(execvp(*at, at), step);
+        else if (IS("alloc")) {
+            for (long left = atol(*at++); left > 0; left--) {
+                int ends[2];
+                must(pipe(ends), step);
+                close(ends[0]);
+                close(ends[1]);
+            }
+        } else if (IS("join")) {
+            snprintf(path, sizeof path, "%s/cgroup.procs", *at++);
+            int procs = must(open(path, O_WRONLY), path);
+            must(write(procs, "0", 1), path);
+            close(procs);
+        } else if (IS("save")) {
+            snprintf(path, sizeof path, "/proc/thread-self/ns/%s", *at++);
+            saved_namespace = must(open(path, O_RDONLY), path);
+        } else if (IS("cpu")) {
+            cpu_set_t cpus;
+            CPU_ZERO(&cpus);
+            CPU_SET(atoi(*at), &cpus);
+            must(sched_setaffinity(0, sizeof cpus, &cpus), *at++);
+        } else if (IS("map")) {
+            int file = must(open(*at++, O_RDONLY), step);
+            must((long)mmap(NULL, lseek(file, 0, SEEK_END), PROT_READ | PROT_EXEC, MAP_PRIVATE, file, 0), step);
+            close(file);
+        } else if (IS("pause")) {
+            puts("paused");
+            fflush(stdout);
+            for (char byte = 0; byte != '\n' && read(0, &byte, 1) == 1;) {}
+        } else if (IS("repeat")) {
+            for (long left = atol(*at++); left > 0; left--) run(at + 1);
+            at = after_block(at);
+        } else if (IS("fork") || IS("spawn")) {
+            int status = 0, child = must(fork(), step);
+            if (child == 0) {
+                run(at + 1);
+                while (wait(NULL) > 0) {}
+                _exit(0);
+            }
+            if (IS("fork") && (waitpid(child, &status, 0) < 0 || status != 0)) _exit(1);
+            at = after_block(at);
+        } else if (IS("thread")) {
+            pthread_t thread;
+            must(-pthread_create(&thread, NULL, run, at + 1), step);
+            pthread_join(thread, NULL);
+            at = after_block(at);
+        } else if (IS("exec")) {
+            must(execv("/proc/self/exe", at - 1), step);
+        } else {
+            fprintf(stderr, "unknown step %s\n", step);
+            _exit(2);
+        }
+    }
+    return NULL;
+}
+
+int main(int count, char **arguments) {
+    int status, failed = count < 2;
+    run(arguments + 1);
+    while (wait(&status) > 0) failed |= status != 0;
+    return failed;
+}
