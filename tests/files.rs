@@ -75,11 +75,8 @@ fn a_file_cut_at_any_byte_gives_its_whole_frames() {
     assert!(truth.len() == 30 && truth.values().flatten().all(Option::is_some));
     for cut in 0..bytes.len() {
         let whole: usize = frames.iter().filter(|(range, _)| range.end <= cut).map(|(_, samples)| samples).sum();
-        assert_eq!(
-            read(&scene, &bytes[..cut]),
-            (truth.clone().into_iter().take(whole).collect(), Missing::default()),
-            "cut at {cut}"
-        );
+        let (found, missing) = read(&scene, &bytes[..cut]);
+        assert_eq!((found, missing.damaged_parts), (truth.clone().into_iter().take(whole).collect(), 0), "cut at {cut}");
     }
 }
 
@@ -108,7 +105,7 @@ fn bytes_taken_out_anywhere_cost_only_the_frames_that_they_were_in() {
         let intact: usize =
             frames.iter().filter(|(range, _)| range.end <= from || range.start >= to).map(|(_, samples)| samples).sum();
         let (found, missing) = read(&scene, &[&bytes[..from], &bytes[to..]].concat());
-        assert!(found.len() >= intact && missing.damaged_parts > 0, "{from}..{to}");
+        assert!(found.len() >= intact && missing != Missing::default(), "{from}..{to}");
         assert_no_wrong_name(&found, &truth);
     }
 }

@@ -196,7 +196,7 @@ impl Encoder {
 
     /// Joins it to an unsealed loss of the same kind, so that a long stall takes no more memory than a short one.
     pub fn loss(&mut self, loss: Loss) {
-        self.cover(loss.to, loss.to);
+        self.cover(loss.from, loss.to);
         match self
             .tally
             .losses
@@ -213,7 +213,7 @@ impl Encoder {
 
     /// Joins it to an unsealed gap of the same kind that it touches, or to any such gap once there are many.
     pub fn gap(&mut self, gap: Gap) {
-        self.cover(gap.to, gap.to);
+        self.cover(gap.from, gap.to);
         let crowded = self.tally.gaps.len() > 1000;
         match self.tally.gaps.iter_mut().rfind(|other| (other.cause, other.cpu) == (gap.cause, gap.cpu)) {
             Some(other) if crowded || (gap.from <= other.to && other.from <= gap.to) => {

@@ -1,6 +1,6 @@
 //! The library's way to read.
 
-use super::{Hit, Inputs, Key, Segment, Visitor, scan};
+use super::{Filter, Hit, Inputs, Key, Segment, Visitor, scan};
 use crate::error::Result;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
@@ -29,6 +29,8 @@ pub struct Missing {
     pub gaps: u64,
     /// Parts of the files that could not be read.
     pub damaged_parts: u64,
+    /// Files that are still being written, were cut, or whose recorder was killed.
+    pub unfinished_files: u64,
 }
 
 /// One sample, with what its thread was at that instant.
@@ -78,11 +80,11 @@ impl Recording {
 
     /// Calls `visit` with every intact sample. They come about a second at a time, and within that CPU by CPU.
     pub fn for_each_sample(&self, visit: impl FnMut(&Sample<'_>)) -> Result<Missing> {
-        let findings = scan(&self.0, &mut Callback(visit))?;
+        let findings = scan(&self.0, &Filter::default(), &mut Callback(visit))?;
         Ok(Missing {
             lost_samples: findings.lost_samples(),
             gaps: findings.gaps.len() as u64,
-            damaged_parts: findings.damage.len() as u64,
+            damaged_parts: findings.damage.len() as u64, unfinished_files: findings.unfinished.len() as u64,
         })
     }
 }
