@@ -100,6 +100,11 @@ pub fn duration(nanos: u64) -> String {
     }
 }
 
+/// Reads a decimal number, or a hexadecimal one after `0x`.
+pub fn parse_number(text: &str) -> Option<u64> {
+    text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| u64::from_str_radix(digits, 16)).ok()
+}
+
 fn split_number(text: &str) -> Option<(f64, &str)> {
     let text = text.trim_start();
     let (number, rest) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));

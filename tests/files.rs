@@ -76,7 +76,11 @@ fn a_file_cut_at_any_byte_gives_its_whole_frames() {
     for cut in 0..bytes.len() {
         let whole: usize = frames.iter().filter(|(range, _)| range.end <= cut).map(|(_, samples)| samples).sum();
         let (found, missing) = read(&scene, &bytes[..cut]);
-        assert_eq!((found, missing.damaged_parts), (truth.clone().into_iter().take(whole).collect(), 0), "cut at {cut}");
+        assert_eq!(
+            (found, missing.damaged_parts),
+            (truth.clone().into_iter().take(whole).collect(), 0),
+            "cut at {cut}"
+        );
     }
 }
 

@@ -2,9 +2,10 @@
 
 use super::Recorder;
 use crate::error::Result;
+use crate::host::DataRoots;
 use crate::ring::{CallGraph, Sampling};
 use crate::sink::FileOutput;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 /// What to record. The default is `cpu-clock` at 99 Hz on the whole host, with frame-pointer stacks.
 ///
@@ -24,7 +25,7 @@ pub struct RecordOptions {
     /// Whether the one pid is a child that waits to exec, and is sampled from then on.
     pub(crate) from_exec: bool,
     pub(crate) ring_size: Option<usize>,
-    pub(crate) host_root: Option<PathBuf>,
+    pub(crate) roots: DataRoots,
     pub(crate) host_name: Option<String>,
     /// Acts as on a kernel before 6.0, so that tests can reach that path on any kernel.
     pub(crate) without_lost_counters: bool,

@@ -4,6 +4,7 @@ use super::RecordOptions;
 use super::setup::Setup;
 use super::supervisor::Supervisor;
 use crate::error::{Context, Error, Result};
+use crate::host::Runtimes;
 use crate::ring::{self, Control, Kick, Pools};
 use crate::sink::{Disk, Health, Intake, Output, Scout, Totals, Writer, WriterSetup};
 use crate::{clock, sys};
@@ -64,6 +65,7 @@ impl Recorder {
         open_output: impl FnOnce(&Arc<Health>) -> Result<Box<dyn Output>>,
     ) -> Result<Self> {
         let began = clock::now();
+        let runtimes = Runtimes::new(options.roots.clone()).context("cannot open the folder given as --host-root")?;
         let (setup, cpus) = Setup::open(options)?;
         let new_kick = || Kick::new().map(Arc::new).map_err(|errno| ring::explain(errno, None));
         let (kick, failed) = (new_kick()?, new_kick()?);
@@ -71,7 +73,7 @@ impl Recorder {
             (Arc::<Health>::default(), Arc::<Control>::default(), Arc::<AtomicBool>::default());
         let pools = Arc::new(Pools::new(setup.queue_budget(cpus.len())));
         let (to_writer, inbox) = crossbeam_channel::unbounded();
-        let (scout, mailbox) = Scout::start(setup.proc.clone(), setup.hierarchy.clone())?;
+        let (scout, mailbox) = Scout::start(setup.proc.clone(), setup.hierarchy.clone(), runtimes)?;
         let (transcriber, notices) = (setup.transcriber_factory(), setup.origin.notices.clone());
         let placement_is_provisional = setup.hierarchy.ids_may_be_useless && !setup.hierarchy.is_v1;
 
@@ -119,6 +121,11 @@ impl Recorder {
         self.finish()?;
         let totals = self.totals();
         Ok(Summary { samples: totals.samples, lost: totals.lost_samples(), bytes: totals.bytes })
+    }
+
+    #[cfg(feature = "top")]
+    pub(crate) fn has_failed(&self) -> bool {
+        self.failed.wait([], 0).0
     }
 
     pub(crate) fn totals(&self) -> Totals {

@@ -39,7 +39,7 @@ impl Setup {
             ring::parse_events(&options.events, &options.sampling, Path::new("/sys/bus/event_source/devices"))?;
         let mut plan = Plan::new(events, options.sampling, options.cpus.clone(), online[0])?;
         plan.counts_lost &= !options.without_lost_counters;
-        let host_root = options.host_root.as_deref().unwrap_or(Path::new("/"));
+        let host_root = options.roots.host_root.as_deref().unwrap_or(Path::new("/"));
         let proc = Arc::new(Proc::new(host_root));
         let hierarchy = Arc::new(Hierarchy::find(&proc));
         proc.set_reads_cgroups(hierarchy.ids_may_be_useless);
@@ -190,7 +190,7 @@ fn describe(
         names.as_ref().map_or_else(String::new, |names| field(names).to_string_lossy().into_owned())
     };
     let line_of = |path: &Path| std::fs::read_to_string(path).ok().map(|text| text.trim().to_owned());
-    let host_file = options.host_root.as_ref().and_then(|root| line_of(&root.join("etc/hostname")));
+    let host_file = options.roots.host_root.as_ref().and_then(|root| line_of(&root.join("etc/hostname")));
     let target = match (&options.pids[..], cgroups) {
         ([], []) => "the whole host".into(),
         ([], paths) => {

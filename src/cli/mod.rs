@@ -1,9 +1,12 @@
 //! Turns arguments into validated settings, runs the command and gives its exit status.
 
 mod child;
+mod input;
 mod logger;
 mod read;
 mod record;
+#[cfg(feature = "top")]
+mod top;
 
 use crate::error::{Class, Result};
 use clap::{Parser, Subcommand};
@@ -15,7 +18,8 @@ Examples:
   nsrecord -a -o out.bin               Record the whole host until Ctrl-C
   nsrecord -G system.slice -F 999      Record a cgroup and its descendants
   nsrecord -a -e kmem:kmalloc -- make  Record a tracepoint while a command runs
-  nsrecord report -s cgroup,comm       Split out.bin by cgroup and command
+  nsrecord report --time 14:02,14:03   Show who used the CPU in that minute
+  nsrecord report --container web -g   Show one container's functions with their callers
 
 The word `record` is optional. `nsrecord record --help` lists its options.";
 
@@ -30,13 +34,18 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Record samples with their cgroups, namespaces and stacks
-    Record(record::RecordArguments),
+    Record(Box<record::RecordArguments>),
     /// Show where the samples fell, as one table for each event
     Report(read::ReportArguments),
     /// Print every record in time order
     Dump(read::DumpArguments),
     /// Show a recording's host, events, time span, losses, gaps and damage
     Info(read::InfoArguments),
+    /// List the containers of a recording, or find whose a namespace or a cgroup id is
+    Containers(read::ContainersArguments),
+    /// Watch workloads, their processes and their functions live
+    #[cfg(feature = "top")]
+    Top(Box<top::TopArguments>),
 }
 
 /// Puts in the `record` that may be left out.
@@ -56,6 +65,9 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Report(arguments) => arguments.run(),
         Command::Dump(arguments) => arguments.run(),
         Command::Info(arguments) => arguments.run(),
+        Command::Containers(arguments) => arguments.run(),
+        #[cfg(feature = "top")]
+        Command::Top(arguments) => arguments.run(),
     }
 }
 

@@ -1,60 +1,15 @@
 //! The commands that read recordings.
 
+use super::input::InputArguments;
 use crate::error::Result;
-use crate::query::{self, Findings, Inputs, Key, Tabulator, Visitor};
+use crate::query::{Buckets, Key, Tabulator};
+use crate::view::containers::Census;
 use crate::view::dump::{DumpFormat, Dumper};
 use crate::view::info::Survey;
 use crate::view::report::{Columns, Report};
-use crate::view::{self, Style, TableFormat, Zone};
+use crate::view::{Style, TableFormat};
 use std::io::{self, BufWriter, Write};
-use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-
-const DEFAULT_FILE: &str = "out.bin";
-const DEFAULT_STORE: &str = "/var/lib/nsrecord";
-
-#[derive(clap::Args, Debug)]
-pub struct InputArguments {
-    /// A recording, a store's folder or - for standard input. Repeatable [default: out.bin, else /var/lib/nsrecord]
-    #[arg(short = 'i', long = "input", value_name = "PATH")]
-    inputs: Vec<PathBuf>,
-}
-
-/// Open inputs.
-pub struct Reading {
-    pub inputs: Inputs,
-    pub zone: Zone,
-}
-
-impl InputArguments {
-    pub fn open(mut self) -> Result<Reading> {
-        if self.inputs.is_empty() {
-            let uses_store = !Path::new(DEFAULT_FILE).exists() && Path::new(DEFAULT_STORE).exists();
-            self.inputs.push(if uses_store { DEFAULT_STORE } else { DEFAULT_FILE }.into());
-        }
-        Ok(Reading { inputs: Inputs::open(&self.inputs)?, zone: Zone::local() })
-    }
-}
-
-impl Reading {
-    /// Runs a pass, and warns of damage.
-    pub fn scan(&self, visitor: &mut impl Visitor) -> Result<Findings> {
-        let findings = query::scan(&self.inputs, visitor)?;
-        view::damage_warnings(&findings).iter().for_each(|warning| log::warn!("{warning}"));
-        // A store always has an open file, and has a gap for each crash.
-        for input in
-            self.inputs.files.iter().filter(|input| input.store.is_none() && findings.unfinished.contains(&input.name))
-        {
-            log::warn!("{}", view::unfinished_warning(&input.name));
-        }
-        Ok(findings)
-    }
-
-    /// For output that has no place of its own for losses and gaps.
-    pub fn warn_of_missing(&self, findings: &Findings) {
-        view::missing_lines(findings, &self.zone, 3).iter().for_each(|line| log::warn!("{line}"));
-    }
-}
 
 pub fn with_stdout(write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<ExitCode> {
     let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
@@ -75,13 +30,16 @@ fn keys_help() -> String {
 #[command(after_help = keys_help())]
 pub struct ReportArguments {
     /// The keys to group by, with commas
-    #[arg(short = 's', long = "sort", value_name = "KEYS", default_value = "cgroup,comm,dso")]
+    #[arg(short = 's', long = "sort", value_name = "KEYS", default_value = "workload,comm,dso")]
     keys: Vec<String>,
     #[arg(long, value_enum, default_value = "text")]
     format: TableFormat,
     /// Add the column of sample counts, as the key `sample` does
     #[arg(short = 'n', long)]
     show_nr_samples: bool,
+    /// Give each row a sparkline, and the time of its peak
+    #[arg(long)]
+    timeline: bool,
     /// Always on; accepted as in perf
     #[arg(long)]
     stdio: bool,
@@ -94,17 +52,20 @@ impl ReportArguments {
         let mut columns = Columns::parse(&self.keys)?;
         columns.samples |= self.show_nr_samples;
         let reading = self.input.open()?;
-        let mut tabulator = Tabulator::new(&columns.keys);
+        let style = Style::of_stdout();
+        let span = reading.inputs.span().and_then(|span| reading.filter.window.clip(span)).filter(|_| self.timeline);
+        let buckets = span.map(|span| Buckets::over(span, style.width.map_or(60, |width| (width / 3).clamp(10, 60))));
+        let mut tabulator = Tabulator::new(&columns.keys, buckets);
         let findings = reading.scan(&mut tabulator)?;
         if self.format == TableFormat::Csv {
             reading.warn_of_missing(&findings);
         }
         let tables = tabulator.finish(findings.events.len());
         with_stdout(|out| {
-            Report { columns: &columns, findings: &findings, tables: &tables, zone: &reading.zone }.write(
+            Report { columns: &columns, findings: &findings, tables: &tables, buckets, zone: &reading.zone }.write(
                 out,
                 self.format,
-                Style::of_stdout(),
+                style,
             )
         })
     }
@@ -123,7 +84,7 @@ impl DumpArguments {
         let reading = self.input.open()?;
         with_stdout(|out| {
             reading
-                .scan(&mut Dumper::new(out, self.format, &reading.zone))
+                .scan(&mut Dumper::new(out, self.format, &reading.filter, &reading.zone))
                 .map(|findings| reading.warn_of_missing(&findings))
         })
     }
@@ -163,5 +124,29 @@ impl InfoArguments {
         } else {
             ExitCode::SUCCESS
         })
+    }
+}
+
+#[derive(clap::Args, Debug)]
+pub struct ContainersArguments {
+    /// Only those with one of these names, id prefixes, namespace inodes (4026532301, net:4026532301) or cgroup ids (5120, 7/0xf00000d0)
+    #[arg(value_name = "WHAT")]
+    asked: Vec<String>,
+    #[arg(long, value_enum, default_value = "text")]
+    format: TableFormat,
+    #[command(flatten)]
+    input: InputArguments,
+}
+
+impl ContainersArguments {
+    pub fn run(self) -> Result<ExitCode> {
+        let reading = self.input.open()?;
+        let mut census = Census::new(&reading.filter, &self.asked);
+        let findings = reading.scan_quietly(&mut census)?;
+        if census.is_empty() {
+            reading.explain_no_match("no container matches", Some(Key::Container))?;
+        }
+        reading.warn_of_missing(&findings);
+        with_stdout(|out| census.write(out, self.format, &findings, &reading.zone, Style::of_stdout()))
     }
 }

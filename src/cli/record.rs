@@ -4,6 +4,7 @@ use super::child::Child;
 use crate::agent::{RecordOptions, Recorder};
 use crate::clock::{self, SECOND};
 use crate::error::{Context, Error, Result};
+use crate::host::DataRoots;
 use crate::ring::{self, CallGraph, Sampling};
 use crate::sink::{FileOutput, Totals};
 use crate::{sys, text};
@@ -53,16 +54,16 @@ pub struct SamplingArguments {
     #[arg(short = 'a', long = "all-cpus")]
     all: bool,
     /// Sample only these CPUs, such as 0,2-3
-    #[arg(short = 'C', long = "cpu", value_name = "LIST", value_parser = parse_cpus)]
+    #[arg(short = 'C', value_name = "LIST", value_parser = parse_cpus)]
     cpus: Option<CpuList>,
     /// Sample only this cgroup and its descendants, by its path from the hierarchy's root. Repeatable
-    #[arg(short = 'G', long = "cgroup", value_name = "PATH")]
+    #[arg(short = 'G', value_name = "PATH")]
     cgroups: Vec<String>,
     /// Sample only these processes, with their threads and children
-    #[arg(short = 'p', long = "pid", value_name = "PID", value_delimiter = ',', conflicts_with_all = ["all", "cgroups"], value_parser = clap::value_parser!(u32).range(1..1 << 31))]
+    #[arg(short = 'p', value_name = "PID", value_delimiter = ',', conflicts_with_all = ["all", "cgroups"], value_parser = clap::value_parser!(u32).range(1..1 << 31))]
     pids: Vec<u32>,
     /// Software, hardware or raw events, pmu/terms/ or group:tracepoint with globs; :u and :k narrow them [default: cpu-clock]
-    #[arg(short = 'e', long = "event", value_name = "EVENT")]
+    #[arg(short = 'e', value_name = "EVENT")]
     events: Vec<String>,
     /// Samples a second for clocks and counters [default: 99]
     #[arg(short = 'F', long = "freq", value_name = "HZ", value_parser = clap::value_parser!(u64).range(1..1 << 40))]
@@ -82,6 +83,11 @@ pub struct SamplingArguments {
     /// The size of each CPU's sample ring, in pages or like 4M
     #[arg(short = 'm', long = "mmap-pages", value_name = "PAGES|SIZE", value_parser = parse_ring_size)]
     ring_size: Option<usize>,
+    /// The name under which this host is recorded [default: its hostname]
+    #[arg(long, value_name = "NAME")]
+    hostname: Option<String>,
+    #[command(flatten)]
+    roots: DataRoots,
 }
 
 impl SamplingArguments {
@@ -103,15 +109,17 @@ impl SamplingArguments {
             cgroups: self.cgroups,
             pids: self.pids,
             ring_size: self.ring_size,
+            roots: self.roots,
+            host_name: self.hostname,
             ..RecordOptions::default()
         }
     }
 }
 
+/// perf's long names are added here, because in `top` they are the filters'.
 #[derive(clap::Args, Debug)]
+#[command(mut_arg("cpus", |flag| flag.long("cpu")), mut_arg("cgroups", |flag| flag.long("cgroup")), mut_arg("pids", |flag| flag.long("pid")), mut_arg("events", |flag| flag.long("event")))]
 pub struct RecordArguments {
-    #[command(flatten)]
-    sampling: SamplingArguments,
     /// Stop after this long, such as 30s, instead of at SIGINT or SIGTERM
     #[arg(long, value_name = "TIME", value_parser = text::parse_duration)]
     duration: Option<Duration>,
@@ -133,11 +141,13 @@ pub struct RecordArguments {
     /// A command to run. It is what is sampled, unless -a, -C, -G or -p is given; then it only sets how long
     #[arg(trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
+    #[command(flatten)]
+    sampling: SamplingArguments,
 }
 
 /// Blocks the signals that end a recording, for this thread and those that it starts, and gives them as a descriptor.
-pub fn stop_signals() -> Result<SignalFd> {
-    let mut signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
+pub fn stop_signals(more: &[Signal]) -> Result<SignalFd> {
+    let mut signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM].iter().chain(more).copied());
     // Under nohup, a hangup must stay ignored.
     if !sys::is_ignored(Signal::SIGHUP) {
         signals.add(Signal::SIGHUP);
@@ -165,7 +175,7 @@ impl RecordArguments {
             .split_first()
             .map(|(program, arguments)| Child::hold(program, arguments, to_stdout))
             .transpose()?;
-        let signals = stop_signals()?;
+        let signals = stop_signals(&[])?;
         let mut options =
             RecordOptions { without_lost_counters: self.without_lost_counters, ..self.sampling.options() };
         let awaited = child.as_ref().map_or_else(|| options.pids.clone(), |child| vec![child.pid()]);

@@ -10,6 +10,7 @@ use nix::fcntl::{AtFlags, OFlag, openat};
 use nix::sys::stat::{Mode, fstatat};
 use std::ffi::OsStr;
 use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -134,6 +135,27 @@ impl Hierarchy {
         }
     }
 
+    pub fn id_at(&self, path: &[u8]) -> Option<u64> {
+        self.locate(path).and_then(|(mount, relative)| sys::cgroup_id(mount, relative).ok())
+    }
+
+    /// A process of a container, in its top cgroup or in the leaf that its runtime or its init adds.
+    pub fn resident(&self, path: &[u8]) -> Option<u32> {
+        let (mount, relative) = self.locate(path)?;
+        ["", "container", "payload", "init.scope", "payload/init.scope"].into_iter().find_map(|leaf| {
+            let procs = File::from(
+                openat(
+                    mount,
+                    &Path::new(relative).join(leaf).join("cgroup.procs"),
+                    OFlag::O_RDONLY | OFlag::O_CLOEXEC,
+                    Mode::empty(),
+                )
+                .ok()?,
+            );
+            BufReader::new(procs).lines().next()?.ok()?.parse().ok()
+        })
+    }
+
     /// Whether it is certain that the cgroup no longer exists.
     pub fn is_removed(&self, id: u64, path: &[u8]) -> bool {
         let Some((mount, relative)) = self.locate(path) else { return false };
@@ -147,7 +169,7 @@ impl Hierarchy {
         let top = fs::read_link(sys::fd_path(&mount.folder)).ok()?;
         let found = fs::read_link(sys::fd_path(sys::open_cgroup(&mount.folder, id).ok()?)).ok()?;
         let path = [&mount.prefix, &b"/"[..], found.strip_prefix(top).ok()?.as_os_str().as_bytes()].concat();
-        self.locate(&path).is_some_and(|(mount, relative)| sys::cgroup_id(mount, relative) == Ok(id)).then_some(path)
+        (self.id_at(&path) == Some(id)).then_some(path)
     }
 
     /// Opens the cgroup that a user named, from the hierarchy's root or as a path in a mount. Gives its path too.

@@ -1,13 +1,17 @@
 //! /proc, cgroupfs and the threads that read them. Any of those reads can hang, so the writer does none.
 
 mod cgroupfs;
+mod naming;
 mod pool;
 mod proc;
+mod runtimes;
 mod watcher;
 
 pub use cgroupfs::Hierarchy;
+pub use naming::WATCH_BUNDLES;
 pub use pool::Pool;
 pub use proc::{MapsLine, Proc};
+pub use runtimes::{DataRoots, Runtimes};
 pub use watcher::{CgroupNews, CgroupWatcher, Watch};
 
 use crate::error::{Context, Error, Result};

@@ -2,7 +2,7 @@
 
 use super::stages::{Decoded, Encoding, MemoryRing};
 use crate::format::{FrameHeader, FrameKind};
-use crate::query::{self, Inputs, Key, Tabulator};
+use crate::query::{self, Buckets, Filter, Inputs, Key, Tabulator};
 use crate::records::{Cursor, Header, Layout};
 use crate::view::dump::{DumpFormat, Dumper};
 use crate::view::{self, Zone};
@@ -53,12 +53,13 @@ pub fn records(data: &[u8]) {
 fn read_all(bytes: Vec<u8>) -> Option<usize> {
     let mut inputs = Inputs::default();
     inputs.add_source("fuzz".into(), Arc::new(bytes)).ok()?;
-    let zone = Zone(jiff::tz::TimeZone::UTC);
-    let mut tabulator = Tabulator::new(Key::ALL);
-    let findings = query::scan(&inputs, &mut tabulator).ok()?;
+    let (filter, zone) = (Filter::default(), Zone(jiff::tz::TimeZone::UTC));
+    let mut tabulator = Tabulator::new(Key::ALL, inputs.span().map(|span| Buckets::over(span, 10)));
+    let findings = query::scan(&inputs, &filter, &mut tabulator).ok()?;
     tabulator.finish(findings.events.len());
     view::missing_lines(&findings, &zone, 3);
-    query::scan(&inputs, &mut Dumper::new(&mut std::io::sink(), DumpFormat::Jsonl, &zone)).ok()?;
+    query::scan(&inputs, &filter, &mut Dumper::new(&mut std::io::sink(), DumpFormat::Jsonl, &filter, &zone)).ok()?;
+    query::scan(&inputs, &filter, &mut view::containers::Census::new(&filter, &[])).ok()?;
     Some(findings.damage.len())
 }
 

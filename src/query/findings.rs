@@ -2,7 +2,7 @@
 
 use crate::clock::MILLISECOND;
 use crate::format::Damage;
-use crate::format::entries::{Cause, Gap, Origin};
+use crate::format::entries::{Cause, Origin};
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
@@ -69,7 +69,11 @@ impl Findings {
 
     /// The nanoseconds that were recorded.
     pub fn duration(&self) -> u64 {
-        self.covered.iter().fold(0, |sum, (from, to)| sum.saturating_add(to.abs_diff(*from)))
+        let covered = self.covered.iter().fold(0_u64, |sum, (from, to)| sum.saturating_add(to.abs_diff(*from)));
+        self.gaps
+            .iter()
+            .filter(|gap| gap.cause == Cause::DISK)
+            .fold(covered, |rest, gap| rest.saturating_sub(gap.to.abs_diff(gap.from)))
     }
 
     pub fn samples(&self) -> u64 {
@@ -90,8 +94,7 @@ impl Findings {
         self.covered.splice(first..last, [(from, to)]);
     }
 
-    pub(super) fn add_gap(&mut self, gap: &Gap, from: i64, to: i64) {
-        let Gap { cause, cpu, .. } = *gap;
+    pub(super) fn add_gap(&mut self, cause: Cause, cpu: Option<u32>, (from, to): (i64, i64)) {
         let crowded = self.gaps.len() >= MOST_GAPS;
         let touches = |other: &GapEntry| from <= other.to.saturating_add(MILLISECOND as i64) && other.from <= to;
         match self

@@ -35,6 +35,15 @@ macro_rules! keys {
 }
 
 keys! {
+    Workload "workload" "The container, else the VM or job, else the systemd unit, else the cgroup"
+    Container "container" "The engine's name for it, NAMESPACE/POD/CONTAINER under Kubernetes, else 12 digits of its id"
+    ContainerId "container_id" "The container's whole id"
+    Image "image" "The container's image"
+    Runtime "runtime" "What runs the container, VM or job"
+    Pod "pod" "The pod's name"
+    PodUid "pod_uid" "The pod's uid"
+    PodNamespace "namespace" "The pod's Kubernetes namespace"
+    Unit "unit" "The systemd unit"
     Cgroup "cgroup" "The cgroup's path from the hierarchy's root"
     CgroupId "cgroup_id" "The cgroup namespace's device and inode, as in perf"
     NetNs "netns" "The network namespace's inode"
@@ -79,6 +88,15 @@ impl Key {
         let inode = |kind: u32| Some(segment.namespace_label(segment.namespace(context.namespaces, kind)?).into());
         let number = |number: Option<u32>| Some(number?.to_string().into());
         match self {
+            Self::Workload => segment.identity(context).workload.clone(),
+            Self::Container => segment.identity(context).container.clone(),
+            Self::ContainerId => segment.identity(context).container_id.clone(),
+            Self::Image => segment.identity(context).image.clone(),
+            Self::Runtime => segment.identity(context).runtime.clone(),
+            Self::Pod => segment.identity(context).pod.clone(),
+            Self::PodUid => segment.identity(context).pod_uid.clone(),
+            Self::PodNamespace => segment.identity(context).pod_namespace.clone(),
+            Self::Unit => segment.identity(context).unit.clone(),
             Self::Cgroup => segment.cgroup_path(context.cgroup),
             Self::CgroupId => segment
                 .namespace(context.namespaces, Namespace::CGROUP)

@@ -1,7 +1,9 @@
 //! One pass over recordings that gives resolved samples, and the keys, filters and grouping on top of it.
 
+mod filter;
 mod findings;
 mod generations;
+mod identity;
 mod inputs;
 mod keys;
 mod recording;
@@ -9,12 +11,16 @@ mod scan;
 mod segment;
 mod table;
 mod tracepoint;
+mod when;
 
+pub use filter::{Filter, NamespacePattern, Window, names};
 pub use findings::{Findings, GapEntry};
+pub use identity::Identity;
 pub use inputs::Inputs;
 pub use keys::{Key, Value};
 pub use recording::{Missing, Recording, Sample};
 pub use scan::{Hit, Visitor, scan};
 pub use segment::Segment;
-pub use table::{EventTable, Row, Tabulator};
+pub use table::{Buckets, EventTable, Row, Tabulator};
 pub use tracepoint::TracepointFormat;
+pub use when::Calendar;

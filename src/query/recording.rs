@@ -84,7 +84,8 @@ impl Recording {
         Ok(Missing {
             lost_samples: findings.lost_samples(),
             gaps: findings.gaps.len() as u64,
-            damaged_parts: findings.damage.len() as u64, unfinished_files: findings.unfinished.len() as u64,
+            damaged_parts: findings.damage.len() as u64,
+            unfinished_files: findings.unfinished.len() as u64,
         })
     }
 }

@@ -3,10 +3,10 @@
 use super::findings::EventFindings;
 use super::generations::Generations;
 use super::inputs::Input;
-use super::{Findings, Inputs, Segment};
+use super::{Filter, Findings, Inputs, Segment};
 use crate::clock::MILLISECOND;
 use crate::error::{Context, Result};
-use crate::format::entries::{Cause, Gap};
+use crate::format::entries::Cause;
 use crate::format::{
     Dictionary, Fault, FrameHeader, FrameKind, Item, ReadAt, Row, Scanner, SegmentIndex, TimelineDecoder, Unpacker,
 };
@@ -49,19 +49,24 @@ pub trait Visitor {
     }
 }
 
-#[derive(Default)]
-struct Pass {
+struct Pass<'a> {
+    filter: &'a Filter,
+    /// Whether the filter wants each of the segment's contexts, and last an unknown one.
+    wanted: Vec<Option<bool>>,
+    /// The run and wall offset of the last frame.
+    clock: Option<(u64, i64)>,
     findings: Findings,
-    event_indices: HashMap<Rc<str>, usize>,
+    event_indices: HashMap<Rc<str>, Option<usize>>,
     generations: Generations,
     unpacker: Unpacker,
     stored: Vec<u8>,
     timeline: TimelineDecoder,
 }
 
-pub fn scan<V: Visitor>(inputs: &Inputs, visitor: &mut V) -> Result<Findings> {
-    let mut pass = Pass::default();
-    for input in &inputs.files {
+pub fn scan<V: Visitor>(inputs: &Inputs, filter: &Filter, visitor: &mut V) -> Result<Findings> {
+    let (wanted, clock, findings, event_indices, generations, unpacker, stored, timeline) = Default::default();
+    let mut pass = Pass { filter, wanted, clock, findings, event_indices, generations, unpacker, stored, timeline };
+    for input in inputs.files.iter().filter(|input| input.span.is_none_or(|span| filter.window.clip(span).is_some())) {
         match input.open()? {
             Some(source) => pass.file(input, &*source, visitor)?,
             None => pass.findings.notice(format!("{} expired from its store while it was being read", input.name)),
@@ -72,12 +77,14 @@ pub fn scan<V: Visitor>(inputs: &Inputs, visitor: &mut V) -> Result<Findings> {
     Ok(pass.findings)
 }
 
-impl Pass {
+impl Pass<'_> {
     fn file<V: Visitor>(&mut self, input: &Input, source: &dyn ReadAt, visitor: &mut V) -> Result<()> {
         let (mut scanner, mut is_closed) = (Scanner::new(source), source.size() > 0);
         while let Some(index) = scanner.next_segment().context(format_args!("cannot read {}", input.name))? {
             is_closed &= index.is_closed();
-            self.segment(source, &mut scanner, &index, visitor)?;
+            if self.filter.window.clip(index.wall_span()).is_some() {
+                self.segment(source, &mut scanner, &index, visitor)?;
+            }
         }
         self.findings.files += 1;
         self.findings.bytes += source.size();
@@ -116,9 +123,11 @@ impl Pass {
         Ok(Some(dictionary))
     }
 
-    fn event_index(&mut self, segment: &Segment, id: u32) -> usize {
+    /// `None` for an event that the filter does not want.
+    fn event_index(&mut self, segment: &Segment, id: u32) -> Option<usize> {
         let (name, events) = (segment.event_name(id), &mut self.findings.events);
         *self.event_indices.entry(name.clone()).or_insert_with(|| {
+            self.filter.wants_event(&name).then_some(())?;
             let info = segment.event(id).cloned().unwrap_or_default();
             events.push(EventFindings {
                 name,
@@ -128,7 +137,7 @@ impl Pass {
                 call_graph: info.call_graph,
                 ..EventFindings::default()
             });
-            events.len() - 1
+            Some(events.len() - 1)
         })
     }
 
@@ -152,7 +161,11 @@ impl Pass {
         let mut timeline = std::mem::take(&mut self.timeline);
         for frame in frames {
             let header = &frame.header;
-            if !visitor.begin_frame(&segment, header, horizons.pop().unwrap_or(0))? {
+            let horizon = horizons.pop().unwrap_or(0);
+            self.follow_clock(&segment, header);
+            if self.filter.window.clip((header.wall(header.start), header.wall(header.end))).is_none()
+                || !visitor.begin_frame(&segment, header, horizon)?
+            {
                 continue;
             }
             frame.read(source, &mut self.stored)?;
@@ -171,6 +184,8 @@ impl Pass {
 
     fn introduce(&mut self, segment: &Segment) {
         self.findings.segments += 1;
+        self.wanted.clear();
+        self.wanted.resize(segment.dictionary.contexts.items().len() + 1, None);
         for event in segment.dictionary.events.items() {
             self.event_index(segment, event.id);
         }
@@ -188,6 +203,62 @@ impl Pass {
         }
     }
 
+    /// Notes a step of the wall clock, after which times are missing or come twice.
+    fn follow_clock(&mut self, segment: &Segment, header: &FrameHeader) {
+        let Some((_, before)) = self
+            .clock
+            .replace((segment.origin.run, header.wall_offset))
+            .filter(|&(run, before)| run == segment.origin.run && before != header.wall_offset)
+        else {
+            return;
+        };
+        let (from, to) = ((header.start as i64).wrapping_add(before), header.wall(header.start));
+        if self.filter.window.clip((from.min(to), from.max(to))).is_some() {
+            let [from_text, to_text] = [from, to].map(|time| {
+                jiff::Timestamp::from_nanosecond(time.into())
+                    .map_or_else(|_| String::new(), |time| format!("{time:.0}"))
+            });
+            let effect = if to < from {
+                "so the times between are ambiguous: they occur twice, and a window takes both"
+            } else {
+                "or the host was suspended, so nothing lies between"
+            };
+            self.findings.notice(format!("the host's clock was set from {from_text} to {to_text}, {effect}"));
+        }
+    }
+
+    /// Counts a loss or a gap. Gives whether the filter wants the item, as far as its time, CPU and event tell.
+    fn account_for(&mut self, segment: &Segment, header: &FrameHeader, item: &Item) -> bool {
+        let filter = self.filter;
+        let within = |from: u64, to: u64, cpu: Option<u32>| {
+            filter.window.clip((header.wall(from), header.wall(to))).filter(|_| cpu.is_none() || filter.wants_cpu(cpu))
+        };
+        match item {
+            Item::Task(entry) => filter.window.contains(header.wall(entry.time)),
+            Item::Gap(gap) => {
+                within(gap.from, gap.to, gap.cpu).map(|span| self.findings.add_gap(gap.cause, gap.cpu, span)).is_some()
+            }
+            // Nobody knows whose the lost samples were, so a loss counts whatever tasks the filter wants.
+            Item::Loss(loss) => {
+                let losses = match loss.event.map(|id| self.event_index(segment, id)) {
+                    _ if within(loss.from, loss.to, loss.cpu).is_none() => return false,
+                    Some(None) => return false,
+                    Some(Some(index)) => &mut self.findings.events[index].lost,
+                    None => &mut self.findings.other_losses,
+                };
+                let count = losses.entry(loss.cause).or_default();
+                *count = count.saturating_add(loss.count);
+                true
+            }
+        }
+    }
+
+    #[inline]
+    fn wants_context(&mut self, segment: &Segment, id: u32) -> bool {
+        let index = segment.dictionary.contexts.index(id).unwrap_or(self.wanted.len() - 1);
+        *self.wanted[index].get_or_insert_with(|| self.filter.wants_context(segment, segment.context(id)))
+    }
+
     fn frame<V: Visitor>(
         &mut self,
         segment: &Segment,
@@ -195,32 +266,31 @@ impl Pass {
         timeline: &TimelineDecoder,
         visitor: &mut V,
     ) -> Result<()> {
-        self.findings.cover(header.wall(header.start), header.wall(header.end.max(header.start)));
+        let (filter, tests_tasks) = (self.filter, self.filter.tests_tasks());
+        filter
+            .window
+            .clip((header.wall(header.start), header.wall(header.end)))
+            .into_iter()
+            .for_each(|(from, to)| self.findings.cover(from, to));
         for item in &timeline.items {
-            match item {
-                Item::Loss(loss) => {
-                    let event = loss.event.map(|id| self.event_index(segment, id));
-                    let count = event
-                        .map_or(&mut self.findings.other_losses, |index| &mut self.findings.events[index].lost)
-                        .entry(loss.cause)
-                        .or_default();
-                    *count = count.saturating_add(loss.count);
-                }
-                Item::Gap(gap) => self.findings.add_gap(gap, header.wall(gap.from), header.wall(gap.to)),
-                Item::Task(_) => {}
+            if self.account_for(segment, header, item) {
+                visitor.item(segment, header, item);
             }
-            visitor.item(segment, header, item);
         }
-        for run in timeline.runs() {
-            let event_index = self.event_index(segment, run.event);
+        for run in timeline.runs().filter(|run| filter.wants_cpu(run.cpu)) {
+            let Some(event_index) = self.event_index(segment, run.event) else { continue };
+            let mut count = 0;
             for index in 0..run.times.len() {
-                let row = run.row(index);
-                visitor.sample(
-                    segment,
-                    &Hit { event: run.event, event_index, cpu: run.cpu, wall: header.wall(row.time), row },
-                )?;
+                let wall = header.wall(run.times[index]);
+                if filter.window.contains(wall) && (!tests_tasks || self.wants_context(segment, run.contexts[index])) {
+                    count += 1;
+                    visitor.sample(
+                        segment,
+                        &Hit { event: run.event, event_index, cpu: run.cpu, wall, row: run.row(index) },
+                    )?;
+                }
             }
-            self.findings.events[event_index].samples += run.times.len() as u64;
+            self.findings.events[event_index].samples += count;
         }
         Ok(())
     }
@@ -231,10 +301,10 @@ impl Pass {
         for (store, (to, end)) in inputs.files.iter().filter_map(|input| input.store.zip(input.span)) {
             let reached = reached.entry(store).or_insert(to);
             let from = std::mem::replace(reached, end.max(*reached));
-            let is_explained =
-                self.findings.gaps.iter().any(|gap| gap.cause == Cause::DISK && gap.from < to && from < gap.to);
-            if from.saturating_add(MILLISECOND as i64) < to && !is_explained {
-                self.findings.add_gap(&Gap { cause: Cause::NOT_RECORDING, ..Gap::default() }, from, to);
+            if let Some(span) =
+                self.filter.window.clip((from, to)).filter(|_| from.saturating_add(MILLISECOND as i64) < to)
+            {
+                self.findings.add_gap(Cause::NOT_RECORDING, None, span);
             }
         }
     }

@@ -1,10 +1,12 @@
 //! A segment's definitions, with the names that are worked out from them on demand.
 
+use super::Identity;
 use super::generations::Generations;
 use crate::format::entries::{Binary, Context, EventInfo, Namespace, Origin, binary_kind};
 use crate::format::{Dictionary, Location, SegmentIndex};
 use crate::text;
 use foldhash::HashMap;
+use std::cell::OnceCell;
 use std::rc::Rc;
 
 /// What stands for a context that damage took.
@@ -18,12 +20,12 @@ pub struct Segment {
     pub dictionary: Dictionary,
     /// Blank if damage took it.
     pub origin: Origin,
-    pub is_closed: bool,
     /// Its first time, and what must be added to its times for Unix time unless the clock was set in it.
     pub start: u64,
     pub wall_offset: i64,
-    pub wall_span: (i64, i64),
     ordinals: HashMap<Namespace, u32>,
+    /// Beside the dictionary's cgroups.
+    identities: Vec<OnceCell<Rc<Identity>>>,
 }
 
 impl Segment {
@@ -42,14 +44,15 @@ impl Segment {
         for (member, ordinal) in oldest_first {
             *ordinal = generations.ordinal(&origin, member, last.end);
         }
+        let identities = vec![OnceCell::new(); dictionary.cgroups.items().len()];
         Self {
             id: index.id(),
             dictionary,
             origin,
-            is_closed: index.is_closed(),
+
             start: first.start,
             wall_offset: first.wall_offset,
-            wall_span: index.wall_span(),
+            identities,
             ordinals,
         }
     }
@@ -86,11 +89,36 @@ impl Segment {
         self.namespaces(set).iter().find(|member| member.kind == kind)
     }
 
+    /// Those of a set that are not the host's. The time namespace is left out, since it is not always known.
+    pub fn own_namespaces(&self, set: u32) -> impl Iterator<Item = &Namespace> {
+        let differs = |member: &&Namespace| {
+            self.origin.host_namespaces.iter().any(|host| host.kind == member.kind && host.inode != member.inode)
+        };
+        self.namespaces(set).iter().filter(|member| member.kind != Namespace::TIME).filter(differs)
+    }
+
+    pub fn identity(&self, context: &Context) -> Rc<Identity> {
+        let of_cgroup = |index: usize| {
+            self.identities[index].get_or_init(|| Identity::of_cgroup(self, context.cgroup).into()).clone()
+        };
+        // With the cgroup unknown, it may well be a container that has a real name.
+        self.dictionary
+            .cgroups
+            .index(context.cgroup)
+            .map(of_cgroup)
+            .filter(|identity| identity.workload.is_some())
+            .map_or_else(Rc::default, |identity| identity.with_namespaces(self, context))
+    }
+
+    /// Which holder of its inode a namespace is, from 1.
+    pub fn ordinal(&self, namespace: &Namespace) -> u32 {
+        self.ordinals.get(namespace).copied().unwrap_or(1)
+    }
+
     /// Nothing for the first holder of an inode, then `#2`, `#3` and so on.
     pub fn reuse_suffix(&self, namespace: &Namespace) -> String {
-        self.ordinals
-            .get(namespace)
-            .filter(|&&ordinal| ordinal > 1)
+        Some(self.ordinal(namespace))
+            .filter(|&ordinal| ordinal > 1)
             .map_or_else(String::new, |ordinal| format!("#{ordinal}"))
     }
 

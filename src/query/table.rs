@@ -13,6 +13,41 @@ pub struct Row {
     pub values: Vec<Value>,
     pub samples: u64,
     pub period: u64,
+    /// The period in each of the [`Buckets`], if there are any.
+    pub timeline: Vec<u64>,
+}
+
+/// Equal spans of Unix time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Buckets {
+    pub start: i64,
+    pub step: u64,
+    pub count: usize,
+}
+
+impl Buckets {
+    /// At most `most` buckets that start on round times, so that one can be typed after `--since`.
+    pub fn over((from, to): (i64, i64), most: usize) -> Self {
+        const MILLISECONDS: [u64; 22] = [
+            10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000, 15_000, 30_000, 60_000, 120_000, 300_000, 600_000,
+            900_000, 1_800_000, 3_600_000, 10_800_000, 21_600_000, 43_200_000,
+        ];
+        let with_step = |millis: u64| {
+            let step = millis * 1_000_000;
+            let start = from.saturating_sub(from.rem_euclid(step as i64));
+            Self { start, step, count: to.abs_diff(start).div_ceil(step).max(1) as usize }
+        };
+        let days = (0..16).map(|doubling| 86_400_000 << doubling);
+        MILLISECONDS.into_iter().chain(days).map(with_step).find(|buckets| buckets.count <= most).unwrap_or(Self {
+            start: from,
+            step: u64::MAX,
+            count: 1,
+        })
+    }
+
+    pub fn start_of(self, index: usize) -> i64 {
+        self.start.saturating_add_unsigned(self.step.saturating_mul(index as u64))
+    }
 }
 
 /// The rows of one event, heaviest first.
@@ -61,6 +96,7 @@ struct Cell {
 #[derive(Default)]
 pub struct Tabulator {
     keys: Vec<Key>,
+    buckets: Option<Buckets>,
     by_cpu: bool,
     by_code: bool,
     tasks: Groups,
@@ -72,9 +108,10 @@ pub struct Tabulator {
 }
 
 impl Tabulator {
-    pub fn new(keys: &[Key]) -> Self {
+    pub fn new(keys: &[Key], buckets: Option<Buckets>) -> Self {
         Self {
             keys: keys.into(),
+            buckets,
             by_cpu: keys.contains(&Key::Cpu),
             by_code: keys.iter().any(|key| key.is_of_code()),
             ..Self::default()
@@ -98,7 +135,8 @@ impl Tabulator {
             if self.by_code { self.code.number(dictionary.locations.index(location), || values(true)) } else { 0 };
         let cell = Cell { event: hit.event_index as u32, task, code, cpu: hit.cpu.filter(|_| self.by_cpu) };
         *self.cells.entry(cell).or_insert_with(|| {
-            self.rows.push(Row::default());
+            self.rows
+                .push(Row { timeline: vec![0; self.buckets.map_or(0, |buckets| buckets.count)], ..Row::default() });
             self.rows.len() - 1
         })
     }
@@ -146,6 +184,11 @@ impl Visitor for Tabulator {
         self.last = Some((ids, index));
         let row = &mut self.rows[index];
         (row.samples, row.period) = (row.samples + 1, row.period.saturating_add(hit.row.period));
+        if let Some(Buckets { start, step, count }) = self.buckets {
+            let bucket =
+                &mut row.timeline[((hit.wall.saturating_sub(start).max(0) as u64 / step) as usize).min(count - 1)];
+            *bucket = bucket.saturating_add(hit.row.period);
+        }
         Ok(())
     }
 }

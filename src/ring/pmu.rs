@@ -14,10 +14,6 @@ fn names_in(folder: &Path) -> Vec<String> {
         .collect()
 }
 
-pub fn parse_number(text: &str) -> Option<u64> {
-    text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| u64::from_str_radix(digits, 16)).ok()
-}
-
 fn list(mut names: Vec<String>) -> String {
     names.sort();
     names.join(", ")
@@ -45,7 +41,7 @@ pub fn resolve(devices: &Path, pmu: &str, terms: &[&str]) -> Result<(u32, [u64; 
 fn apply(folder: &Path, term: &str, config: &mut [u64; 3]) -> Result<()> {
     const WORDS: [&str; 3] = ["config", "config1", "config2"];
     let (name, value) = term.split_once('=').unwrap_or((term, "1"));
-    let mut value = parse_number(value).ok_or_else(|| Error::new(format!("'{value}' is not a number")))?;
+    let mut value = text::parse_number(value).ok_or_else(|| Error::new(format!("'{value}' is not a number")))?;
     let format = if WORDS.contains(&name) {
         Ok(format!("{name}:0-63"))
     } else {

@@ -215,8 +215,10 @@ fn parse_one(text: &str, devices: &Path, tracefs: &mut Option<Tracefs>) -> Resul
     let mut pmu_terms = Vec::new();
     for term in terms.into_iter().flat_map(|terms| terms.split(',')).filter(|term| !term.is_empty()) {
         match term.split_once('=') {
-            Some(("period", value)) => spec.rate = Some(Rate::Period(pmu::parse_number(value).ok_or_else(malformed)?)),
-            Some(("freq", value)) => spec.rate = Some(Rate::Frequency(pmu::parse_number(value).ok_or_else(malformed)?)),
+            Some(("period", value)) => spec.rate = Some(Rate::Period(text::parse_number(value).ok_or_else(malformed)?)),
+            Some(("freq", value)) => {
+                spec.rate = Some(Rate::Frequency(text::parse_number(value).ok_or_else(malformed)?))
+            }
             Some(("name", value)) => spec.name = value.into(),
             _ => pmu_terms.push(term),
         }

@@ -4,7 +4,7 @@ use super::ImageRef;
 use super::transcriber::Want;
 use crate::clock::{self, MILLISECOND};
 use crate::error::{Context, Result};
-use crate::host::{CgroupNews, CgroupWatcher, Hierarchy, MapsLine, Pool, Proc, Watch};
+use crate::host::{CgroupNews, CgroupWatcher, Hierarchy, MapsLine, Pool, Proc, Runtimes, WATCH_BUNDLES, Watch};
 use crate::records::{Event, Sideband, SidebandBatch, links};
 use crate::symbols::Image;
 use crate::track::{Change, Inquiry, Mapping, Timed};
@@ -63,10 +63,15 @@ pub struct Scout {
 }
 
 impl Scout {
-    pub fn start(proc: Arc<Proc>, hierarchy: Arc<Hierarchy>) -> Result<(Arc<Self>, Receiver<Mail>)> {
+    pub fn start(
+        proc: Arc<Proc>,
+        hierarchy: Arc<Hierarchy>,
+        runtimes: Runtimes,
+    ) -> Result<(Arc<Self>, Receiver<Mail>)> {
         let ((mail, mailbox), (watcher, requests)) = (unbounded(), bounded(1024));
         let news = mail.clone();
-        let watch = move || CgroupWatcher::new(hierarchy, |item| _ = news.send(Mail::Cgroup(item))).run(&requests);
+        let watch =
+            move || CgroupWatcher::new(hierarchy, runtimes, |item| _ = news.send(Mail::Cgroup(item))).run(&requests);
         std::thread::Builder::new().name("nsr-cgroups".into()).spawn(watch).context("cannot start a thread")?;
         Ok((Arc::new(Self { proc, pool: Pool::new("nsr-scan", false, 200 * MILLISECOND), watcher, mail }), mailbox))
     }
@@ -126,6 +131,7 @@ impl Scout {
                 Want::Process(pid) => pids.push(pid),
                 Want::Placement(tid) => tids.push(tid),
                 Want::CgroupPath(id) => requests.push(Watch::Resolve(id)),
+                Want::CgroupName(key, path) => requests.push(Watch::Name { key, path }),
                 Want::CgroupCheck(id) => requests.push(Watch::Check(id)),
             }
         }
@@ -147,11 +153,13 @@ impl Scout {
 pub struct Intake {
     pub scout: Arc<Scout>,
     urgent: Pool,
+    /// When a cgroup or a namespace was last made.
+    last_container_sign: u64,
 }
 
 impl Intake {
     pub fn new(scout: Arc<Scout>) -> Self {
-        Self { scout, urgent: Pool::new("nsr-capture", true, 20 * MILLISECOND) }
+        Self { scout, last_container_sign: 0, urgent: Pool::new("nsr-capture", true, 20 * MILLISECOND) }
     }
 
     /// Starts the workers on a batch, and gives its changes to `add`. Cgroup records are left to the caller.
@@ -169,7 +177,7 @@ impl Intake {
                 Event::Namespaces { tid, forked: false, .. } => Some(inquire(tid, true)),
                 Event::Comm { tid, exec: true, .. } if proc.reads_cgroups() => Some(inquire(tid, false)),
                 Event::Cgroup { id } => {
-                    requests.push(Watch::Created { id, path: record.bytes.into() });
+                    requests.push(Watch::Created { id, path: record.bytes.into(), time: record.time });
                     None
                 }
                 _ => None,
@@ -177,6 +185,15 @@ impl Intake {
             if let Some(change) = change_of(record, Some(cpu), |_, _, line| Image::mapping(line)) {
                 add(Timed { time: record.time, change, inquiry });
             }
+        }
+        if !requests.is_empty() || inquiries.values().any(|(_, moved)| *moved) {
+            self.last_container_sign = clock::now();
+            requests.push(Watch::Moved);
+        } else if clock::now() < self.last_container_sign + WATCH_BUNDLES
+            && batch.iter().any(|record| matches!(record.event, Event::Comm { exec: true, .. }))
+        {
+            // runc has written its state by the time that the container's program starts, however slow it was.
+            requests.push(Watch::Executed);
         }
         self.scout.watch(requests);
         self.urgent.submit(inquiries.into_iter().map(|(tid, (inquiry, moved))| {

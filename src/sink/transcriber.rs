@@ -19,13 +19,14 @@ const MOST_WANTS: usize = 10_000;
 const MOST_ANNOUNCED_MAPPINGS: usize = 100_000;
 
 /// Something that the host could tell.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Want {
     Process(u32),
     /// The cgroup of a thread whose samples say "root".
     Placement(u32),
     CgroupPath(u64),
     CgroupCheck(u64),
+    CgroupName(u64, Box<[u8]>),
 }
 
 pub struct Transcriber {
@@ -144,7 +145,9 @@ impl Transcriber {
 
     /// Writes down the running containers, so that each segment can list them whether or not they are sampled in it.
     pub fn introduce_containers(&mut self) {
-        let running = self.cgroups.iter().filter(|(_, cgroup)| cgroup.container.is_some() && cgroup.removed.is_none());
+        let running = self.cgroups.iter().filter(|(key, cgroup)| {
+            cgroup.container.is_some() && cgroup.removed.is_none() && Cgroups::kernel_id(*key) != 0
+        });
         let mut running: Vec<(u64, Option<u32>)> =
             running.map(|(key, cgroup)| (key, cgroup.resident)).take(MOST_INTRODUCTIONS / 8).collect();
         running.sort_unstable();
@@ -183,6 +186,13 @@ impl Transcriber {
         if self.encoder.known_cgroup(key).is_some() || cgroup.path.as_ref().is_some_and(|path| self.is_in_scope(path)) {
             cgroup_id(&mut self.encoder, &self.cgroups, cgroup.parent);
             define_cgroup(&mut self.encoder, &self.cgroups, key);
+        }
+    }
+
+    pub fn name_cgroup(&mut self, key: u64, container: Box<entries::Container>) {
+        if let Some(cgroup) = self.cgroups.get_mut(key) {
+            cgroup.container = Some(container);
+            self.restate_cgroup(key);
         }
     }
 
@@ -297,6 +307,9 @@ impl Transcriber {
             }
             if let Some(path) = task.placed.as_deref().filter(|&path| path != b"/") {
                 cgroup = self.cgroups.place(path, time);
+                if self.encoder.known_cgroup(cgroup).is_none() {
+                    self.want(Want::CgroupName(cgroup, path.into()));
+                }
             }
         } else if cgroup != 0 && self.cgroups.learn(cgroup, None, None) {
             self.want(Want::CgroupPath(cgroup));

@@ -222,6 +222,10 @@ impl Writer {
             match mail {
                 Mail::Change(change) => self.sequencer.add_change(change),
                 Mail::Cgroup(CgroupNews::Found { id, path }) => self.transcriber.learn_cgroup(id, &path, None),
+                Mail::Cgroup(CgroupNews::Named { key, container }) => self.transcriber.name_cgroup(key, container),
+                Mail::Cgroup(CgroupNews::Resident { id, pid, time }) => {
+                    self.sequencer.add_change(Timed::new(time, Change::Resident { pid, cgroup: id }))
+                }
                 Mail::Cgroup(CgroupNews::Removed { id, time }) => self.transcriber.remove_cgroup(id, time),
             }
         }
@@ -395,12 +399,11 @@ impl Writer {
         self.io.intake.settle(Duration::from_nanos(HOLD_BACK));
         self.next_seal = u64::MAX;
         self.advance(clock::now());
-        self.io
-            .intake
-            .scout
-            .find_out(self.transcriber.wants.drain().filter(|want| matches!(want, Want::CgroupPath(_))));
+        self.io.intake.scout.find_out(
+            self.transcriber.wants.drain().filter(|want| !matches!(want, Want::Process(_) | Want::Placement(_))),
+        );
         self.io.intake.scout.last_look();
-        self.read_mail();
+        self.advance(clock::now());
         if let Some(from) = self.muted_since {
             self.record_gap(Gap { from, to: time, cause: Cause::DISK, cpu: None });
         }

@@ -4,6 +4,7 @@
 
 mod cgroups;
 mod change;
+mod classify;
 mod maps;
 mod namespaces;
 mod order;
@@ -11,8 +12,9 @@ mod tasks;
 #[cfg(test)]
 mod tests;
 
-pub use cgroups::{Cgroup, Cgroups, ROOT_CGROUP};
+pub use cgroups::{Cgroups, ROOT_CGROUP};
 pub use change::{Change, Facts, Inquiry, ProcessSnapshot, Sighting, ThreadSnapshot, Timed};
+pub use classify::{Class, Kind, classify, is_engine_id};
 pub use maps::{Mapping, Maps};
 pub use namespaces::NamespaceSet;
 pub use order::{Next, Sequencer};

@@ -3,11 +3,11 @@
 use super::times::rfc3339;
 use super::{ABSENT, Zone, write_json};
 use crate::error::Result;
-use crate::format::entries::{Cgroup, Namespace};
+use crate::format::entries::{Cgroup, Context, Namespace};
 use crate::format::{FrameHeader, Item, Step, TaskEntry};
-use crate::query::{Hit, Key, Segment, TracepointFormat, Visitor};
+use crate::query::{Filter, Hit, Key, Segment, TracepointFormat, Visitor};
 use crate::text;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use serde_json::{Map, Value, json};
 use std::io::Write;
 
@@ -31,7 +31,10 @@ enum Record {
 pub struct Dumper<'a> {
     out: &'a mut dyn Write,
     format: DumpFormat,
+    filter: &'a Filter,
     zone: &'a Zone,
+    /// The processes that the filter wants in this segment, whose journal is then shown.
+    pids: HashSet<u32>,
     /// With the time on the recording's clock, and Unix time.
     waiting: Vec<(u64, i64, Record)>,
     formats: HashMap<u32, TracepointFormat>,
@@ -47,7 +50,8 @@ fn namespaces(segment: &Segment, set: u32) -> Value {
 
 fn cgroup_fields(segment: &Segment, id: u32) -> Value {
     let kernel_id = segment.dictionary.cgroups.get(id).map(|cgroup| cgroup.kernel_id).filter(|&id| id != 0);
-    json!({"id": kernel_id, "cgroup": segment.cgroup_path(id)})
+    let identity = segment.identity(&Context { cgroup: id, ..Context::default() });
+    json!({"id": kernel_id, "cgroup": segment.cgroup_path(id), "container": identity.container, "image": identity.image})
 }
 
 fn task_fields(segment: &Segment, &TaskEntry { pid, tid, step, .. }: &TaskEntry) -> (&'static str, Value) {
@@ -96,8 +100,8 @@ fn words(fields: &Map<String, Value>) -> String {
 }
 
 impl<'a> Dumper<'a> {
-    pub fn new(out: &'a mut dyn Write, format: DumpFormat, zone: &'a Zone) -> Self {
-        Self { out, format, zone, waiting: Vec::new(), formats: HashMap::default() }
+    pub fn new(out: &'a mut dyn Write, format: DumpFormat, filter: &'a Filter, zone: &'a Zone) -> Self {
+        Self { out, format, filter, zone, pids: HashSet::default(), waiting: Vec::new(), formats: HashMap::default() }
     }
 
     fn describe(&self, segment: &Segment, record: &Record, wall_offset: i64) -> (&'static str, Value) {
@@ -125,7 +129,7 @@ impl<'a> Dumper<'a> {
             Record::Sample { event, cpu, context, stack, period, payload } => {
                 let context = segment.context(*context);
                 let value = |key: Key| key.of_sample(segment, context, *cpu, 0);
-                let mut fields = json!({"event": segment.event_name(*event), "cpu": cpu, "pid": context.pid, "tid": context.tid(), "comm": value(Key::Comm), "period": period, "cgroup": value(Key::Cgroup)});
+                let mut fields = json!({"event": segment.event_name(*event), "cpu": cpu, "pid": context.pid, "tid": context.tid(), "comm": value(Key::Comm), "period": period, "cgroup": value(Key::Cgroup), "container": value(Key::Container)});
                 if self.format == DumpFormat::Jsonl {
                     fields["cgroup_id"] = json!(value(Key::CgroupId));
                     fields["namespaces"] = namespaces(segment, context.namespaces);
@@ -191,13 +195,24 @@ impl Visitor for Dumper<'_> {
             .iter()
             .filter_map(|event| Some((event.id, TracepointFormat::of(event)?)))
             .collect();
+        let filter = self.filter;
+        let contexts = segment
+            .dictionary
+            .contexts
+            .items()
+            .iter()
+            .filter(|context| filter.tests_tasks() && filter.wants_context(segment, context));
+        self.pids = contexts.filter_map(|context| context.pid).collect();
         let mut add = |time: u64, record: Record| {
-            self.waiting.push((time.max(segment.start), segment.wall(time.max(segment.start)), record))
+            let time = time.max(segment.start);
+            self.waiting.extend(filter.window.contains(segment.wall(time)).then(|| (time, segment.wall(time), record)));
         };
         add(segment.start, Record::Segment);
         for &Cgroup { id, created, .. } in segment.dictionary.cgroups.items() {
-            add(created.unwrap_or(0), Record::Cgroup(id));
-            segment.dictionary.removals.get(&id).into_iter().for_each(|&time| add(time, Record::CgroupRemoved(id)));
+            if filter.wants_context(segment, &Context { cgroup: id, ..Context::default() }) {
+                add(created.unwrap_or(0), Record::Cgroup(id));
+                segment.dictionary.removals.get(&id).into_iter().for_each(|&time| add(time, Record::CgroupRemoved(id)));
+            }
         }
         Ok(())
     }
@@ -224,6 +239,7 @@ impl Visitor for Dumper<'_> {
 
     fn item(&mut self, _: &Segment, header: &FrameHeader, item: &Item) {
         let time = match item {
+            Item::Task(entry) if self.filter.tests_tasks() && !self.pids.contains(&entry.pid) => return,
             Item::Task(entry) => entry.time,
             Item::Loss(loss) => loss.to,
             Item::Gap(gap) => gap.to,

@@ -66,6 +66,15 @@ pub fn shorten(text: &str, width: usize) -> String {
     head.into_iter().chain(['…']).chain(tail.into_iter().rev()).collect()
 }
 
+/// One mark for each value, as high as its share of `highest`.
+pub fn sparkline(values: &[u64], highest: u64) -> String {
+    let mark = |&value: &u64| {
+        ['·', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█']
+            [(u128::from(value) * 8).div_ceil(highest.max(value).max(1).into()) as usize]
+    };
+    values.iter().map(mark).collect()
+}
+
 impl Grid {
     pub fn column(&mut self, title: impl Into<String>, align: Align) {
         self.columns.push((title.into(), align));

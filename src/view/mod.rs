@@ -1,11 +1,14 @@
 //! What the reading commands print.
 
+pub mod containers;
 pub mod dump;
 mod grid;
 pub mod info;
 mod missing;
 pub mod report;
 mod times;
+#[cfg(feature = "top")]
+pub mod top;
 
 pub use grid::Style;
 pub use missing::{damage_warnings, lines as missing_lines, loss_line, unfinished_warning};

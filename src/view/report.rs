@@ -1,9 +1,10 @@
 //! `nsrecord report`: one table for each event.
 
-use super::grid::{Align, Grid, write_csv};
+use super::grid::{Align, Grid, sparkline, write_csv};
+use super::times::rfc3339;
 use super::{ABSENT, Style, TableFormat, Zone, missing, write_json};
 use crate::error::{Error, Result};
-use crate::query::{EventTable, Findings, Key, Row};
+use crate::query::{Buckets, EventTable, Findings, Key, Row};
 use crate::text;
 use serde_json::{Map, Value, json};
 use std::io::Write;
@@ -38,6 +39,7 @@ pub struct Report<'a> {
     pub columns: &'a Columns,
     pub findings: &'a Findings,
     pub tables: &'a [EventTable],
+    pub buckets: Option<Buckets>,
     pub zone: &'a Zone,
 }
 
@@ -61,6 +63,14 @@ impl Report<'_> {
         for line in missing::lines(self.findings, self.zone, 3) {
             writeln!(out, "{}", style.warning(&format!("# {line}")))?;
         }
+        if let Some(buckets) = self.buckets {
+            writeln!(
+                out,
+                "# Each mark is {} from {}, and each row has its own scale",
+                text::duration(buckets.step),
+                self.moment(buckets, 0)
+            )?;
+        }
         // With a glob of tracepoints, most are silent.
         let shows_silent = self.tables.len() <= 8;
         for (event, table) in self
@@ -78,22 +88,48 @@ impl Report<'_> {
                 text::count(event.lost_samples())
             )?;
             if !table.rows.is_empty() {
-                self.grid(table).write(out, style)?;
+                self.grid(table, event.is_clock).write(out, style)?;
             }
         }
         Ok(())
     }
 
-    fn grid(&self, table: &EventTable) -> Grid {
+    /// The start of a bucket, as `--since` takes it.
+    fn moment(&self, buckets: Buckets, index: usize) -> String {
+        let spans_days =
+            self.zone.format(buckets.start, "%F") != self.zone.format(buckets.start_of(buckets.count - 1), "%F");
+        let pattern = format!(
+            "{}%T{}",
+            if spans_days { "%F " } else { "" },
+            if buckets.step < 1_000_000_000 { ".%2f" } else { "" }
+        );
+        self.zone.format(buckets.start_of(index), &pattern)
+    }
+
+    /// How many CPUs a row of a clock event kept busy, on average over the recorded time.
+    fn cores(&self, row: &Row) -> f64 {
+        row.period as f64 / self.findings.duration().max(1) as f64
+    }
+
+    fn grid(&self, table: &EventTable, is_clock: bool) -> Grid {
         type Cell<'a> = Box<dyn Fn(&Row) -> String + 'a>;
-        let numbers: [(bool, &str, Cell<'_>); 3] = [
-            (true, "overhead", Box::new(|row| format!("{:.2}%", percent(row.period, table.period)))),
-            (self.columns.samples, "samples", Box::new(|row| row.samples.to_string())),
-            (self.columns.period, "period", Box::new(|row| row.period.to_string())),
+        let highest = |row: &Row| row.timeline.iter().copied().max().unwrap_or(0);
+        let peak = |row: &Row| {
+            self.buckets
+                .zip(row.timeline.iter().position(|&value| value == highest(row)))
+                .map(|(buckets, index)| self.moment(buckets, index))
+        };
+        let numbers: [(bool, &str, Align, Cell<'_>); 6] = [
+            (true, "overhead", Align::Right, Box::new(|row| format!("{:.2}%", percent(row.period, table.period)))),
+            (is_clock, "cores", Align::Right, Box::new(|row| format!("{:.3}", self.cores(row)))),
+            (self.columns.samples, "samples", Align::Right, Box::new(|row| row.samples.to_string())),
+            (self.columns.period, "period", Align::Right, Box::new(|row| row.period.to_string())),
+            (self.buckets.is_some(), "timeline", Align::Fixed, Box::new(|row| sparkline(&row.timeline, highest(row)))),
+            (self.buckets.is_some(), "peak", Align::Fixed, Box::new(|row| peak(row).unwrap_or_default())),
         ];
         let numbers: Vec<_> = numbers.into_iter().filter(|(shown, ..)| *shown).collect();
         let mut grid = Grid::default();
-        numbers.iter().for_each(|(_, title, _)| grid.column(*title, Align::Right));
+        numbers.iter().for_each(|(_, title, align, _)| grid.column(*title, *align));
         self.columns.keys.iter().for_each(|key| grid.column(key.name(), Align::Left));
         for row in &table.rows {
             let values = row.values.iter().map(|value| value.as_deref().unwrap_or(ABSENT).to_owned());
@@ -103,37 +139,43 @@ impl Report<'_> {
     }
 
     /// A row's numbers, by their names in JSON and CSV.
-    fn numbers(&self, row: &Row, table: &EventTable) -> Vec<(&'static str, Value)> {
-        vec![
-            ("samples", row.samples.into()),
-            ("period", row.period.into()),
-            ("percent", percent(row.period, table.period).into()),
-        ]
+    fn numbers(&self, row: &Row, table: &EventTable, is_clock: bool) -> Vec<(&'static str, Value)> {
+        let mut numbers = vec![
+            ("samples", json!(row.samples)),
+            ("period", json!(row.period)),
+            ("percent", json!(percent(row.period, table.period))),
+            ("cores", json!(is_clock.then(|| self.cores(row)))),
+        ];
+        numbers.extend(self.buckets.map(|_| ("timeline", json!(row.timeline))));
+        numbers
     }
 
     fn json(&self, out: &mut dyn Write) -> Result<()> {
         let events = self.findings.events.iter().zip(self.tables).map(|(event, table)| {
             let rows = table.rows.iter().map(|row| {
                 let values = self.columns.keys.iter().zip(&row.values).map(|(key, value)| (key.name(), json!(value)));
-                values.chain(self.numbers(row, table)).map(|(name, value)| (name.to_owned(), value)).collect::<Map<_, _>>()
+                values.chain(self.numbers(row, table, event.is_clock)).map(|(name, value)| (name.to_owned(), value)).collect::<Map<_, _>>()
             });
             let mut fields = json!({"event": event.name, "samples": event.samples, "lost": event.lost_samples(), "losses": missing::losses_json(&event.lost)});
             fields["rows"] = rows.collect();
             fields
         });
         let mut document = Map::from_iter([("events".to_owned(), events.collect())]);
+        document.extend(self.buckets.map(|buckets| {
+            ("timeline".to_owned(), json!({"start": rfc3339(buckets.start), "step_seconds": buckets.step as f64 / 1e9}))
+        }));
         document.extend(missing::json(self.findings));
         Ok(write_json(out, &document)?)
     }
 
     fn csv(&self, out: &mut dyn Write) -> Result<()> {
-        let titles = self.numbers(&Row::default(), &EventTable::default()).into_iter().map(|(name, _)| name);
+        let titles = self.numbers(&Row::default(), &EventTable::default(), false).into_iter().map(|(name, _)| name);
         write_csv(out, ["event"].into_iter().chain(self.columns.keys.iter().map(|key| key.name())).chain(titles))?;
         for (event, table) in self.findings.events.iter().zip(self.tables) {
             for row in &table.rows {
                 let values = row.values.iter().map(|value| value.as_deref().unwrap_or_default().to_owned());
                 let numbers = self
-                    .numbers(row, table)
+                    .numbers(row, table, event.is_clock)
                     .into_iter()
                     .map(|(_, number)| if number.is_null() { String::new() } else { number.to_string() });
                 write_csv(out, [event.name.to_string()].into_iter().chain(values).chain(numbers))?;

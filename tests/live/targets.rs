@@ -65,7 +65,7 @@ fn a_period_weighs_each_sample() {
     scene.sh(&format!("nsrecord -a -c 100 -e {RARE} --call-graph none -- workload cpu 0 storm 2000")).ok();
     assert_eq!(
         scene.sh("nsrecord report -s dso --format csv").out,
-        format!("event,dso,samples,period,percent\n{RARE},workload,20,2000,100.0\n")
+        format!("event,dso,samples,period,percent,cores\n{RARE},workload,20,2000,100.0,\n")
     );
 }
 

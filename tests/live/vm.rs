@@ -9,6 +9,8 @@ crate::tests![Kernel Consent;
     sixty_four_cpus,
     exactly_the_online_cpus_are_sampled,
     debians_paranoid_level_is_named: "setpriv",
+    proc_stands_in_where_the_kernels_cgroup_ids_say_nothing,
+    a_step_of_the_wall_clock_is_followed,
 ];
 
 /// Runs `script` in the small machine, with `$RARE` set. Its `/out` arrives in the scene's folder.
@@ -68,4 +70,30 @@ fn debians_paranoid_level_is_named() {
         &in_vm(&Scene::new(), "-f setpriv", script).out,
         &["kernel.perf_event_paranoid=3", "CAP_SYS_ADMIN", "recorded"],
     );
+}
+
+fn proc_stands_in_where_the_kernels_cgroup_ids_say_nothing() {
+    let on_v1 = "top=/sys/fs/cgroup/systemd; mkdir $top; mount -t cgroup -o none,name=systemd none $top";
+    for (options, mount) in
+        [("-g v1", on_v1), ("-g v2-bare", "top=/sys/fs/cgroup"), ("-g v2-bare -k 6.12", "top=/sys/fs/cgroup")]
+    {
+        let scene = Scene::new();
+        let script = format!(
+            "{mount}; mkdir -p $top/system.slice/old.service $top/system.slice/new.service; mkfifo /ready /go
+             workload join $top/system.slice/old.service pause storm 11 <>/go >/ready & read -r line </ready
+             nsrecord -a -e $RARE -- sh -c \"echo >/go; workload join $top/system.slice/new.service exec storm 22 sleep 1000\""
+        );
+        in_vm(&scene, options, &script);
+        assert_eq!(scene.rows("workload", ""), counts([("old.service", 11), ("new.service", 22)]), "{options}");
+        assert_has(&scene.sh("nsrecord report").out, &["read from /proc"]);
+    }
+}
+
+fn a_step_of_the_wall_clock_is_followed() {
+    let scene = Scene::new();
+    let script = "date -us '2026-12-25 14:02:00'
+        nsrecord -a -e $RARE -- sh -c \"workload name before storm 3; date -us '2026-12-25 15:30:00'; sleep 0.2; workload name after storm 4\"";
+    in_vm(&scene, "", script);
+    assert_eq!(scene.rows("comm", "--time 14:02,14:03"), counts([("before", 3)]));
+    assert_eq!(scene.rows("comm", "--time 15:30,15:31"), counts([("after", 4)]));
 }
