@@ -20,7 +20,7 @@ pub unsafe fn adopt(result: libc::c_long) -> nix::Result<OwnedFd> {
 }
 
 /// A path that leads to what `fd` is open on, even if that is deleted or unmounted.
-pub fn fd_path(fd: impl AsFd) -> PathBuf {
+pub fn fd_path(fd: &impl AsFd) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
 }
 
@@ -185,7 +185,7 @@ pub fn open_regular(pinned: impl AsFd) -> io::Result<File> {
         return Err(io::Error::new(io::ErrorKind::InvalidData, "not a regular file"));
     }
     // Without O_NONBLOCK, a lease on the file would hold up the open.
-    File::options().read(true).custom_flags(libc::O_NONBLOCK).open(fd_path(pinned))
+    File::options().read(true).custom_flags(libc::O_NONBLOCK).open(fd_path(&pinned))
 }
 
 /// All of `file`, unless it is longer than `limit`.

@@ -33,7 +33,7 @@ pub struct Recorder {
     /// Kicked if the recording cannot go on.
     pub(crate) failed: Arc<Kick>,
     pub(crate) notices: Vec<String>,
-    threads: Option<(JoinHandle<bool>, JoinHandle<Result<()>>)>,
+    threads: Option<(JoinHandle<Result<bool>>, JoinHandle<Result<()>>)>,
 }
 
 /// Raises the alarm when its thread ends, however that happens.
@@ -108,8 +108,9 @@ impl Recorder {
         supervisor.begin_sampling(&kick);
         let (own_kick, own_stopping) = (kick.clone(), stopping.clone());
         let supervisor = spawn("nsr-supervisor", &failed, move || {
-            supervisor.run(&own_kick, &own_stopping);
-            supervisor.stop()
+            let outcome = supervisor.run(&own_kick, &own_stopping);
+            let readers_ended_well = supervisor.stop();
+            outcome.map(|()| readers_ended_well)
         })?;
         Ok(Self { health, stopping, kick, failed, notices, threads: Some((supervisor, writer)) })
     }
@@ -140,8 +141,9 @@ impl Recorder {
             Error::new("a thread of the recorder crashed, which is a bug")
                 .remedy("What was written before can be read.")
         };
-        let readers_ended_well = supervisor.join().unwrap_or(false);
+        let readers_ended_well = supervisor.join().unwrap_or(Ok(false));
         writer.join().map_err(|_| crashed())??;
+        let readers_ended_well = readers_ended_well?;
         self.health.totals().failure.take().or((!readers_ended_well).then(crashed)).map_or(Ok(()), Err)
     }
 }

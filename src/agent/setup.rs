@@ -62,16 +62,42 @@ impl Setup {
             pids: options.pids.clone(),
             cgroup_paths,
         };
-        let cpus = setup.open_cpus(&online, options.ring_size.is_none())?;
+        let cpus = setup.attach(&online, options.ring_size.is_none())?;
         if setup.sizes.samples < sizes.samples {
             setup.origin.notices.push(format!("the limit on locked memory leaves {} for each CPU's samples, so bursts may be lost; CAP_IPC_LOCK lifts it", text::size(setup.sizes.samples as u64)));
         }
         Ok((setup, cpus))
     }
 
+    /// A thread that starts while its parent's events are being opened may inherit all, some or none of them.
+    /// Opening more for it could count it twice, so everything is opened again.
+    fn attach(&mut self, online: &[u32], may_shrink: bool) -> Result<Vec<OpenCpu>> {
+        let mut attempts_left = 5;
+        loop {
+            let cpus = self.open_cpus(online, may_shrink)?;
+            let Scope::Threads { tids, from_exec: false } = &mut self.scope else { return Ok(cpus) };
+            let before = std::mem::replace(tids, self.proc.family_threads(&self.pids));
+            let new = tids.iter().filter(|tid| before.binary_search(tid).is_err()).count();
+            attempts_left -= 1;
+            if new > 0 && attempts_left == 0 {
+                self.origin.notices.push(format!(
+                    "{} started while the recorder attached, and may be missing; -G misses none",
+                    text::counted(new as u64, "thread")
+                ));
+            }
+            if new == 0 || attempts_left == 0 {
+                return Ok(cpus);
+            }
+        }
+    }
+
+    pub fn smallest_sizes(&self) -> RingSizes {
+        RingSizes { samples: smallest_ring(self.plan.sampling.call_graph), sideband: (32 << 10).max(ring::page_size()) }
+    }
+
     /// All CPUs get rings of one size, since those opened first would otherwise use up the limit.
     fn open_cpus(&mut self, online: &[u32], may_shrink: bool) -> Result<Vec<OpenCpu>> {
-        let smallest = smallest_ring(self.plan.sampling.call_graph);
+        let RingSizes { samples: smallest, sideband: smallest_sideband } = self.smallest_sizes();
         loop {
             let opened = online
                 .iter()
@@ -82,8 +108,7 @@ impl Setup {
                 Ok(cpus) => return Ok(cpus),
                 Err(OpenError::Other(error)) => return Err(error),
                 Err(_)
-                    if sideband > (32 << 10).max(ring::page_size())
-                        && (sideband >= samples || !may_shrink || samples <= smallest) =>
+                    if sideband > smallest_sideband && (sideband >= samples || !may_shrink || samples <= smallest) =>
                 {
                     RingSizes { samples, sideband: sideband / 2 }
                 }

@@ -2,10 +2,10 @@
 
 use super::setup::{OpenCpu, Setup};
 use crate::clock::{self, MILLISECOND};
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::format::entries::{Cause, Gap};
 use crate::host;
-use crate::ring::{self, Control, CpuEvents, Delivery, Drainer, Kick, OpenError, Phase, Pools, Scope};
+use crate::ring::{self, Control, CpuEvents, Delivery, Drainer, Kick, OpenError, Phase, Pools, RingSizes, Scope};
 use crate::sink::Message;
 use crate::track::{Change, Timed};
 use crossbeam_channel::Sender;
@@ -67,8 +67,8 @@ impl Supervisor {
         self.enter(Phase::Sampling);
     }
 
-    /// Runs until `stopping` is set and `kick` is kicked, or until a reader dies.
-    pub fn run(&mut self, kick: &Kick, stopping: &AtomicBool) {
+    /// Runs until `stopping` is set and `kick` is kicked, or until it cannot go on.
+    pub fn run(&mut self, kick: &Kick, stopping: &AtomicBool) -> Result<()> {
         crate::sys::raise_thread_priority();
         let clock_alarm =
             TimerFd::new(ClockId::CLOCK_REALTIME, TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK).ok();
@@ -86,14 +86,15 @@ impl Supervisor {
                 self.wall_offset = wall_offset;
                 self.send(Message::Change(Timed::new(now, Change::Clock { wall_offset })));
             }
-            self.add_new_cpus(looked);
+            self.add_new_cpus(looked)?;
             looked = now;
             self.send(Delivery::Watermark { lane: OWN_LANE, time: now });
             [clock_was_set] = kick.wait([clock_alarm.as_ref().map(AsFd::as_fd)], self.control.next_tick(now)).1;
         }
+        Ok(())
     }
 
-    fn add_new_cpus(&mut self, since: u64) {
+    fn add_new_cpus(&mut self, since: u64) -> Result<()> {
         for cpu in host::online_cpus(Path::new("/sys")).unwrap_or_default() {
             if self.readers.contains_key(&cpu) {
                 continue;
@@ -102,18 +103,21 @@ impl Supervisor {
                 self.setup.scope =
                     Scope::Threads { tids: self.setup.proc.family_threads(&self.setup.pids), from_exec: false };
             }
-            let outcome = match CpuEvents::open(&self.setup.plan, &self.setup.scope, cpu, self.setup.sizes) {
-                Ok(opened) => self.add_reader(opened, since).map_err(OpenError::Other),
+            let open = |sizes: RingSizes| CpuEvents::open(&self.setup.plan, &self.setup.scope, cpu, sizes);
+            match open(self.setup.sizes).or_else(|_| open(self.setup.smallest_sizes())) {
+                Ok(opened) => self.add_reader(opened, since)?,
                 Err(OpenError::Offline) => continue,
-                Err(error) => Err(error),
-            };
-            if let Err(error) = outcome {
-                log::warn!("cannot sample CPU {cpu}, which has come online: {error}");
+                // Without its records, nothing known about any task could be trusted.
+                Err(error) => {
+                    return Err(Error::new(format!("cannot follow CPU {cpu}, which has come online: {error}"))
+                        .remedy("Start again, so that the limits are shared among all CPUs."));
+                }
             }
             let now = clock::now();
             self.send(Delivery::Gap(Gap { from: since, to: now, cause: Cause::OFFLINE, cpu: Some(cpu) }));
             self.send(Delivery::Blind { from: since, to: now });
         }
+        Ok(())
     }
 
     /// Stops the readers and tells the writer. Gives whether they all ended in good order.

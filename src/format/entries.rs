@@ -52,6 +52,7 @@ codes! {
         THROTTLED = 6, "throttled", "the kernel throttled sampling";
         OFFLINE = 7, "offline", "the CPU was offline";
         NOT_RECORDING = 8, "not_recording", "nsrecord was not running";
+        DETACHED = 9, "detached", "a followed process ran a setuid program, or the cgroup was made anew, and was not sampled; use -a or a parent cgroup";
     }
 }
 

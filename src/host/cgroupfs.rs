@@ -167,7 +167,7 @@ impl Hierarchy {
     pub fn path_of(&self, id: u64) -> Option<Vec<u8>> {
         let mount = self.mount.as_ref()?;
         let top = fs::read_link(sys::fd_path(&mount.folder)).ok()?;
-        let found = fs::read_link(sys::fd_path(sys::open_cgroup(&mount.folder, id).ok()?)).ok()?;
+        let found = fs::read_link(sys::fd_path(&sys::open_cgroup(&mount.folder, id).ok()?)).ok()?;
         let path = [&mount.prefix, &b"/"[..], found.strip_prefix(top).ok()?.as_os_str().as_bytes()].concat();
         (self.id_at(&path) == Some(id)).then_some(path)
     }

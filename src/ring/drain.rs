@@ -41,6 +41,7 @@ pub enum Delivery {
 pub struct Pools {
     budget: usize,
     queued: AtomicUsize,
+    held: AtomicUsize,
     samples: (Sender<SampleBatch>, Receiver<SampleBatch>),
     sideband: (Sender<SidebandBatch>, Receiver<SidebandBatch>),
 }
@@ -50,6 +51,7 @@ impl Pools {
         Self {
             budget,
             queued: AtomicUsize::new(0),
+            held: AtomicUsize::new(0),
             samples: bounded(budget / BATCH_SIZE / 4 + 1),
             sideband: bounded(16),
         }
@@ -61,7 +63,12 @@ impl Pools {
 
     /// The bytes that readers have handed over and the writer has not given back.
     pub fn queued(&self) -> usize {
-        self.queued.load(Relaxed)
+        self.queued.load(Relaxed) + self.held.load(Relaxed)
+    }
+
+    /// What the writer has copied out of batches and not yet dealt with, which counts against the budget too.
+    pub fn set_held(&self, bytes: usize) {
+        self.held.store(bytes, Relaxed);
     }
 
     pub fn recycle_samples(&self, mut batch: SampleBatch) {

@@ -3,11 +3,13 @@
 use super::Output;
 use crate::error::{Error, Result};
 use crate::format::Sealed;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use std::fs::{self, File};
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 pub struct FileOutput {
     file: File,
@@ -17,6 +19,26 @@ pub struct FileOutput {
 /// Recordings name every process and function on the host.
 pub fn create_private(path: &Path) -> io::Result<File> {
     File::options().write(true).create_new(true).mode(0o600).open(path)
+}
+
+/// Whether `path` stands for an open file, as `/dev/stderr` and `/dev/fd/3` do.
+fn is_descriptor(path: &Path) -> bool {
+    [path, &fs::read_link(path).unwrap_or_default()]
+        .iter()
+        .any(|path| path.starts_with("/dev/fd") || path.starts_with("/proc/self/fd"))
+}
+
+/// A plain open would wait for a reader for ever, and the signals that stop a recording are already blocked.
+fn open_fifo(path: &Path) -> io::Result<File> {
+    for _ in 0..500 {
+        match File::options().write(true).custom_flags(libc::O_NONBLOCK).open(path) {
+            Err(error) if error.raw_os_error() == Some(libc::ENXIO) => std::thread::sleep(Duration::from_millis(10)),
+            opened => {
+                return opened.and_then(|file| Ok(fcntl(&file, FcntlArg::F_SETFL(OFlag::empty())).map(|_| file)?));
+            }
+        }
+    }
+    Err(io::Error::other("nothing has opened the FIFO for reading in 5 s"))
 }
 
 impl FileOutput {
@@ -33,7 +55,10 @@ impl FileOutput {
             }
             Ok(kind) if kind.is_dir() => Err(io::ErrorKind::IsADirectory.into()),
             Ok(kind) if kind.is_block_device() => Err(io::Error::other("it is a disk")),
-            Ok(kind) if !kind.is_file() || path.starts_with("/dev/fd") => File::options().write(true).open(path),
+            Ok(kind) if kind.is_fifo() => open_fifo(path),
+            Ok(kind) if !kind.is_file() || is_descriptor(path) => File::options().write(true).open(path),
+            // Moving the link would undo someone's setup, and following it as root could move any file.
+            _ if path.is_symlink() => Err(io::Error::other("it is a symbolic link; name its target")),
             _ => Self::replace(path),
         };
         let file = file.map_err(failed)?;

@@ -9,7 +9,7 @@ use crate::records::{Event, Sideband, SidebandBatch, links};
 use crate::symbols::Image;
 use crate::track::{Change, Inquiry, Mapping, Timed};
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -155,11 +155,17 @@ pub struct Intake {
     urgent: Pool,
     /// When a cgroup or a namespace was last made.
     last_container_sign: u64,
+    recent_sets: HashSet<u32>,
 }
 
 impl Intake {
     pub fn new(scout: Arc<Scout>) -> Self {
-        Self { scout, last_container_sign: 0, urgent: Pool::new("nsr-capture", true, 20 * MILLISECOND) }
+        Self {
+            scout,
+            last_container_sign: 0,
+            recent_sets: HashSet::default(),
+            urgent: Pool::new("nsr-capture", true, 20 * MILLISECOND),
+        }
     }
 
     /// Starts the workers on a batch, and gives its changes to `add`. Cgroup records are left to the caller.
@@ -175,6 +181,12 @@ impl Intake {
             };
             let inquiry = match record.event {
                 Event::Namespaces { tid, forked: false, .. } => Some(inquire(tid, true)),
+                // A `clone` that makes namespaces may make a time namespace too. It shows as a list not seen lately.
+                Event::Namespaces { pid, tid, .. }
+                    if pid == tid && self.recent_sets.insert(crc32fast::hash(record.bytes)) =>
+                {
+                    Some(inquire(tid, false))
+                }
                 Event::Comm { tid, exec: true, .. } if proc.reads_cgroups() => Some(inquire(tid, false)),
                 Event::Cgroup { id } => {
                     requests.push(Watch::Created { id, path: record.bytes.into(), time: record.time });
@@ -215,8 +227,9 @@ impl Intake {
         }
     }
 
-    /// Replaces workers that are stuck.
-    pub fn tend(&self) {
+    /// The work of each second, which replaces workers that are stuck.
+    pub fn tend(&mut self) {
+        self.recent_sets.clear();
         self.urgent.submit([]);
     }
 }

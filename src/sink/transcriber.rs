@@ -3,7 +3,7 @@
 use super::ImageRef;
 use super::frames::{Spaces, StackBuilder};
 use crate::clock::SECOND;
-use crate::format::entries::{self, Context, EventInfo, Origin};
+use crate::format::entries::{self, Cause, Context, EventInfo, Gap, Origin};
 use crate::format::{Encoder, Row, Step, Tally, TaskEntry};
 use crate::records::{NO_TASK, Sample};
 use crate::track::{Cgroups, Change, Noted, ROOT_CGROUP, Task, Timed, Tracker};
@@ -42,6 +42,9 @@ pub struct Transcriber {
     pub uses_placement: bool,
     /// While the disk is blocked nothing more is encoded, but tracking goes on.
     pub is_muted: bool,
+    /// Since when each followed process has been out of the kernel's sight. Pid 0 stands for a cgroup.
+    detached: HashMap<u32, u64>,
+    gaps: Vec<Gap>,
     origin: Origin,
     events: Vec<EventInfo>,
     stacks: StackBuilder,
@@ -112,6 +115,8 @@ impl Transcriber {
             targets,
             uses_placement: false,
             is_muted: false,
+            gaps: Vec::new(),
+            detached: HashMap::default(),
             origin,
             events,
             stacks,
@@ -175,6 +180,9 @@ impl Transcriber {
 
     /// Takes note of a cgroup. `created` is absent for one that was found.
     pub fn learn_cgroup(&mut self, id: u64, path: &[u8], created: Option<u64>) {
+        if let Some(time) = created.filter(|_| self.scope.iter().flatten().any(|top| top == path)) {
+            self.detached.entry(0).or_insert(time);
+        }
         if self.cgroups.learn(id, Some(path), created) {
             self.restate_cgroup(id);
         }
@@ -210,11 +218,16 @@ impl Transcriber {
         if let Change::Resident { pid, cgroup } = timed.change {
             return self.introduce_resident(cgroup, pid);
         }
-        let Self { encoder, targets, scope, is_muted, .. } = self;
+        let Self { encoder, targets, scope, is_muted, detached, .. } = self;
+        let mut unsampled = None;
         self.tracker.apply(timed, later, |task, noted| {
             task.followed |= targets.contains(&task.pid);
             if noted == Noted::Exited && task.pid == task.tid {
                 emptied = task.last_cgroup;
+                unsampled = detached.remove(&task.pid);
+            }
+            if noted == Noted::Detached && task.followed && !targets.is_empty() {
+                detached.insert(task.pid, time);
             }
             if *is_muted || (scope.is_some() && !task.followed) {
                 return;
@@ -222,6 +235,7 @@ impl Transcriber {
             let step = match noted {
                 Noted::Forked { parent_pid, parent_tid } => Step::Fork { parent_pid, parent_tid },
                 Noted::Exited => Step::Exit,
+                Noted::Detached => return,
                 Noted::Renamed { exec: true } => Step::Exec { comm: comm_id(encoder, task) },
                 Noted::Renamed { exec: false } => Step::Comm { comm: comm_id(encoder, task) },
                 Noted::Moved => Step::Namespaces { set: namespaces_id(encoder, task) },
@@ -229,6 +243,7 @@ impl Transcriber {
             };
             encoder.task(TaskEntry { time, pid: task.pid, tid: task.tid, step });
         });
+        self.gaps.extend(unsampled.map(|from| Gap { from, to: time, cause: Cause::DETACHED, cpu: None }));
         if emptied > ROOT_CGROUP {
             self.want(Want::CgroupCheck(emptied));
         }
@@ -278,15 +293,21 @@ impl Transcriber {
     /// Gives the context of `count` samples like this one, and their process.
     fn attribute(&mut self, sample: &Sample, cpu: Option<u32>, count: u64) -> (u32, u32) {
         let Sample { pid, tid, time, mut cgroup, .. } = *sample;
-        let (mut stale, mut first_sample) = (false, false);
+        let (stale, mut first_sample, mut unconfirmed);
+        (first_sample, unconfirmed) = (false, false);
         let task = match self.tracker.sampled(pid, tid, cpu, cgroup, time) {
             Some(task) => {
                 stale = task.exited.is_none() && task.last_asked + SECOND < time;
+                // Only those that run for a while are worth reading /proc for.
+                unconfirmed = !task.is_confirmed && task.last_asked != 0;
                 first_sample = !std::mem::replace(&mut task.followed, true);
                 task.last_asked = if stale { time } else { task.last_asked };
                 task.clone()
             }
-            None if pid == 0 => self.idle.clone().unwrap_or(Task::unknown(NO_TASK, NO_TASK, UNTRACKED)),
+            None if pid == 0 => {
+                stale = false;
+                self.idle.clone().unwrap_or(Task::unknown(NO_TASK, NO_TASK, UNTRACKED))
+            }
             None => {
                 stale = pid != NO_TASK;
                 Task::unknown(pid, tid, UNTRACKED | u64::from(pid) << 32 | u64::from(tid))
@@ -297,7 +318,7 @@ impl Transcriber {
             process.is_some_and(|process| process.is_known),
             task.pid == 0 || process.is_some_and(|process| process.is_kernel_thread),
         );
-        if stale && !(is_known && task.is_fully_known()) {
+        if stale && (unconfirmed || !is_known || !task.is_fully_known()) {
             self.want(Want::Process(pid));
         }
         if self.uses_placement && cgroup == ROOT_CGROUP && !is_kernel_thread {
@@ -338,6 +359,17 @@ impl Transcriber {
             };
             encoder.context((task.identity, cgroup), context)
         })
+    }
+
+    /// The times up to `time` in which something that should be sampled was not, since the last call.
+    pub fn take_gaps(&mut self, time: u64) -> Vec<Gap> {
+        let open = self.detached.values_mut().filter(|since| **since < time).map(|since| Gap {
+            from: std::mem::replace(since, time),
+            to: time,
+            cause: Cause::DETACHED,
+            cpu: None,
+        });
+        self.gaps.drain(..).chain(open).collect()
     }
 
     /// The samples of each cgroup since the last call, by a name for people.

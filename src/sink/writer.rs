@@ -26,6 +26,8 @@ const LONGEST_SEGMENT: u64 = 300 * SECOND;
 /// An idle host still gets a frame this often, which tells idleness from an outage.
 const HEARTBEAT: u64 = 10 * SECOND;
 const MOST_WAITING_CHANGES: usize = 8192;
+/// About what a change takes in memory, with what it points to.
+const CHANGE_SIZE: usize = 200;
 
 pub enum Message {
     Delivery(Delivery),
@@ -196,6 +198,7 @@ impl Writer {
 
     /// When much is waiting, asks the lanes that hold it up for a watermark before their deadline.
     fn hurry_lanes(&mut self) {
+        self.io.pools.set_held(self.sequencer.waiting_changes() * CHANGE_SIZE);
         if self.io.pools.queued() > self.io.pools.budget() / 8
             || self.sequencer.waiting_changes() > MOST_WAITING_CHANGES
         {
@@ -289,6 +292,7 @@ impl Writer {
     /// The work of each second.
     fn tick(&mut self, time: u64) {
         self.next_seal = self.io.control.next_tick(time + HOLD_BACK) - HOLD_BACK;
+        self.transcriber.take_gaps(time).into_iter().for_each(|gap| self.record_gap(gap));
         let is_due =
             !self.transcriber.encoder.is_empty() || time >= self.last_seal + HEARTBEAT || self.wants_new_file(time);
         if is_due && !self.transcriber.is_muted {
@@ -407,6 +411,7 @@ impl Writer {
         if let Some(from) = self.muted_since {
             self.record_gap(Gap { from, to: time, cause: Cause::DISK, cpu: None });
         }
+        self.transcriber.take_gaps(time).into_iter().for_each(|gap| self.record_gap(gap));
         self.report_health(time);
         self.io.disk.send(self.transcriber.encoder.close(time), self.starts_file);
         for Unwritten { tally, .. } in self.io.disk.finish()? {

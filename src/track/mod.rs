@@ -5,6 +5,7 @@
 mod cgroups;
 mod change;
 mod classify;
+mod lookahead;
 mod maps;
 mod namespaces;
 mod order;

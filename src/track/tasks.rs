@@ -1,5 +1,6 @@
 //! Follows threads and processes through fork, exec, setns, unshare and exit.
 
+use super::lookahead::{Since, maps_soon};
 use super::namespaces::{Arrival, Namespaces};
 use super::{Change, Facts, Maps, NamespaceSet, ProcessSnapshot, Sighting, Timed};
 use crate::clock::{MILLISECOND, SECOND};
@@ -34,6 +35,8 @@ pub struct Task {
     pub last_cgroup: u64,
     /// When /proc was last asked about it.
     pub last_asked: u64,
+    /// Whether /proc has confirmed it. `clone3` can make a time namespace, and no record shows that.
+    pub is_confirmed: bool,
 }
 
 impl Task {
@@ -65,9 +68,16 @@ pub struct Process<I> {
 /// What a change did that the journal may want.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Noted {
-    Forked { parent_pid: u32, parent_tid: u32 },
+    Forked {
+        parent_pid: u32,
+        parent_tid: u32,
+    },
     Exited,
-    Renamed { exec: bool },
+    /// It runs on, but the kernel has taken its own events away.
+    Detached,
+    Renamed {
+        exec: bool,
+    },
     Moved,
     Found,
 }
@@ -174,7 +184,7 @@ impl<I: Clone> Tracker<I> {
         let (tid, noted) = match change {
             Change::KernelMap(mapping) => return self.kernel.insert(mapping),
             Change::KernelUnmap { start, end } => return self.kernel.remove(start, end),
-            Change::Blind { until } => return self.forget_tasks(until),
+            Change::Blind { until } => return self.forget_tasks(time, until),
             Change::Clock { .. } | Change::Resident { .. } => return,
             // While records are missing, those that do arrive would build on holes.
             _ if time < self.blind_until => return,
@@ -185,7 +195,17 @@ impl<I: Clone> Tracker<I> {
             | Change::Namespaces { tid: 0 | NO_TASK, .. }
             | Change::Map { pid: 0 | NO_TASK, .. } => return,
             Change::Snapshot(snapshot) => return self.snapshot(*snapshot, time, note),
-            Change::Map { pid, mapping } => return self.touch(pid, time).maps.insert(mapping),
+            Change::Map { pid, mapping } => {
+                let lives_on =
+                    self.tasks.get(&pid).filter(|leader| leader.exited.is_some() && self.is_mid_exec(pid)).cloned();
+                let noted = lives_on.map(|leader| self.start(leader, time)).map(|()| Noted::Detached);
+                self.touch(pid, time).maps.insert(mapping);
+                (pid, noted)
+            }
+            // An exec that raises privileges reports an exit between its COMM and its first mapping.
+            Change::Exit { pid, tid, .. } if self.is_mid_exec(pid) && maps_soon(pid, later) => {
+                (tid, Some(Noted::Detached))
+            }
             Change::Placed { tid, cgroup } => {
                 return self.tasks.get_mut(&tid).into_iter().for_each(|task| task.placed = Some((*cgroup).into()));
             }
@@ -219,6 +239,12 @@ impl<I: Clone> Tracker<I> {
             }
             noted.into_iter().for_each(|noted| note(task, noted));
         }
+    }
+
+    fn is_mid_exec(&self, pid: u32) -> bool {
+        self.processes.get(&pid).is_some_and(|process| {
+            process.is_known && !process.is_kernel_thread && process.maps.iter().next().is_none()
+        })
     }
 
     fn next_serial(&mut self) -> u64 {
@@ -274,7 +300,15 @@ impl<I: Clone> Tracker<I> {
 
     fn fork(&mut self, pid: u32, tid: u32, (parent_pid, parent_tid): (u32, u32), time: u64) {
         let parent = self.tasks.get(&parent_tid).filter(|parent| parent.pid == parent_pid && parent.exited.is_none());
-        let child = Task { pid, tid, last_sampled: 0, last_cgroup: 0, ..parent.cloned().unwrap_or_default() };
+        let child = Task {
+            pid,
+            tid,
+            last_sampled: 0,
+            last_cgroup: 0,
+            last_asked: 0,
+            is_confirmed: pid != tid,
+            ..parent.cloned().unwrap_or_default()
+        };
         if pid == tid {
             self.end(tid, time);
             let parent = self.processes.get(&parent_pid).filter(|parent| parent.threads > 0);
@@ -390,7 +424,7 @@ impl<I: Clone> Tracker<I> {
         // The record leaves out the time namespace, so /proc was asked. Its answer holds for this instant only if
         // nothing came between, or if it shows no change and the call is explained by another namespace.
         let (own_time, children_time) = match facts {
-            _ if forked => unchanged,
+            _ if forked && !others_changed => unchanged,
             None => (None, None),
             Some((facts, since)) => {
                 let (own, children) = (sighting(Namespace::TIME), facts.children_time);
@@ -452,7 +486,7 @@ impl<I: Clone> Tracker<I> {
             let task = self.tasks.entry(thread.tid).or_default();
             task.children_time = children_time.or(task.children_time);
             task.placed = thread.facts.cgroup.map(Rc::from).or(task.placed.take());
-            task.followed |= followed;
+            (task.followed, task.is_confirmed) = (task.followed || followed, true);
             if task.comm.is_none() {
                 (task.comm, task.identity) = (Some(thread.comm.into()), identity);
                 note(task, Noted::Found);
@@ -467,10 +501,10 @@ impl<I: Clone> Tracker<I> {
     }
 
     /// Drops what is known of tasks, since any of them may have exec'd, moved or been replaced unseen.
-    fn forget_tasks(&mut self, until: u64) {
+    fn forget_tasks(&mut self, time: u64, until: u64) {
         self.blind_until = self.blind_until.max(until);
         for (_, task) in self.tasks.drain().filter(|(_, task)| task.exited.is_none()) {
-            task.namespaces.iter().for_each(|set| self.namespaces.leave(set, until));
+            task.namespaces.iter().for_each(|set| self.namespaces.leave(set, time));
         }
         self.processes.clear();
         self.exits.clear();
@@ -490,42 +524,14 @@ impl<I: Clone> Tracker<I> {
                 _ => unmapped |= self.processes.remove(&pid).is_some(),
             }
         }
-        let mut any_left = false;
         while let Some((_, tid)) = self.exits.pop_front_if(|(exited, _)| *exited + TASK_GRACE < time) {
             match self.tasks.get(&tid).and_then(|task| Some(task.exited?.max(task.last_sampled))) {
                 Some(last_seen) if last_seen + TASK_GRACE >= time => self.exits.push_back((last_seen, tid)),
-                Some(_) => any_left |= self.tasks.remove(&tid).is_some(),
+                Some(_) => _ = self.tasks.remove(&tid),
                 None => {}
             }
         }
-        if any_left {
-            self.namespaces.evict();
-        }
+        self.namespaces.evict();
         unmapped
-    }
-}
-
-/// What a thread did between a record and the moment that /proc was read for it.
-#[derive(Clone, Copy, Debug, Default)]
-struct Since {
-    moved: bool,
-    executed: bool,
-}
-
-impl Since {
-    fn of<I>(pid: u32, tid: u32, until: u64, later: &VecDeque<Timed<I>>) -> Self {
-        const MOST_LOOKAHEAD: usize = 4096;
-        let mut since = Self::default();
-        for (index, timed) in later.iter().take_while(|timed| timed.time <= until).enumerate() {
-            match timed.change {
-                Change::Namespaces { tid: other, .. } if other == tid => since.moved = true,
-                Change::Comm { pid: other, exec: true, .. } if other == pid => since.executed = true,
-                _ => since.moved = index >= MOST_LOOKAHEAD,
-            }
-            if since.moved {
-                break;
-            }
-        }
-        since
     }
 }

@@ -124,7 +124,8 @@ fn the_time_namespace_changes_at_fork_and_exec() {
 #[test]
 fn a_reading_of_proc_is_not_believed_across_a_later_change() {
     let time_after = |net, reading, later| {
-        let mut world = World::after([namespaces(10, 1, true)]);
+        let mut world = World::after([]);
+        world.moved(namespaces(10, 1, false), (50, 50), None);
         world.moved(namespaces(10, net, false), reading, Some(later));
         world.of(10, Namespace::TIME)
     };
@@ -139,6 +140,21 @@ fn nothing_stale_is_used_after_lost_records() {
     assert_eq!(world.comm(10), None);
     world.apply([exit(90), snapshot(10, "rescanned")]);
     assert_eq!((world.comm(10), world.of(10, 0)), (Some(&b"rescanned"[..]), Some((1, 0))));
+}
+
+#[test]
+fn a_namespace_found_after_lost_records_is_new_if_its_process_is() {
+    let mut world = World::after([Change::Blind { until: 45 }, exit(90), exit(90)]);
+    let Change::Snapshot(found) = snapshot(20, "new") else { unreachable!() };
+    world.apply([Change::Snapshot(Box::new(ProcessSnapshot { started: 30, ..*found }))]);
+    assert_eq!(world.of(20, 0), Some((1, 1)));
+}
+
+#[test]
+fn a_clone_that_makes_namespaces_does_not_inherit_the_time_namespace_unseen() {
+    let mut world = World::after([fork(20, 10), namespaces(20, 2, true), fork(30, 10)]);
+    world.moved(namespaces(30, 3, true), (51, 51), None);
+    assert_eq!([world.of(20, Namespace::TIME), world.of(30, Namespace::TIME)], [None, Some((51, 0))]);
 }
 
 #[test]

@@ -16,7 +16,9 @@ crate::tests![Kernel;
 fn refusals_name_cause_and_remedy_and_keep_the_old_file() {
     let scene = Scene::new();
     scene.sh("chmod 777 .; cp $(which nsrecord) .; echo precious >out.bin; chmod 666 out.bin").ok();
-    let cases: [(&str, i32, &[&str]); 12] = [
+    let cases: [(&str, i32, &[&str]); 14] = [
+        ("ln -s out.bin link; nsrecord -a -o link", 1, &["symbolic link"]),
+        ("mkfifo fifo; nsrecord -a -o fifo", 1, &["nothing has opened the FIFO"]),
         (
             "setpriv --reuid=65534 --regid=65534 --clear-groups ./nsrecord -a",
             1,

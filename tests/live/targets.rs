@@ -7,6 +7,8 @@ crate::tests![Kernel;
     a_process_with_its_threads_and_children,
     a_cgroup_with_its_descendants,
     some_cpus,
+    a_cgroup_that_is_made_anew_leaves_a_gap,
+    an_exec_that_the_kernel_reports_as_an_exit_is_none: "setpriv",
     a_period_weighs_each_sample,
     idle_samples_are_left_out_unless_asked_for,
     a_recording_goes_through_a_pipe,
@@ -99,4 +101,22 @@ fn the_library_records_and_reads() {
         (missing.unwrap(), samples),
         (nsrecord::Missing::default(), vec![(RARE.into(), Some(top.path.clone()), 1); 12])
     );
+}
+
+fn a_cgroup_that_is_made_anew_leaves_a_gap() {
+    let (scene, top) = (Scene::new(), Cgroup::new());
+    let outcome =
+        scene.sh(&format!("nsrecord -G {0} -e {RARE} -- sh -c 'rmdir {0}; mkdir {0}; sleep 0.1'", top.child("unit")));
+    assert_has(&(outcome.ok().err + &scene.sh("nsrecord report").out), &["warning: Gaps of", "# Gap of", "made anew"]);
+}
+
+/// A program that its user may run but not read takes the same path in the kernel as a setuid one.
+fn an_exec_that_the_kernel_reports_as_an_exit_is_none() {
+    let scene = Scene::new();
+    let run = "setpriv --reuid=65534 env ./guarded sleep 2500 name renamed storm 5";
+    scene.sh(&format!("chmod 755 .; install -m 711 $(which workload) guarded; nsrecord -a -e {RARE} -- {run}")).ok();
+    let net =
+        std::fs::read_link("/proc/self/ns/net").unwrap().display().to_string().replace(|c: char| !c.is_numeric(), "");
+    assert_eq!(scene.rows("comm,dso,netns", ""), counts([(format!("renamed|guarded|{net}"), 5)]));
+    assert_has(&scene.sh(&format!("nsrecord -e {RARE} -- {}", run.replace("2500", "100"))).ok().err, &["setuid"]);
 }
