@@ -10,6 +10,9 @@ const FIRST_RETRY: u64 = 20 * MILLISECOND;
 const GIVE_UP: u64 = 70 * SECOND;
 /// How long after a sign of a new container each exec makes the bundles worth another look.
 pub const WATCH_BUNDLES: u64 = 10 * SECOND;
+/// runc's state exists only while its container does, which can be a few milliseconds. Its folder comes first.
+const EAGER_RETRY: u64 = MILLISECOND;
+const EAGER_FOR: u64 = 200 * MILLISECOND;
 const MOST_PENDING: usize = 4096;
 
 struct Pending {
@@ -110,8 +113,11 @@ impl Namer {
                 }
                 None => now < found + WATCH_BUNDLES,
             });
-            self.next_bundle_scan =
-                if now < self.last_sign + WATCH_BUNDLES { next_try(self.last_sign, now) } else { u64::MAX };
+            self.next_bundle_scan = match now.saturating_sub(self.last_sign) {
+                ..EAGER_FOR if self.runtimes.has_unwritten_bundle => now + EAGER_RETRY,
+                ..WATCH_BUNDLES => next_try(self.last_sign, now),
+                _ => u64::MAX,
+            };
         }
         news
     }

@@ -206,6 +206,8 @@ pub struct Runtimes {
     roots: DataRoots,
     /// The bundles' files that have been read.
     seen: HashMap<PathBuf, Status>,
+    /// Whether the last scan found a bundle's folder without its file.
+    pub has_unwritten_bundle: bool,
 }
 
 impl Runtimes {
@@ -226,7 +228,7 @@ impl Runtimes {
         roots.crio_root.extend(paths(&["/run/containers/storage"]));
         roots.runc_root.extend(paths(&["/run/runc"]));
         roots.kubelet_log_root.extend(paths(&["/var/log"]));
-        Ok(Self { host, roots, seen: HashMap::default() })
+        Ok(Self { host, roots, seen: HashMap::default(), has_unwritten_bundle: false })
     }
 
     /// Those of `roots` that have the folder `within`, with that folder.
@@ -378,7 +380,7 @@ impl Runtimes {
 
     /// The bundles whose files are new or changed since the last call.
     pub fn new_bundles(&mut self) -> Vec<Bundle> {
-        let (mut seen, mut bundles) = (HashMap::default(), Vec::new());
+        let (mut seen, mut bundles, mut has_unwritten) = (HashMap::default(), Vec::new(), false);
         let runc = self.folders(&self.roots.runc_root, "").map(|(path, folder)| ("runc", "state.json", path, folder));
         for (runtime, file_name, path, folder) in
             runc.chain(self.task_folders().map(|(path, folder)| ("containerd", "config.json", path, folder)))
@@ -388,6 +390,7 @@ impl Runtimes {
                 let file = format!("{name}/{file_name}");
                 let Ok(status) = sys::pin_beneath(&folder, &file).and_then(|pinned| sys::cached_status(pinned, ""))
                 else {
+                    has_unwritten = true;
                     continue;
                 };
                 seen.insert(path.join(&file), status);
@@ -414,7 +417,7 @@ impl Runtimes {
                 bundles.push(Bundle { cgroup, container, written: status.modified });
             }
         }
-        self.seen = seen;
+        (self.seen, self.has_unwritten_bundle) = (seen, has_unwritten);
         bundles
     }
 }

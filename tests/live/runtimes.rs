@@ -32,7 +32,7 @@ impl Lab {
         let name = unique_name();
         self.scene.write(&name, script);
         format!(
-            "workload join {} run nsenter -t {} -mn --wd=$PWD bash -eo pipefail {name}",
+            "workload join {} run nsenter -t {} -m -n env -C $PWD bash -eo pipefail {name}",
             self.top.child("daemons"),
             self.holder.pid()
         )

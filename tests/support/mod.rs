@@ -71,7 +71,7 @@ pub fn assert_has(text: &str, words: &[&str]) {
 
 #[track_caller]
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(60);
+    let deadline = Instant::now() + Duration::from_secs(40);
     while !holds() {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(5));
@@ -244,11 +244,11 @@ impl Running {
     }
 
     pub fn await_line(&mut self, start: &str) -> String {
-        (&mut self.out)
-            .lines()
-            .map(Result::unwrap)
-            .find(|line| line.starts_with(start))
-            .unwrap_or_else(|| panic!("it ended without printing {start:?}"))
+        let line = (&mut self.out).lines().map(Result::unwrap).find(|line| line.starts_with(start));
+        let complaint = |child: &mut Child| std::io::read_to_string(child.stderr.take().unwrap()).unwrap();
+        line.unwrap_or_else(|| {
+            panic!("it ended without printing {start:?}: {}", complaint(self.child.as_mut().unwrap()))
+        })
     }
 
     /// Ends a `pause`.

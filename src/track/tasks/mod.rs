@@ -1,8 +1,11 @@
 //! Follows threads and processes through fork, exec, setns, unshare and exit.
 
+mod moves;
+mod snapshots;
+
 use super::lookahead::{Since, maps_soon};
 use super::namespaces::{Arrival, Namespaces};
-use super::{Change, Facts, Maps, NamespaceSet, ProcessSnapshot, Sighting, Timed};
+use super::{Change, Maps, NamespaceSet, Sighting, Timed};
 use crate::clock::{MILLISECOND, SECOND};
 use crate::format::entries::Namespace;
 use crate::records::{Link, NO_TASK};
@@ -14,7 +17,6 @@ use std::rc::Rc;
 const TASK_GRACE: u64 = 2 * SECOND;
 /// Short, because mappings keep a container's binaries open.
 const MAPS_GRACE: u64 = 200 * MILLISECOND;
-const MOST_KINDS: usize = 128;
 
 #[derive(Clone, Debug, Default)]
 pub struct Task {
@@ -345,159 +347,6 @@ impl<I: Clone> Tracker<I> {
             (Maps::default(), serial, true, false);
         self.live_task(pid, pid, time);
         self.adopt_children_time(pid, time);
-    }
-
-    /// A new process and an exec both move to the time namespace for children, and no record says so.
-    fn adopt_children_time(&mut self, tid: u32, time: u64) {
-        let Some(Task { namespaces: Some(set), children_time, .. }) = self.tasks.get(&tid) else { return };
-        if set.get(Namespace::TIME) != *children_time {
-            let members: Vec<Namespace> = set
-                .members
-                .iter()
-                .copied()
-                .filter(|member| member.kind != Namespace::TIME)
-                .chain(*children_time)
-                .collect();
-            self.move_to(tid, &members, time);
-        }
-    }
-
-    /// Gives whether the task's namespaces were others before.
-    fn move_to(&mut self, tid: u32, members: &[Namespace], time: u64) -> bool {
-        let identity = self.next_serial();
-        let Some(task) =
-            self.tasks.get_mut(&tid).filter(|task| task.namespaces.as_ref().is_none_or(|set| *set.members != *members))
-        else {
-            return false;
-        };
-        let set = self.namespaces.set_of(members);
-        self.namespaces.enter(&set);
-        task.namespaces.replace(set).iter().for_each(|old| self.namespaces.leave(old, time));
-        task.identity = identity;
-        true
-    }
-
-    fn namespaces_record(
-        &mut self,
-        pid: u32,
-        tid: u32,
-        links: &[Link],
-        forked: bool,
-        facts: Option<(&Facts, Since)>,
-        time: u64,
-    ) -> bool {
-        let task = self.live_task(pid, tid, time);
-        let (before, children_before) = (task.namespaces.clone(), task.children_time);
-        let had = |kind: u32| before.as_ref().and_then(|set| set.get(kind));
-        let sighting =
-            |kind: u32| facts.and_then(|(facts, _)| facts.namespaces.iter().find(|seen| seen.kind == kind).copied());
-        let moved_again = facts.is_some_and(|(_, since)| since.moved);
-        let mut members = Vec::with_capacity(8);
-        let mut others_changed = false;
-        for (kind, &link) in (0..).zip(links.iter().take(MOST_KINDS)).filter(|(_, link)| link.inode != 0) {
-            members.push(had(kind).filter(|old| old.inode == link.inode).unwrap_or_else(|| {
-                others_changed = true;
-                // A child's pid namespace may be one that its parent joined or made earlier.
-                let arrival = if forked && had(kind).is_some() && kind != Namespace::PID {
-                    Arrival::Created
-                } else {
-                    Arrival::Moved
-                };
-                let unique =
-                    sighting(kind).filter(|seen| seen.link == link && !moved_again).and_then(|seen| seen.unique);
-                self.namespaces.identify(Sighting { kind, link, unique }, arrival)
-            }));
-        }
-        let mut identify = |seen: Option<Sighting>, known: [Option<Namespace>; 2]| {
-            seen.map(|seen| {
-                known
-                    .into_iter()
-                    .flatten()
-                    .find(|old| old.inode == seen.link.inode)
-                    .unwrap_or_else(|| self.namespaces.identify(seen, Arrival::Moved))
-            })
-        };
-        let unchanged = (had(Namespace::TIME), children_before);
-        let is = |seen: Option<Sighting>, known: Option<Namespace>| {
-            seen.map(|seen| seen.link.inode) == known.map(|known| known.inode)
-        };
-        // The record leaves out the time namespace, so /proc was asked. Its answer holds for this instant only if
-        // nothing came between, or if it shows no change and the call is explained by another namespace.
-        let (own_time, children_time) = match facts {
-            _ if forked && !others_changed => unchanged,
-            None => (None, None),
-            Some((facts, since)) => {
-                let (own, children) = (sighting(Namespace::TIME), facts.children_time);
-                let looks_unchanged = is(own, unchanged.0) && is(children, unchanged.1);
-                if since.moved {
-                    if looks_unchanged && others_changed { unchanged } else { (None, None) }
-                } else {
-                    let own =
-                        identify(own.filter(|_| !since.executed || is(own, unchanged.0)), [unchanged.0, unchanged.1]);
-                    (own, identify(children, [own, unchanged.1]))
-                }
-            }
-        };
-        members.extend(own_time);
-        self.tasks.entry(tid).or_default().children_time = children_time;
-        self.move_to(tid, &members, time)
-    }
-
-    fn snapshot(&mut self, snapshot: ProcessSnapshot<I>, time: u64, mut note: impl FnMut(&mut Task, Noted)) {
-        let ProcessSnapshot { pid, parent_pid, started, is_kernel_thread, threads, mappings } = snapshot;
-        // A reading that arrives after newer records would undo them. Beyond the grace, an exit could be forgotten.
-        let overtaken = self.processes.get(&pid).is_some_and(|process| process.changed > time)
-            || self.tasks.get(&pid).is_some_and(|task| task.exited > Some(time));
-        if overtaken || time + TASK_GRACE / 2 < self.time {
-            return;
-        }
-        let followed = self.tasks.get(&parent_pid).is_some_and(|parent| parent.followed);
-        for thread in threads {
-            // A task can show in /proc after its EXIT.
-            if self.tasks.get(&thread.tid).is_some_and(|task| task.pid == pid && task.exited.is_some()) {
-                continue;
-            }
-            let before = self.live_task(pid, thread.tid, time).clone();
-            let known: Vec<Namespace> = before
-                .namespaces
-                .iter()
-                .flat_map(|set| set.members.iter().copied())
-                .chain(before.children_time)
-                .collect();
-            let mut identify = |seen: Sighting| {
-                let same = known.iter().find(|old| (old.kind, old.inode) == (seen.kind, seen.link.inode));
-                same.copied().unwrap_or_else(|| self.namespaces.identify(seen, Arrival::Found { started }))
-            };
-            let mut members: Vec<Namespace> = thread.facts.namespaces.iter().map(|seen| identify(*seen)).collect();
-            let children_time = thread.facts.children_time.map(identify);
-            // /proc says nothing of kinds that only the kernel's record knows, or of a task that it may not show.
-            let unseen: Vec<Namespace> = before
-                .namespaces
-                .iter()
-                .flat_map(|set| set.members.iter().copied())
-                .filter(|old| members.iter().all(|new| new.kind != old.kind))
-                .collect();
-            members.extend(unseen);
-            members.sort_unstable_by_key(|member| member.kind);
-            if !members.is_empty() {
-                self.move_to(thread.tid, &members, time);
-            }
-            let identity = self.next_serial();
-            let task = self.tasks.entry(thread.tid).or_default();
-            task.children_time = children_time.or(task.children_time);
-            task.placed = thread.facts.cgroup.map(Rc::from).or(task.placed.take());
-            (task.followed, task.is_confirmed) = (task.followed || followed, true);
-            if task.comm.is_none() {
-                (task.comm, task.identity) = (Some(thread.comm.into()), identity);
-                note(task, Noted::Found);
-            }
-        }
-        let process = self.touch(pid, time);
-        process.is_kernel_thread = is_kernel_thread;
-        if let Some(mappings) = mappings.filter(|_| !process.is_known) {
-            mappings.into_iter().for_each(|mapping| process.maps.insert(mapping));
-            process.is_known = true;
-        }
     }
 
     /// Drops what is known of tasks, since any of them may have exec'd, moved or been replaced unseen.
