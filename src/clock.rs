@@ -38,3 +38,8 @@ pub fn wall_offset() -> i64 {
     };
     (0..4).map(attempt).min().map_or(0, |(_, offset)| offset)
 }
+
+/// The Unix time from which /proc counts the starts of processes.
+pub fn boot_time() -> i64 {
+    read(ClockId::CLOCK_REALTIME) - (read(ClockId::CLOCK_BOOTTIME) - namespace_offset("boottime"))
+}

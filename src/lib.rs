@@ -10,6 +10,7 @@
 mod agent;
 mod cli;
 mod clock;
+mod convert;
 mod error;
 mod format;
 mod host;

@@ -9,6 +9,7 @@ use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Takes ownership of what a system call that makes a descriptor has just returned.
 ///
@@ -129,6 +130,25 @@ pub fn pin(path: impl AsRef<Path>) -> io::Result<OwnedFd> {
     Ok(nix::fcntl::open(path.as_ref(), OFlag::O_PATH | OFlag::O_CLOEXEC, nix::sys::stat::Mode::empty())?)
 }
 
+pub fn pin_at(folder: impl AsFd, name: &str) -> io::Result<OwnedFd> {
+    Ok(nix::fcntl::openat(folder, name, OFlag::O_PATH | OFlag::O_CLOEXEC, nix::sys::stat::Mode::empty())?)
+}
+
+/// Like [`pin`], but follows no link and asks no filesystem. Fails before Linux 5.12.
+pub fn pin_if_cached(path: impl AsRef<Path>) -> io::Result<OwnedFd> {
+    let resolve = ResolveFlag::RESOLVE_NO_SYMLINKS | ResolveFlag::from_bits_retain(libc::RESOLVE_CACHED);
+    let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(resolve);
+    Ok(openat2(nix::fcntl::AT_FDCWD, path.as_ref(), how)?)
+}
+
+/// Pins the same file on a copy of its mount that is attached nowhere.
+pub fn copy_mount(pinned: impl AsFd) -> nix::Result<OwnedFd> {
+    const OPEN_TREE_CLONE: i32 = 1;
+    let flags = OPEN_TREE_CLONE | libc::O_CLOEXEC | libc::AT_EMPTY_PATH;
+    // SAFETY: the path is a static string, and the result is a new descriptor.
+    unsafe { adopt(libc::syscall(libc::SYS_open_tree, pinned.as_fd().as_raw_fd(), c"".as_ptr(), flags)) }
+}
+
 /// Like [`pin`], with `root` as the root: no link and no `..` leads out of it.
 pub fn pin_beneath(root: impl AsFd, path: impl AsRef<Path>) -> io::Result<OwnedFd> {
     let how = || {
@@ -199,4 +219,18 @@ pub fn read_bounded(file: File, limit: u64) -> io::Result<Vec<u8>> {
 pub fn random() -> u64 {
     use std::hash::{BuildHasher, RandomState};
     RandomState::new().hash_one(0)
+}
+
+/// Locks `mutex` even if a job panicked with it, since that must cost only the job.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Gives memory that has been freed back to the kernel, which glibc otherwise keeps at its highest mark.
+pub fn release_free_memory() {
+    // SAFETY: it takes no pointer, and may be called from any thread.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0)
+    };
 }

@@ -6,7 +6,7 @@ use super::supervisor::Supervisor;
 use crate::error::{Context, Error, Result};
 use crate::host::Runtimes;
 use crate::ring::{self, Control, Kick, Pools};
-use crate::sink::{Disk, Health, Intake, Output, Scout, Totals, Writer, WriterSetup};
+use crate::sink::{Disk, Health, Intake, Output, Scout, Symbolizer, Totals, Writer, WriterSetup};
 use crate::{clock, sys};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -85,6 +85,7 @@ impl Recorder {
                 inbox,
                 mailbox,
                 intake: Intake::new(scout.clone()),
+                symbolizer: Symbolizer::new(scout.library.clone()),
                 disk,
                 pools,
                 control,

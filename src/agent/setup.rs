@@ -4,7 +4,7 @@ use super::RecordOptions;
 use crate::error::{Error, Result};
 use crate::format::entries::{EventInfo, Origin};
 use crate::host::{self, Hierarchy, Proc};
-use crate::ring::{self, CallGraph, CpuEvents, MappedRing, OpenError, Plan, RingSizes, Scope};
+use crate::ring::{self, CallGraph, CpuEvents, MappedRing, OpenError, Plan, RingSizes, Sampling, Scope};
 use crate::sink::Transcriber;
 use crate::{sys, text};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -35,9 +35,9 @@ impl Setup {
             return Err(Error::usage(format!("CPU {cpu} is not online"))
                 .remedy(format!("Choose from {}.", text::cpu_list(&online))));
         }
-        let events =
-            ring::parse_events(&options.events, &options.sampling, Path::new("/sys/bus/event_source/devices"))?;
-        let mut plan = Plan::new(events, options.sampling, options.cpus.clone(), online[0])?;
+        let sampling = Sampling { call_graph: options.sampling.call_graph.checked()?, ..options.sampling };
+        let events = ring::parse_events(&options.events, &sampling, Path::new("/sys/bus/event_source/devices"))?;
+        let mut plan = Plan::new(events, sampling, options.cpus.clone(), online[0])?;
         plan.counts_lost &= !options.without_lost_counters;
         let host_root = options.roots.host_root.as_deref().unwrap_or(Path::new("/"));
         let proc = Arc::new(Proc::new(host_root));

@@ -4,6 +4,7 @@ use super::record::{CpuList, parse_cpus};
 use crate::clock;
 use crate::error::{Error, Result};
 use crate::query::{self, Calendar, Filter, Findings, Inputs, Key, NamespacePattern, Tabulator, Visitor};
+use crate::symbols::DebugFolders;
 use crate::text;
 use crate::view::{self, Zone};
 use std::path::{Path, PathBuf};
@@ -16,6 +17,9 @@ pub struct InputArguments {
     /// A recording, a store's folder or - for standard input. Repeatable [default: out.bin, else /var/lib/nsrecord]
     #[arg(short = 'i', long = "input", value_name = "PATH")]
     pub paths: Vec<PathBuf>,
+    /// A folder with unstripped binaries or debug files, which name what the recording could not, by build id. Repeatable
+    #[arg(long, value_name = "DIR")]
+    debug_dir: Vec<PathBuf>,
     /// From this time on: 14:02, '2026-12-25 14:02:30', RFC 3339, 'tuesday 14:02', @EPOCH, '10m ago' or -10m
     #[arg(long, value_name = "TIME", allow_hyphen_values = true, help_heading = "Filters")]
     since: Option<String>,
@@ -80,7 +84,10 @@ impl InputArguments {
         self.with_inputs(inputs)
     }
 
-    pub fn with_inputs(self, inputs: Inputs) -> Result<Reading> {
+    pub fn with_inputs(self, mut inputs: Inputs) -> Result<Reading> {
+        if !self.debug_dir.is_empty() {
+            inputs.debug_folders = Some(DebugFolders::new(self.debug_dir)?.into());
+        }
         let (since, until) = match &self.time {
             Some(both) => both
                 .split_once(',')
@@ -117,26 +124,42 @@ impl InputArguments {
 }
 
 impl Reading {
-    /// Runs a pass, warns of damage, and says so if the filters match no sample.
+    /// Runs a pass, and warns as [`Self::warn_of`] does.
     pub fn scan(&self, visitor: &mut impl Visitor) -> Result<Findings> {
-        let findings = self.scan_quietly(visitor)?;
+        let findings = query::scan(&self.inputs, &self.filter, visitor)?;
+        self.warn_of(&findings).map(|()| findings)
+    }
+
+    /// Warns of damage, and says so if the filters match no sample.
+    pub fn warn_of(&self, findings: &Findings) -> Result<()> {
+        self.warn_of_damage(findings);
         if findings.samples() == 0 && (self.filter.is_selective() || self.filter.window != query::Window::default()) {
             self.explain_no_match("no sample matches", None)?;
         }
-        Ok(findings)
+        Ok(())
     }
 
-    /// Runs a pass, and warns of damage.
-    pub fn scan_quietly(&self, visitor: &mut impl Visitor) -> Result<Findings> {
-        let findings = query::scan(&self.inputs, &self.filter, visitor)?;
-        view::damage_warnings(&findings).iter().for_each(|warning| log::warn!("{warning}"));
+    #[cfg(feature = "export")]
+    pub fn refuse_to_overwrite(&self, output: &Path) -> Result<()> {
+        let target = output.canonicalize().ok();
+        if target.is_some()
+            && self.inputs.files.iter().any(|input| Path::new(&input.name).canonicalize().ok() == target)
+        {
+            return Err(
+                Error::usage(format!("{} is one of the inputs", output.display())).remedy("Give -o another path.")
+            );
+        }
+        Ok(())
+    }
+
+    pub fn warn_of_damage(&self, findings: &Findings) {
+        view::damage_warnings(findings).iter().for_each(|warning| log::warn!("{warning}"));
         // A store always has an open file, and has a gap for each crash.
         for input in
             self.inputs.files.iter().filter(|input| input.store.is_none() && findings.unfinished.contains(&input.name))
         {
             log::warn!("{}", view::unfinished_warning(&input.name));
         }
-        Ok(findings)
     }
 
     /// For output that has no place of its own for losses and gaps.

@@ -1,6 +1,8 @@
 //! Turns arguments into validated settings, runs the command and gives its exit status.
 
 mod child;
+#[cfg(feature = "export")]
+mod export;
 mod input;
 mod logger;
 mod read;
@@ -43,6 +45,9 @@ enum Command {
     Info(read::InfoArguments),
     /// List the containers of a recording, or find whose a namespace or a cgroup id is
     Containers(read::ContainersArguments),
+    /// Write a recording in another tool's format
+    #[cfg(feature = "export")]
+    Export(export::ExportArguments),
     /// Watch workloads, their processes and their functions live
     #[cfg(feature = "top")]
     Top(Box<top::TopArguments>),
@@ -66,6 +71,8 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Dump(arguments) => arguments.run(),
         Command::Info(arguments) => arguments.run(),
         Command::Containers(arguments) => arguments.run(),
+        #[cfg(feature = "export")]
+        Command::Export(arguments) => arguments.run(),
         #[cfg(feature = "top")]
         Command::Top(arguments) => arguments.run(),
     }

@@ -1,8 +1,8 @@
 //! The commands that read recordings.
 
 use super::input::InputArguments;
-use crate::error::Result;
-use crate::query::{Buckets, Key, Tabulator};
+use crate::error::{Error, Result};
+use crate::query::{self, Buckets, Frames, Key, Profile, Tabulator};
 use crate::view::containers::Census;
 use crate::view::dump::{DumpFormat, Dumper};
 use crate::view::info::Survey;
@@ -30,7 +30,7 @@ fn keys_help() -> String {
 #[command(after_help = keys_help())]
 pub struct ReportArguments {
     /// The keys to group by, with commas
-    #[arg(short = 's', long = "sort", value_name = "KEYS", default_value = "workload,comm,dso")]
+    #[arg(short = 's', long = "sort", value_name = "KEYS", default_value = "workload,comm,sym")]
     keys: Vec<String>,
     #[arg(long, value_enum, default_value = "text")]
     format: TableFormat,
@@ -40,6 +40,15 @@ pub struct ReportArguments {
     /// Give each row a sparkline, and the time of its peak
     #[arg(long)]
     timeline: bool,
+    /// Add each function's total, which includes what it called
+    #[arg(long, conflicts_with = "timeline", overrides_with = "no_children")]
+    children: bool,
+    /// Show only each function's own share, which is the default
+    #[arg(long)]
+    no_children: bool,
+    /// Show who called each row's function and what it called. This implies --children
+    #[arg(short = 'g', long = "call-graph", conflicts_with = "timeline")]
+    trees: bool,
     /// Always on; accepted as in perf
     #[arg(long)]
     stdio: bool,
@@ -51,16 +60,29 @@ impl ReportArguments {
     pub fn run(self) -> Result<ExitCode> {
         let mut columns = Columns::parse(&self.keys)?;
         columns.samples |= self.show_nr_samples;
+        (columns.totals, columns.trees) = (self.children || (self.trees && !self.no_children), self.trees);
+        if self.trees && self.format == TableFormat::Csv {
+            return Err(
+                Error::usage("CSV cannot hold a call tree").remedy("Use --format json, or `export --format folded`.")
+            );
+        }
         let reading = self.input.open()?;
         let style = Style::of_stdout();
         let span = reading.inputs.span().and_then(|span| reading.filter.window.clip(span)).filter(|_| self.timeline);
         let buckets = span.map(|span| Buckets::over(span, style.width.map_or(60, |width| (width / 3).clamp(10, 60))));
-        let mut tabulator = Tabulator::new(&columns.keys, buckets);
-        let findings = reading.scan(&mut tabulator)?;
+        let (tables, findings) = if columns.totals || columns.trees {
+            let mut profile = Profile::new(&columns.keys, Frames::ByAddress);
+            let findings = reading.scan(&mut profile)?;
+            profile.warn_of_overflow();
+            (profile.finish(findings.events.len(), columns.totals, columns.trees), findings)
+        } else {
+            let mut tabulator = Tabulator::new(&columns.keys, buckets);
+            let findings = reading.scan(&mut tabulator)?;
+            (tabulator.finish(findings.events.len()), findings)
+        };
         if self.format == TableFormat::Csv {
             reading.warn_of_missing(&findings);
         }
-        let tables = tabulator.finish(findings.events.len());
         with_stdout(|out| {
             Report { columns: &columns, findings: &findings, tables: &tables, buckets, zone: &reading.zone }.write(
                 out,
@@ -142,7 +164,8 @@ impl ContainersArguments {
     pub fn run(self) -> Result<ExitCode> {
         let reading = self.input.open()?;
         let mut census = Census::new(&reading.filter, &self.asked);
-        let findings = reading.scan_quietly(&mut census)?;
+        let findings = query::scan(&reading.inputs, &reading.filter, &mut census)?;
+        reading.warn_of_damage(&findings);
         if census.is_empty() {
             reading.explain_no_match("no container matches", Some(Key::Container))?;
         }

@@ -32,10 +32,11 @@ pub fn parse_cpus(list: &str) -> Result<CpuList, String> {
 }
 
 fn parse_call_graph(mode: &str) -> Result<CallGraph, String> {
-    match mode {
-        "none" | "no" => Ok(CallGraph::None),
-        "fp" => Ok(CallGraph::FramePointer),
-        _ => Err("write none or fp".into()),
+    match mode.split_once(',').unwrap_or((mode, "32K")) {
+        ("none" | "no", _) if !mode.contains(',') => Ok(CallGraph::None),
+        ("fp", _) if !mode.contains(',') => Ok(CallGraph::FramePointer),
+        ("dwarf", size) => Ok(CallGraph::Dwarf(text::parse_size(size)?.try_into().unwrap_or(u32::MAX))),
+        _ => Err("write none, fp, dwarf or dwarf,BYTES".into()),
     }
 }
 
@@ -71,7 +72,7 @@ pub struct SamplingArguments {
     /// One sample in N occurrences [default: every hit of a tracepoint]
     #[arg(short = 'c', long = "count", value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 63))]
     period: Option<u64>,
-    /// How stacks are taken: none or fp [default: fp]
+    /// How stacks are taken: none, fp, or dwarf[,BYTES] for code without frame pointers, which copies 32K [default: fp]
     #[arg(long, value_name = "MODE", value_parser = parse_call_graph)]
     call_graph: Option<CallGraph>,
     /// Take stacks, which is the default

@@ -8,6 +8,7 @@ use crate::error::{Error, Result};
 use crate::format::Sealed;
 use crate::query::Inputs;
 use crate::sink::{Output, Rotation};
+use crate::sys::lock;
 use crate::view::top::{Action, HISTORY_SECONDS, Top};
 use crate::view::{Style, Zone};
 use crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
@@ -19,7 +20,7 @@ use nix::sys::signal::{Signal, raise};
 use std::collections::VecDeque;
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 #[derive(clap::Args, Debug)]
@@ -41,7 +42,7 @@ impl Recent {
     const FILE_SECONDS: usize = 20;
 
     fn inputs(&self) -> Result<Inputs> {
-        let (files, mut inputs) = (self.0.lock().unwrap_or_else(PoisonError::into_inner).clone(), Inputs::default());
+        let (files, mut inputs) = (lock(&self.0).clone(), Inputs::default());
         files.into_iter().try_for_each(|file| inputs.add_source("memory".into(), file))?;
         Ok(inputs)
     }
@@ -49,7 +50,7 @@ impl Recent {
 
 impl Output for Recent {
     fn write(&mut self, sealed: &Sealed, starts_file: bool) -> Result<()> {
-        let mut files = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut files = lock(&self.0);
         match files.back_mut().filter(|_| !starts_file) {
             Some(file) => Arc::make_mut(file).extend(&sealed.bytes),
             None => files.push_back(sealed.bytes.clone().into()),
@@ -156,7 +157,7 @@ impl TopArguments {
         while !matches!(signals.read_signal(), Ok(Some(_))) && !recorder.as_ref().is_some_and(Recorder::has_failed) {
             if Instant::now() >= next_refresh {
                 if follows && !top.is_paused() {
-                    inputs = current()?;
+                    inputs = Inputs { debug_folders: inputs.debug_folders, ..current()? };
                 }
                 top.refresh(&inputs)?;
                 screen.draw(&top, &zone)?;

@@ -2,7 +2,7 @@
 
 use super::entries::{
     Binary, BinaryDetails, Cgroup, CgroupRemoved, Comm, Container, Context, Entry, EventInfo, Function, FunctionBlock,
-    LocationBlock, NamespaceSet, Origin, StackBlock,
+    LocationBlock, NamespaceSet, Origin, StackBlock, Unnamed,
 };
 use super::stacks::{self, Node};
 use super::wire::{Input, skip_unknown};
@@ -16,8 +16,6 @@ const MOST_ENTRIES: usize = 1 << 17;
 const MOST_FUNCTIONS: usize = 1 << 19;
 /// The most namespaces and labels in all of a segment's lists together, each of which is far larger in memory.
 const MOST_LIST_ITEMS: usize = 1 << 20;
-
-pub const NO_FUNCTION: u32 = u32::MAX;
 
 #[derive(Debug)]
 pub struct Dictionary {
@@ -137,7 +135,7 @@ impl Dictionary {
     }
 
     /// The index of the function at `location`. Where functions of different names claim it, there is none.
-    pub fn function_at(&self, location: Location) -> u32 {
+    pub fn function_at(&self, location: Location) -> Result<usize, Unnamed> {
         const MOST_OVERLAPS: usize = 64;
         let after = self
             .functions
@@ -147,11 +145,12 @@ impl Dictionary {
             .take(MOST_OVERLAPS)
             .take_while(|&index| self.functions[index].0 == location.binary && self.reach[index] > location.offset)
             .filter(|&index| location.offset - self.functions[index].1.start < self.functions[index].1.size);
+        let name = |index: usize| &self.functions[index].1.name;
         match claims.next() {
-            Some(first) if claims.all(|other| self.functions[other].1.name == self.functions[first].1.name) => {
-                first as u32
-            }
-            _ => NO_FUNCTION,
+            Some(first) if !name(first).is_empty() && claims.all(|other| name(other) == name(first)) => Ok(first),
+            Some(_) => Err(Unnamed::CHANGED),
+            None if location.binary == 0 => Err(Unnamed::UNMAPPED),
+            None => Err(self.details.get(&location.binary).map_or(Unnamed::PENDING, |details| details.unnamed)),
         }
     }
 }

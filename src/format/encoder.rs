@@ -50,7 +50,7 @@ struct Ids {
     cgroups: HashMap<u64, u32>,
     contexts: HashMap<(u64, u64), u32>,
     binaries: HashMap<BinaryKey, u32>,
-    functions: HashSet<(u32, u64, u32)>,
+    functions: HashSet<(u32, u64, u32, u32)>,
 }
 
 #[derive(Default)]
@@ -169,8 +169,14 @@ impl Encoder {
 
     /// Stores those of `functions` that the segment does not have yet.
     pub fn functions(&mut self, binary: u32, mut functions: Vec<Function>) {
-        functions
-            .retain(|function| self.ids.functions.insert((binary, function.start, crc32fast::hash(&function.name))));
+        // Readers refuse a segment that is far beyond full, which only forged names can bring about.
+        if self.definitions_size > 2 * SEGMENT_DEFINITIONS {
+            return;
+        }
+        functions.truncate((2 * SEGMENT_LOCATIONS).saturating_sub(self.ids.functions.len()));
+        functions.retain(|function| {
+            self.ids.functions.insert((binary, function.start, function.size as u32, crc32fast::hash(&function.name)))
+        });
         functions.sort_unstable();
         for part in functions.chunks(256) {
             stacks::write_functions(binary, part, &mut self.definitions);

@@ -77,6 +77,7 @@ codes! {
         UNMAPPED = 8, "unmapped", "the address is in no known mapping";
         CHANGED = 9, "changed", "the code changed while it was sampled";
         NO_BINARY = 10, "no_binary", "no binary with the recorded build id was found";
+        TOO_MANY = 11, "too_many", "more binaries were mapped than the recorder may keep open";
     }
 }
 
@@ -132,6 +133,14 @@ pub struct Load {
     pub offset: u64,
     pub address: u64,
     pub size: u64,
+}
+
+impl Load {
+    /// The address that a file with these loads gives the byte at `offset`.
+    pub fn address_of(loads: &[Self], offset: u64) -> Option<u64> {
+        let load = loads.iter().find(|load| offset.wrapping_sub(load.offset) < load.size)?;
+        Some(offset.wrapping_sub(load.offset).wrapping_add(load.address))
+    }
 }
 
 /// The samples of one event on one CPU in a [`SampleBlock`].
@@ -299,6 +308,13 @@ entries! {
     }
 }
 
+impl Container {
+    /// `name`, with the namespace and the pod in front of it if there are any.
+    pub fn full_name(&self, name: &str) -> String {
+        if self.pod.is_empty() { name.into() } else { format!("{}/{}/{name}", self.pod_namespace, self.pod) }
+    }
+}
+
 impl Context {
     pub fn tid(&self) -> Option<u32> {
         Some(self.pid?.wrapping_add(self.thread?))
@@ -315,7 +331,7 @@ impl EventInfo {
     }
 }
 
-/// A function of a binary: its offsets and its name as the binary spells it.
+/// A function of a binary: its offsets and its name as the binary spells it. An empty name withdraws others.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Function {
     pub start: u64,

@@ -14,13 +14,13 @@ mod tests;
 mod timeline;
 mod wire;
 
-pub use dictionary::{Dictionary, NO_FUNCTION};
+pub use dictionary::Dictionary;
 pub use encoder::{BinaryKey, Encoder, Sealed, Tally};
 pub use frame::{FrameHeader, FrameKind, MAGIC, Unpacker};
 pub use id_table::IdTable;
 pub use journal::{Step, TaskEntry};
 pub use samples::{Row, RunColumns};
-pub use scanner::{Damage, FrameRef, ReadAt, Scanner, SegmentIndex, sealed_span};
+pub use scanner::{Damage, ReadAt, Scanner, SegmentIndex, sealed_span};
 pub use stacks::{Location, root};
 pub use timeline::{Item, TimelineDecoder};
 

@@ -154,7 +154,7 @@ fn an_address_never_takes_a_neighbours_or_a_rivals_name() {
     let name = |offset| {
         dictionary
             .functions
-            .get(dictionary.function_at(Location { binary: 1, offset }) as usize)
+            .get(dictionary.function_at(Location { binary: 1, offset }).ok()?)
             .map(|(_, function)| str::from_utf8(&function.name).unwrap())
     };
     assert_eq!(

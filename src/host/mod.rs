@@ -9,7 +9,7 @@ mod watcher;
 
 pub use cgroupfs::Hierarchy;
 pub use naming::WATCH_BUNDLES;
-pub use pool::Pool;
+pub use pool::{Job, Pool};
 pub use proc::{MapsLine, Proc};
 pub use runtimes::{DataRoots, Runtimes};
 pub use watcher::{CgroupNews, CgroupWatcher, Watch};

@@ -170,6 +170,16 @@ impl Proc {
         (stat.started_ticks * self.nanos_per_tick).saturating_add_signed(-clock::namespace_offset("boottime"))
     }
 
+    /// The pid that a process has in its own namespace, and the user that it makes files as.
+    pub fn own_ids(folder: impl AsFd) -> Option<(u32, u32)> {
+        let status = sys::read_bounded(open_in(folder, "status").ok()?, 1 << 20).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        let last = |field: &str| {
+            status.lines().find_map(|line| line.strip_prefix(field))?.split_ascii_whitespace().last()?.parse().ok()
+        };
+        Some((last("NStgid:").or_else(|| last("Tgid:"))?, last("Uid:")?))
+    }
+
     /// The threads of `pids` and of all their descendants.
     pub fn family_threads(&self, pids: &[u32]) -> Vec<u32> {
         let parents: Vec<(u32, u32)> = self

@@ -2,8 +2,9 @@
 
 use super::stages::{Decoded, Encoding, MemoryRing};
 use crate::format::{FrameHeader, FrameKind};
-use crate::query::{self, Buckets, Filter, Inputs, Key, Tabulator};
+use crate::query::{self, Buckets, Filter, Frames, Inputs, Key, Profile, Tabulator};
 use crate::records::{Cursor, Header, Layout};
+use crate::symbols::{Cfi, Elf, ElfNames, KernelNames, PerfMap, demangle};
 use crate::view::dump::{DumpFormat, Dumper};
 use crate::view::{self, Zone};
 use std::sync::Arc;
@@ -60,6 +61,9 @@ fn read_all(bytes: Vec<u8>) -> Option<usize> {
     view::missing_lines(&findings, &zone, 3);
     query::scan(&inputs, &filter, &mut Dumper::new(&mut std::io::sink(), DumpFormat::Jsonl, &filter, &zone)).ok()?;
     query::scan(&inputs, &filter, &mut view::containers::Census::new(&filter, &[])).ok()?;
+    let mut profile = Profile::new(&[Key::Comm, Key::Sym], Frames::ByAddress);
+    query::scan(&inputs, &filter, &mut profile).ok()?;
+    profile.finish(findings.events.len(), true, true);
     Some(findings.damage.len())
 }
 
@@ -69,6 +73,37 @@ pub fn frames(data: &[u8]) {
     let Some((split, payloads)) = data.split_first_chunk() else { return };
     let (definitions, timeline) = payloads.split_at(usize::from(u16::from_le_bytes(*split)).min(payloads.len()));
     read_all([frame(FrameKind::DEFINITIONS.0, 0, definitions), frame(FrameKind::TIMELINE.0, 1, timeline)].concat());
+}
+
+/// An ELF file with all that is parsed out of one: tables, stubs, Go's functions and rules for unwinding.
+pub fn elf(data: &[u8]) {
+    let file = data.to_vec();
+    let Ok(elf) = Elf::parse(&file) else { return };
+    let (names, cfi, mut context) = (ElfNames::load(&elf, &file), Cfi::load(&elf, &file), gimli::UnwindContext::new());
+    for section in elf.sections.iter().take(40) {
+        for distance in [0, 8, 16, 37, section.size / 2] {
+            let address = section.address.wrapping_add(distance);
+            if let Some(function) = names.function_at(&elf, &file, address) {
+                assert!(address.wrapping_sub(function.start) < function.size, "a function covers its address");
+                demangle(&function.name);
+            }
+            cfi.rule_at(section.offset.wrapping_add(distance), &mut context);
+        }
+    }
+}
+
+/// A perf map that grows, `/proc/kallsyms` and a mangled name.
+pub fn symbol_lists(data: &[u8]) {
+    let (mut map, mut kernel) = (PerfMap::default(), KernelNames::parse(data, &[("[m]", 0x2000..0x4000)]));
+    for file in [data[..data.len() / 2].to_vec(), data.to_vec()] {
+        let _ = map.follow(&file);
+        for address in [0, 1, 0x10, 0x1000, 0x2fff, u64::MAX] {
+            for function in [map.function_at(address, &file), kernel.function_at(address)].into_iter().flatten() {
+                assert!(address.wrapping_sub(function.start) < function.size, "a function covers its address");
+            }
+        }
+    }
+    demangle(data);
 }
 
 /// A sound frame around any payload.

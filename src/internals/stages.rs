@@ -76,7 +76,7 @@ impl Encoding {
         {
             if let Event::Cgroup { id } = record.event {
                 self.0.learn_cgroup(id, record.bytes, Some(record.time));
-            } else if let Some(change) = change_of(record, Some(0), |_, _, line| Image::mapping(line)) {
+            } else if let Some(change) = change_of(record, Some(0), |pid, _, line| Image::mapping(pid, line)) {
                 self.0.change(Timed::new(record.time, change), &VecDeque::new());
             }
         }

@@ -18,6 +18,7 @@ pub struct EventFindings {
     pub call_graph: u8,
     /// Those that the filter selects.
     pub samples: u64,
+    pub incomplete_stacks: u64,
     pub lost: BTreeMap<Cause, u64>,
 }
 

@@ -65,11 +65,7 @@ impl Identity {
         };
         let name = if facts.name.is_empty() { short(&facts.id) } else { &facts.name };
         if kind == Kind::Container {
-            identity.container = Some(if facts.pod.is_empty() {
-                name.into()
-            } else {
-                format!("{}/{}/{name}", facts.pod_namespace, facts.pod).into()
-            });
+            identity.container = Some(facts.full_name(name).into());
             (identity.container_id, identity.image, identity.top) =
                 (known(&facts.id), known(&facts.image), facts.cgroup);
             (identity.pod, identity.pod_namespace) = (known(&facts.pod), known(&facts.pod_namespace));

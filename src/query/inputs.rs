@@ -2,6 +2,7 @@
 
 use crate::error::{Context, Error, Result};
 use crate::format::{self, ReadAt, Scanner};
+use crate::symbols::DebugFolders;
 use std::fs::{self, File};
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
@@ -121,6 +122,8 @@ pub fn scratch_file() -> Result<File> {
 #[derive(Default)]
 pub struct Inputs {
     pub files: Vec<Input>,
+    /// Where names that the files lack may be found.
+    pub debug_folders: Option<Arc<DebugFolders>>,
 }
 
 impl Inputs {

@@ -61,6 +61,8 @@ keys! {
     Tid "tid" "The thread's id on the host"
     Comm "comm" "The thread's command name"
     Dso "dso" "The file name of the binary that ran"
+    Sym "sym" "The function that ran, demangled"
+    Address "address" "The binary and offset, where no function is known; `sym` brings it along"
 }
 
 impl FromStr for Key {
@@ -81,7 +83,7 @@ impl FromStr for Key {
 impl Key {
     /// Whether its value comes from the sampled address.
     pub(crate) fn is_of_code(self) -> bool {
-        matches!(self, Self::Dso)
+        matches!(self, Self::Dso | Self::Sym | Self::Address)
     }
 
     pub(crate) fn of_sample(self, segment: &Segment, context: &Context, cpu: Option<u32>, location: u32) -> Value {
@@ -123,6 +125,8 @@ impl Key {
             Self::Tid => number(context.tid()),
             Self::Comm => segment.comm(context.comm),
             Self::Dso => segment.dso(location),
+            Self::Sym => segment.sym(location),
+            Self::Address => segment.address(location),
         }
     }
 }

@@ -2,10 +2,12 @@
 
 mod filter;
 mod findings;
+mod functions;
 mod generations;
 mod identity;
 mod inputs;
 mod keys;
+mod profile;
 mod recording;
 mod scan;
 mod segment;
@@ -14,10 +16,11 @@ mod tracepoint;
 mod when;
 
 pub use filter::{Filter, NamespacePattern, Window, names};
-pub use findings::{Findings, GapEntry};
+pub use findings::{EventFindings, Findings, GapEntry};
 pub use identity::Identity;
 pub use inputs::Inputs;
 pub use keys::{Key, Value};
+pub use profile::{Branch, Frames, Profile};
 pub use recording::{Missing, Recording, Sample};
 pub use scan::{Hit, Visitor, scan};
 pub use segment::Segment;

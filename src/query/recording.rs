@@ -61,6 +61,15 @@ impl Sample<'_> {
         key.of_sample(segment, segment.context(hit.row.context), hit.cpu, segment.leaf(hit.row.stack))
             .map(|value| value.to_string())
     }
+
+    /// Its stack, innermost first: each function's name, or its binary and offset where that is unknown.
+    pub fn stack(&self) -> Vec<String> {
+        let name = |location: u32| self.segment.sym(location).or_else(|| self.segment.address(location));
+        self.segment
+            .frames(self.hit.row.stack)
+            .map(|location| name(location).as_deref().unwrap_or("[unknown]").into())
+            .collect()
+    }
 }
 
 struct Callback<F>(F);

@@ -1,15 +1,17 @@
 //! The one pass that all reading commands share. It holds one segment's definitions and one frame at a time.
 
 use super::findings::EventFindings;
+use super::functions::add_from_debug_files;
 use super::generations::Generations;
 use super::inputs::Input;
 use super::{Filter, Findings, Inputs, Segment};
 use crate::clock::MILLISECOND;
 use crate::error::{Context, Result};
-use crate::format::entries::Cause;
+use crate::format::entries::{Cause, call_graph};
 use crate::format::{
     Dictionary, Fault, FrameHeader, FrameKind, Item, ReadAt, Row, Scanner, SegmentIndex, TimelineDecoder, Unpacker,
 };
+use crate::symbols::DebugFolders;
 use foldhash::HashMap;
 use std::rc::Rc;
 
@@ -51,6 +53,7 @@ pub trait Visitor {
 
 struct Pass<'a> {
     filter: &'a Filter,
+    debug_folders: Option<&'a DebugFolders>,
     /// Whether the filter wants each of the segment's contexts, and last an unknown one.
     wanted: Vec<Option<bool>>,
     /// The run and wall offset of the last frame.
@@ -65,7 +68,9 @@ struct Pass<'a> {
 
 pub fn scan<V: Visitor>(inputs: &Inputs, filter: &Filter, visitor: &mut V) -> Result<Findings> {
     let (wanted, clock, findings, event_indices, generations, unpacker, stored, timeline) = Default::default();
-    let mut pass = Pass { filter, wanted, clock, findings, event_indices, generations, unpacker, stored, timeline };
+    let debug_folders = inputs.debug_folders.as_deref();
+    let mut pass =
+        Pass { filter, debug_folders, wanted, clock, findings, event_indices, generations, unpacker, stored, timeline };
     for input in inputs.files.iter().filter(|input| input.span.is_none_or(|span| filter.window.clip(span).is_some())) {
         match input.open()? {
             Some(source) => pass.file(input, &*source, visitor)?,
@@ -120,6 +125,8 @@ impl Pass<'_> {
                 }
             }
         }
+        dictionary.index_functions();
+        self.debug_folders.into_iter().for_each(|folders| add_from_debug_files(&mut dictionary, folders));
         Ok(Some(dictionary))
     }
 
@@ -279,18 +286,21 @@ impl Pass<'_> {
         }
         for run in timeline.runs().filter(|run| filter.wants_cpu(run.cpu)) {
             let Some(event_index) = self.event_index(segment, run.event) else { continue };
-            let mut count = 0;
+            let has_stacks = segment.event(run.event).is_some_and(|event| event.call_graph != call_graph::NONE);
+            let (mut count, mut incomplete) = (0, 0);
             for index in 0..run.times.len() {
                 let wall = header.wall(run.times[index]);
                 if filter.window.contains(wall) && (!tests_tasks || self.wants_context(segment, run.contexts[index])) {
                     count += 1;
+                    incomplete += u64::from(has_stacks && !segment.is_whole(run.stacks[index]));
                     visitor.sample(
                         segment,
                         &Hit { event: run.event, event_index, cpu: run.cpu, wall, row: run.row(index) },
                     )?;
                 }
             }
-            self.findings.events[event_index].samples += count;
+            let event = &mut self.findings.events[event_index];
+            (event.samples, event.incomplete_stacks) = (event.samples + count, event.incomplete_stacks + incomplete);
         }
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! A segment's definitions, with the names that are worked out from them on demand.
 
 use super::Identity;
+use super::functions::Functions;
 use super::generations::Generations;
 use crate::format::entries::{Binary, Context, EventInfo, Namespace, Origin, binary_kind};
 use crate::format::{Dictionary, Location, SegmentIndex};
@@ -13,7 +14,7 @@ use std::rc::Rc;
 static UNKNOWN_CONTEXT: Context =
     Context { id: 0, pid: None, thread: None, comm: 0, namespaces: 0, cgroup: 0, is_kernel_thread: false };
 /// Only a forged file has deeper stacks.
-const DEEPEST_STACK: usize = 1024;
+pub const DEEPEST_STACK: usize = 1024;
 
 pub struct Segment {
     pub id: u64,
@@ -26,11 +27,11 @@ pub struct Segment {
     ordinals: HashMap<Namespace, u32>,
     /// Beside the dictionary's cgroups.
     identities: Vec<OnceCell<Rc<Identity>>>,
+    pub(super) functions: Functions,
 }
 
 impl Segment {
     pub(super) fn new(index: &SegmentIndex, mut dictionary: Dictionary, generations: &mut Generations) -> Self {
-        dictionary.index_functions();
         let origin = dictionary.origin.take().unwrap_or_else(|| Origin {
             run: index.id(),
             has_wall_clock: true,
@@ -47,9 +48,9 @@ impl Segment {
         let identities = vec![OnceCell::new(); dictionary.cgroups.items().len()];
         Self {
             id: index.id(),
+            functions: Functions::new(&dictionary),
             dictionary,
             origin,
-
             start: first.start,
             wall_offset: first.wall_offset,
             identities,

@@ -1,6 +1,6 @@
 //! Groups samples by keys. Memory follows the number of rows, not of samples.
 
-use super::{Hit, Key, Segment, Value, Visitor};
+use super::{Branch, Hit, Key, Segment, Value, Visitor};
 use crate::error::Result;
 use foldhash::HashMap;
 use std::rc::Rc;
@@ -13,6 +13,11 @@ pub struct Row {
     pub values: Vec<Value>,
     pub samples: u64,
     pub period: u64,
+    /// The samples and the period with the row's code anywhere in the stack, if that was asked for.
+    pub total: (u64, u64),
+    /// Who called its code and whom that called, if that was asked for.
+    pub callers: Vec<Branch>,
+    pub callees: Vec<Branch>,
     /// The period in each of the [`Buckets`], if there are any.
     pub timeline: Vec<u64>,
 }
@@ -57,6 +62,13 @@ pub struct EventTable {
     pub rows: Vec<Row>,
 }
 
+impl EventTable {
+    pub fn sort(&mut self) {
+        let weight = |row: &Row| (row.total.1, row.period, row.samples);
+        self.rows.sort_unstable_by(|a, b| (weight(b), &a.values).cmp(&(weight(a), &b.values)));
+    }
+}
+
 /// Numbers the distinct values that some of the keys take together.
 #[derive(Default)]
 pub struct Groups {
@@ -76,13 +88,41 @@ impl Groups {
     pub fn number(&mut self, index: Option<usize>, values: impl FnOnce() -> Rc<[Value]>) -> u32 {
         let index = index.unwrap_or(self.cache.len() - 1);
         if self.cache[index] == UNSEEN {
-            self.cache[index] = *self.numbers.entry(values()).or_insert_with_key(|values| {
-                self.values.push(values.clone());
-                self.values.len() as u32 - 1
-            });
+            self.cache[index] = self.intern(values());
         }
         self.cache[index]
     }
+
+    pub fn intern(&mut self, values: Rc<[Value]>) -> u32 {
+        *self.numbers.entry(values).or_insert_with_key(|values| {
+            self.values.push(values.clone());
+            self.values.len() as u32 - 1
+        })
+    }
+
+    /// The number of what the keys that are not of code say of a context. The others' places are empty.
+    #[inline]
+    pub fn of_context(&mut self, keys: &[Key], segment: &Segment, id: u32) -> u32 {
+        let value = |key: &Key| (!key.is_of_code()).then(|| key.of_sample(segment, segment.context(id), None, 0))?;
+        self.number(segment.dictionary.contexts.index(id), || keys.iter().map(value).collect())
+    }
+}
+
+/// What the keys that are of code say of a location. The others' places are empty.
+pub fn code_values(keys: &[Key], segment: &Segment, location: u32) -> Rc<[Value]> {
+    keys.iter()
+        .map(|key| key.is_of_code().then(|| key.of_sample(segment, segment.context(0), None, location))?)
+        .collect()
+}
+
+/// A row's values, from those of its parts.
+pub fn joined(keys: &[Key], task: &[Value], code: &[Value], cpu: Option<u32>) -> Vec<Value> {
+    let value = |(place, key): (usize, &Key)| match key {
+        Key::Cpu => cpu.map(|cpu| cpu.to_string().into()),
+        _ if key.is_of_code() => code[place].clone(),
+        _ => task[place].clone(),
+    };
+    keys.iter().enumerate().map(value).collect()
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -121,18 +161,8 @@ impl Tabulator {
     #[inline]
     fn row_at(&mut self, segment: &Segment, hit: &Hit<'_>, location: u32) -> usize {
         let (keys, dictionary) = (&self.keys, &segment.dictionary);
-        let values = |of_code: bool| {
-            keys.iter()
-                .map(|key| {
-                    (key.is_of_code() == of_code)
-                        .then(|| key.of_sample(segment, segment.context(hit.row.context), None, location))
-                        .flatten()
-                })
-                .collect()
-        };
-        let task = self.tasks.number(dictionary.contexts.index(hit.row.context), || values(false));
-        let code =
-            if self.by_code { self.code.number(dictionary.locations.index(location), || values(true)) } else { 0 };
+        let task = self.tasks.of_context(keys, segment, hit.row.context);
+        let code = self.code.number(dictionary.locations.index(location), || code_values(keys, segment, location));
         let cell = Cell { event: hit.event_index as u32, task, code, cpu: hit.cpu.filter(|_| self.by_cpu) };
         *self.cells.entry(cell).or_insert_with(|| {
             self.rows
@@ -145,22 +175,13 @@ impl Tabulator {
     pub fn finish(mut self, events: usize) -> Vec<EventTable> {
         let mut tables = vec![EventTable::default(); events];
         for (cell, index) in self.cells {
-            let value = |(place, key): (usize, &Key)| match key {
-                Key::Cpu => cell.cpu.map(|cpu| cpu.to_string().into()),
-                _ if key.is_of_code() => self.code.values[cell.code as usize][place].clone(),
-                _ => self.tasks.values[cell.task as usize][place].clone(),
-            };
-            let row = Row {
-                values: self.keys.iter().enumerate().map(value).collect(),
-                ..std::mem::take(&mut self.rows[index])
-            };
+            let (task, code) = (&self.tasks.values[cell.task as usize], &self.code.values[cell.code as usize]);
+            let row = Row { values: joined(&self.keys, task, code, cell.cpu), ..std::mem::take(&mut self.rows[index]) };
             let table = &mut tables[cell.event as usize];
             table.period = table.period.saturating_add(row.period);
             table.rows.push(row);
         }
-        for table in &mut tables {
-            table.rows.sort_unstable_by(|a, b| (b.period, b.samples, &a.values).cmp(&(a.period, a.samples, &b.values)));
-        }
+        tables.iter_mut().for_each(EventTable::sort);
         tables
     }
 }

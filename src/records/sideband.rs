@@ -18,6 +18,13 @@ pub struct FileId {
     pub inode: u64,
 }
 
+impl FileId {
+    /// Stands for its filesystem.
+    pub fn lane(self) -> u64 {
+        u64::from(self.major) << 32 | u64::from(self.minor)
+    }
+}
+
 /// What happened. A variant's one field of variable length travels beside it as [`Sideband::bytes`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
@@ -30,6 +37,7 @@ pub enum Event {
     Exit {
         pid: u32,
         tid: u32,
+        parent_pid: u32,
     },
     /// With the new name.
     Comm {
@@ -106,7 +114,7 @@ impl Layout {
                 }
                 match header.kind {
                     kind::FORK => Event::Fork { pid, tid, parent_pid, parent_tid },
-                    _ => Event::Exit { pid, tid },
+                    _ => Event::Exit { pid, tid, parent_pid },
                 }
             }
             kind::COMM => {

@@ -59,6 +59,19 @@ pub enum CallGraph {
     Dwarf(u32),
 }
 
+impl CallGraph {
+    /// With a size that the kernel takes: whole words, in a record of less than 64 KiB.
+    pub(crate) fn checked(self) -> Result<Self> {
+        const LARGEST_COPY: u32 = 65_528;
+        match self {
+            Self::Dwarf(bytes @ 1..=65_536) => Ok(Self::Dwarf(bytes.next_multiple_of(8).min(LARGEST_COPY))),
+            Self::Dwarf(_) => Err(Error::usage("the copy of a stack must be from 8 bytes to 64K")
+                .remedy("Write --call-graph dwarf for 32K, or like --call-graph dwarf,16K.")),
+            other => Ok(other),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rate {
     Frequency(u64),

@@ -1,12 +1,12 @@
 //! Turns a call chain's addresses into the id of a stack of (binary, offset).
 
-use super::ImageRef;
-use crate::format::entries::binary_kind;
+use super::questions::{Binding, Questions};
 use crate::format::{Encoder, Location, Step, TaskEntry, root};
 use crate::records::{Sample, context, words};
-use crate::symbols::Image;
+use crate::symbols::{Held, Image, ImageRef, Unwinder, Unwound};
 use crate::track::{Mapping, Maps};
 use foldhash::HashSet;
+use std::sync::Arc;
 
 /// The kernel's default limit for a chain. One that reaches it has been cut.
 const KERNEL_CHAIN_LIMIT: usize = 127;
@@ -20,21 +20,31 @@ pub struct Spaces<'a> {
 }
 
 pub struct StackBuilder {
+    pub questions: Questions,
     kernel: ImageRef,
-    /// The process serials and starts of the mappings that the segment's journal has.
+    /// The process serials, starts and binaries of the mappings that the segment's journal has.
     announced: HashSet<(u64, u64, u32)>,
     /// Location ids, innermost first.
     locations: Vec<u32>,
+    unwinder: Unwinder,
+    sites: Vec<u64>,
 }
 
 impl Default for StackBuilder {
     fn default() -> Self {
-        Self { kernel: Image::kernel(b"[kernel.kallsyms]"), announced: HashSet::default(), locations: Vec::new() }
+        let (questions, announced, locations, unwinder, sites) = Default::default();
+        Self { questions, kernel: Image::kernel(), announced, locations, unwinder, sites }
     }
 }
 
+/// Why a copy of a stack was not unwound.
+pub enum Stalled {
+    Needs(Arc<Held>),
+    Waiting,
+}
+
 /// The kernel's part of a chain and the user's, without markers. Each starts with an exact address.
-pub fn split_chain(chain: &[u8]) -> (&[u8], &[u8]) {
+fn split_chain(chain: &[u8]) -> (&[u8], &[u8]) {
     let part = |marker: u64| {
         let rest = words(chain).position(|word| word == marker).map_or(&[][..], |at| &chain[(at + 1) * 8..]);
         &rest[..words(rest).position(|word| word >= context::FIRST).map_or(rest.len(), |end| end * 8)]
@@ -43,13 +53,14 @@ pub fn split_chain(chain: &[u8]) -> (&[u8], &[u8]) {
 }
 
 /// A return address can be the first byte of the next function, so a caller is looked up one byte earlier.
-pub fn call_sites(addresses: &[u8]) -> impl Iterator<Item = u64> {
+fn call_sites(addresses: &[u8]) -> impl Iterator<Item = u64> {
     words(addresses).enumerate().map(|(depth, address)| address.wrapping_sub(u64::from(depth > 0)))
 }
 
 impl StackBuilder {
     pub fn begin_segment(&mut self) {
         self.announced.clear();
+        self.questions.begin_segment();
     }
 
     /// The stack of a chain as the kernel gave it.
@@ -64,8 +75,35 @@ impl StackBuilder {
         self.stack(encoder, spaces, sample, kernel, call_sites(user), end)
     }
 
+    /// The stack of a sample that has a copy of the user's.
+    pub fn unwound(
+        &mut self,
+        encoder: &mut Encoder,
+        spaces: Spaces<'_>,
+        sample: &Sample,
+        bytes: &[u8],
+    ) -> Result<u32, Stalled> {
+        let chain = sample.chain.of(bytes);
+        let Some((_, maps)) = spaces.user else { return Ok(self.chain(encoder, spaces, sample, chain)) };
+        let (kernel, user) = split_chain(chain);
+        let end = match self.unwinder.unwind(maps, sample.user_state.of(bytes), &mut self.sites) {
+            Unwound::Needs(held) => return Err(Stalled::Needs(held)),
+            Unwound::Waiting => return Err(Stalled::Waiting),
+            // Go switches stacks, and deep ones do not fit in the copy.
+            Unwound::LeftTheCopy if call_sites(user).take(self.sites.len()).eq(self.sites.iter().copied()) => {
+                return Ok(self.chain(encoder, spaces, sample, chain));
+            }
+            Unwound::LeftTheCopy => root::CUT,
+            Unwound::Ended(end) => end,
+        };
+        let sites = std::mem::take(&mut self.sites);
+        let stack = self.stack(encoder, spaces, sample, kernel, sites.iter().copied(), end);
+        self.sites = sites;
+        Ok(stack)
+    }
+
     /// `end` is the root that the stack gets if all its user addresses are mapped.
-    pub fn stack(
+    fn stack(
         &mut self,
         encoder: &mut Encoder,
         spaces: Spaces<'_>,
@@ -74,56 +112,44 @@ impl StackBuilder {
         user: impl Iterator<Item = u64>,
         mut end: u32,
     ) -> u32 {
-        self.locations.clear();
-        let mut core = 0;
+        let Self { questions, locations, announced, .. } = self;
+        locations.clear();
+        let mut core = None;
         for address in call_sites(kernel) {
-            let (binary, image) = match spaces.kernel.find(address) {
-                Some(Mapping { image, .. }) => (encoder.binary(image.key(), image.kind, &image.path), image),
-                None => {
-                    if core == 0 {
-                        core = encoder.binary(self.kernel.key(), binary_kind::KERNEL, &self.kernel.path);
-                    }
-                    (core, &self.kernel)
-                }
-            };
-            let _ = image;
-            self.locations.push(encoder.stacks.location(Location { binary, offset: !address }).0);
+            let other = spaces.kernel.find(address).map(|mapping| questions.bind(encoder, &mapping.image, (0, 0)));
+            let binding = other
+                .as_ref()
+                .unwrap_or_else(|| core.get_or_insert_with(|| questions.bind(encoder, &self.kernel, (0, 0))));
+            locations.push(questions.location(encoder, binding, !address));
         }
-        let mut last: Option<(&Mapping<ImageRef>, u32)> = None;
+        let mut last: Option<(&Mapping<ImageRef>, Binding<'_>)> = None;
         for (depth, address) in user.enumerate() {
-            if !last.is_some_and(|(mapping, _)| (mapping.start..mapping.end).contains(&address)) {
+            if !last.as_ref().is_some_and(|(mapping, _)| (mapping.start..mapping.end).contains(&address)) {
                 last = spaces.user.and_then(|(serial, maps)| {
-                    maps.find(address).map(|mapping| (mapping, self.announce(encoder, sample, serial, mapping)))
+                    let mapping @ &Mapping { start, end, offset, .. } = maps.find(address)?;
+                    let binding = questions.bind(encoder, &mapping.image, (sample.pid, serial));
+                    if announced.insert((serial, start, binding.binary)) {
+                        let step = Step::Map { binary: binding.binary, start, size: end - start, offset };
+                        encoder.task(TaskEntry { time: sample.time, pid: sample.pid, tid: sample.pid, step });
+                    }
+                    Some((mapping, binding))
                 });
             }
-            let Some((mapping, binary)) = last else {
+            let Some((mapping, binding)) = &last else {
                 // Code without frame pointers leaves junk from here on. The sampled address itself is real.
                 if depth == 0 {
-                    self.locations.push(encoder.stacks.location(Location { binary: 0, offset: address }).0);
+                    locations.push(encoder.stacks.location(Location { binary: 0, offset: address }).0);
                 }
                 end = root::CUT;
                 break;
             };
-            let offset = (address - mapping.start).wrapping_add(mapping.offset);
-            self.locations.push(encoder.stacks.location(Location { binary, offset }).0);
+            locations.push(questions.location(
+                encoder,
+                binding,
+                (address - mapping.start).wrapping_add(mapping.offset),
+            ));
         }
-        self.locations.iter().rfold(end, |caller, &location| encoder.stacks.stack(caller, location))
-    }
-
-    /// Gives the mapping's binary, and notes the mapping in the journal the first time.
-    #[inline]
-    fn announce(&mut self, encoder: &mut Encoder, sample: &Sample, serial: u64, mapping: &Mapping<ImageRef>) -> u32 {
-        let Mapping { start, end, offset, ref image } = *mapping;
-        let binary = encoder.binary(image.key(), image.kind, &image.path);
-        if self.announced.insert((serial, start, binary)) {
-            encoder.task(TaskEntry {
-                time: sample.time,
-                pid: sample.pid,
-                tid: sample.pid,
-                step: Step::Map { binary, start, size: end - start, offset },
-            });
-        }
-        binary
+        locations.iter().rfold(end, |caller, &location| encoder.stacks.stack(caller, location))
     }
 
     pub fn announced(&self) -> usize {

@@ -3,7 +3,7 @@
 use crate::error::Error;
 use crate::format::entries::Cause;
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 #[derive(Clone, Debug, Default)]
 pub struct Totals {
@@ -19,6 +19,9 @@ pub struct Totals {
     pub progress: u64,
     pub reader_queue_bytes: usize,
     pub disk_queue_bytes: usize,
+    /// How many places in code have been looked up, and how many of them have a name.
+    pub addresses: u64,
+    pub named_addresses: u64,
     /// What ended the recording.
     pub failure: Option<Error>,
 }
@@ -35,6 +38,6 @@ pub struct Health(Mutex<Totals>);
 
 impl Health {
     pub fn totals(&self) -> MutexGuard<'_, Totals> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::sys::lock(&self.0)
     }
 }

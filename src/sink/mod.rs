@@ -5,15 +5,19 @@ mod file;
 mod frames;
 mod health;
 mod intake;
+mod questions;
+mod scout;
+mod symbolizer;
 mod transcriber;
 mod writer;
 
 pub use disk::{Disk, Output, Rotation};
 pub use file::FileOutput;
+#[cfg(feature = "export")]
+pub use file::create_private;
 pub use health::{Health, Totals};
-pub use intake::{Intake, Scout, change_of};
+pub use intake::{Intake, change_of};
+pub use scout::Scout;
+pub use symbolizer::Symbolizer;
 pub use transcriber::Transcriber;
 pub use writer::{Message, Writer, WriterSetup};
-
-/// The tracker's handle for a mapped binary.
-pub type ImageRef = std::sync::Arc<crate::symbols::Image>;

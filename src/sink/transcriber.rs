@@ -1,15 +1,17 @@
 //! Applies changes to the tracker, and writes each sample as what its thread was at that instant. Does no I/O.
 
-use super::ImageRef;
-use super::frames::{Spaces, StackBuilder};
+use super::frames::{Spaces, StackBuilder, Stalled};
+use super::questions::Question;
 use crate::clock::SECOND;
-use crate::format::entries::{self, Cause, Context, EventInfo, Gap, Origin};
-use crate::format::{Encoder, Row, Step, Tally, TaskEntry};
+use crate::format::entries::{self, Cause, Context, EventInfo, Gap, Loss, Origin};
+use crate::format::{Encoder, Row, Sealed, Step, Tally, TaskEntry};
 use crate::records::{NO_TASK, Sample};
+use crate::symbols::{Answer, Held, ImageRef};
 use crate::track::{Cgroups, Change, Noted, ROOT_CGROUP, Task, Timed, Tracker};
 use crate::{sys, text};
 use foldhash::{HashMap, HashSet};
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 /// Marks the context keys of tasks that the tracker does not know.
 const UNTRACKED: u64 = 1 << 63;
@@ -47,7 +49,9 @@ pub struct Transcriber {
     gaps: Vec<Gap>,
     origin: Origin,
     events: Vec<EventInfo>,
-    stacks: StackBuilder,
+    pub(super) stacks: StackBuilder,
+    /// The samples that kept the kernel's chain because a table was late, until they are taken.
+    pub not_unwound: Option<Loss>,
     /// What pid 0 is, where it can only be the idle task.
     idle: Option<Task>,
     samples_by_cgroup: HashMap<u64, u64>,
@@ -120,6 +124,7 @@ impl Transcriber {
             origin,
             events,
             stacks,
+            not_unwound: None,
             idle,
             samples_by_cgroup,
             time: 0,
@@ -262,36 +267,74 @@ impl Transcriber {
     }
 
     /// Writes a run of one CPU's samples. `bytes` are those of their batch.
-    pub fn samples(&mut self, cpu: Option<u32>, samples: &[Sample], bytes: &[u8]) {
+    ///
+    /// Stops at a sample whose stack needs a binary's table, and gives that binary and how many samples are left.
+    pub fn samples(&mut self, cpu: Option<u32>, samples: &[Sample], bytes: &[u8]) -> Option<(Arc<Held>, usize)> {
+        let mut left = samples.len();
         for run in samples.chunk_by(|a, b| (a.tid, a.pid, a.cgroup) == (b.tid, b.pid, b.cgroup)) {
-            let (context, pid) = self.attribute(&run[run.len() - 1], cpu, run.len() as u64);
+            let (context, pid, cgroup) = self.attribute(&run[run.len() - 1], cpu);
             let user = self.tracker.process(pid).map(|process| (process.serial, &process.maps));
             let spaces = Spaces { kernel: &self.tracker.kernel, user };
-            let mut last = None;
+            let (mut last, busy) = (None, self.samples_by_cgroup.entry(cgroup).or_default());
             for sample in run {
-                let stack = match last {
-                    Some((chain, stack)) if chain == sample.chain => stack,
-                    _ => self.stacks.chain(&mut self.encoder, spaces, sample, sample.chain.of(bytes)),
+                let Sample { time, period, event, .. } = *sample;
+                let unwound = (!sample.user_state.is_empty())
+                    .then(|| self.stacks.unwound(&mut self.encoder, spaces, &Sample { pid, ..*sample }, bytes));
+                let stack = match (unwound, last) {
+                    (Some(Ok(stack)), _) => stack,
+                    (Some(Err(Stalled::Needs(held))), _) => return Some((held, left)),
+                    (None, Some((chain, stack))) if chain == sample.chain => stack,
+                    (waiting, _) => {
+                        if waiting.is_some() {
+                            let first = Loss {
+                                from: time,
+                                to: time,
+                                cause: Cause::UNWINDING,
+                                cpu: None,
+                                event: Some(event),
+                                count: 0,
+                            };
+                            let loss = self.not_unwound.get_or_insert(first);
+                            (loss.from, loss.to, loss.count) = (loss.from.min(time), loss.to.max(time), loss.count + 1);
+                            loss.event = loss.event.filter(|&other| other == event);
+                        }
+                        let stack = self.stacks.chain(
+                            &mut self.encoder,
+                            spaces,
+                            &Sample { pid, ..*sample },
+                            sample.chain.of(bytes),
+                        );
+                        last.insert((sample.chain, stack)).1
+                    }
                 };
-                last = Some((sample.chain, stack));
                 self.encoder.sample(
-                    sample.event,
+                    event,
                     cpu,
-                    &Row {
-                        time: sample.time,
-                        context,
-                        stack,
-                        period: sample.period,
-                        payload: sample.payload.of(bytes),
-                    },
+                    &Row { time, context, stack, period, payload: sample.payload.of(bytes) },
                 );
+                (*busy, left, self.time) = (*busy + 1, left - 1, self.time.max(time));
             }
-            self.time = self.time.max(run[run.len() - 1].time);
         }
+        None
     }
 
-    /// Gives the context of `count` samples like this one, and their process.
-    fn attribute(&mut self, sample: &Sample, cpu: Option<u32>, count: u64) -> (u32, u32) {
+    /// What there is to ask about the places in code that were hit since the last call.
+    pub fn take_questions(&mut self, ends_segment: bool) -> Vec<Question> {
+        self.stacks.questions.take(self.encoder.segment(), &self.tracker, ends_segment)
+    }
+
+    pub fn store_answer(&mut self, binary: u32, answer: Answer) {
+        self.stacks.questions.absorb(&mut self.encoder, binary, answer, self.time);
+    }
+
+    /// Ends the segment, whatever is still unanswered.
+    pub fn close_segment(&mut self, time: u64) -> Sealed {
+        self.stacks.questions.give_up(&mut self.encoder);
+        self.encoder.close(time)
+    }
+
+    /// Gives a sample's context, process and cgroup.
+    fn attribute(&mut self, sample: &Sample, cpu: Option<u32>) -> (u32, u32, u64) {
         let Sample { pid, tid, time, mut cgroup, .. } = *sample;
         let (stale, mut first_sample, mut unconfirmed);
         (first_sample, unconfirmed) = (false, false);
@@ -338,8 +381,7 @@ impl Transcriber {
         if first_sample && self.scope.is_some() {
             introduce_task(&mut self.encoder, &task, time);
         }
-        *self.samples_by_cgroup.entry(cgroup).or_default() += count;
-        (self.context_id(&task, cgroup, is_kernel_thread), task.pid)
+        (self.context_id(&task, cgroup, is_kernel_thread), task.pid, cgroup)
     }
 
     fn context_id(&mut self, task: &Task, cgroup: u64, is_kernel_thread: bool) -> u32 {
@@ -375,14 +417,18 @@ impl Transcriber {
     /// The samples of each cgroup since the last call, by a name for people.
     pub fn take_busy_cgroups(&mut self) -> impl Iterator<Item = (String, u64)> {
         self.samples_by_cgroup.drain().map(|(key, count)| {
-            let path = self.cgroups.get(key).and_then(|cgroup| cgroup.path.as_deref());
-            (path.map_or_else(|| format!("[cgroup {key}]"), |path| text::from_bytes(path).into_owned()), count)
+            let cgroup = self.cgroups.get(key);
+            let container =
+                cgroup.and_then(|cgroup| cgroup.container.as_ref()).filter(|container| !container.name.is_empty());
+            let path = || Some(text::from_bytes(cgroup?.path.as_ref()?).into_owned());
+            let name = container.map(|container| container.full_name(&container.name)).or_else(path);
+            (name.unwrap_or_else(|| format!("[cgroup {key}]")), count)
         })
     }
 
-    /// Lets go of what has ended. Gives whether any mappings went.
-    pub fn evict(&mut self, time: u64) -> bool {
+    /// Lets go of what has ended.
+    pub fn evict(&mut self, time: u64) {
         self.cgroups.evict(time);
-        self.tracker.evict(time)
+        self.tracker.evict(time);
     }
 }

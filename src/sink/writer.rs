@@ -1,11 +1,12 @@
 //! The writer thread: puts what the readers deliver in order, and decides when frames and segments end.
 //!
-//! It never waits for /proc, a container's file or the disk.
+//! It does no I/O. It gives workers a moment for names and unwind tables, and goes on receiving meanwhile.
 
 use super::disk::Unwritten;
-use super::intake::Mail;
+use super::scout::Mail;
+use super::symbolizer::{Reply, Round, is_over};
 use super::transcriber::Want;
-use super::{Disk, Health, ImageRef, Intake, Transcriber};
+use super::{Disk, Health, Intake, Symbolizer, Transcriber};
 use crate::clock::{self, MILLISECOND, SECOND};
 use crate::error::Result;
 use crate::format::entries::{Cause, Gap, Loss};
@@ -13,6 +14,7 @@ use crate::format::{Encoder, Tally};
 use crate::host::CgroupNews;
 use crate::records::{Event, Sample};
 use crate::ring::{Control, Delivery, Kick, Pools};
+use crate::symbols::ImageRef;
 use crate::track::{Change, Next, Sequencer, Timed};
 use crossbeam_channel::Receiver;
 use foldhash::HashMap;
@@ -25,6 +27,11 @@ const HOLD_BACK: u64 = 50 * MILLISECOND;
 const LONGEST_SEGMENT: u64 = 300 * SECOND;
 /// An idle host still gets a frame this often, which tells idleness from an outage.
 const HEARTBEAT: u64 = 10 * SECOND;
+/// How much of each second may go to waiting for workers, which keeps a frame within 2 s of its samples.
+const PATIENCE: u64 = 500 * MILLISECOND;
+/// Names that are later than this go into the next frame.
+const PATIENCE_FOR_NAMES: u64 = 200 * MILLISECOND;
+const PATIENCE_AT_THE_END: u64 = 5 * SECOND;
 const MOST_WAITING_CHANGES: usize = 8192;
 /// About what a change takes in memory, with what it points to.
 const CHANGE_SIZE: usize = 200;
@@ -65,6 +72,7 @@ pub struct WriterSetup {
     pub inbox: Receiver<Message>,
     pub mailbox: Receiver<Mail>,
     pub intake: Intake,
+    pub symbolizer: Symbolizer,
     pub disk: Disk,
     pub pools: Arc<Pools>,
     pub control: Arc<Control>,
@@ -82,6 +90,9 @@ pub struct Writer {
     watermark: u64,
     /// The time at which sampling began, until the writer has got there.
     starts_at: Option<u64>,
+    stopped_at: Option<u64>,
+    /// What is left of [`PATIENCE`].
+    patience: u64,
     next_seal: u64,
     last_seal: u64,
     segment_began: u64,
@@ -106,6 +117,8 @@ impl Writer {
             lanes,
             watermark: 0,
             starts_at: None,
+            stopped_at: None,
+            patience: PATIENCE,
             next_seal: u64::MAX,
             last_seal: 0,
             segment_began: 0,
@@ -119,24 +132,63 @@ impl Writer {
     }
 
     pub fn run(mut self) -> Result<()> {
-        let mut stop = None;
-        while stop.is_none() {
+        while self.stopped_at.is_none() {
             let Ok(first) = self.io.inbox.recv() else { break };
             // Everything that has arrived comes first, because workers may have to act on it quickly.
             for message in std::iter::once(first).chain(self.io.inbox.clone().try_iter().take(4096)) {
-                stop = stop.or(self.receive(message));
+                self.receive(message);
             }
-            if let Some(time) = self.starts_at.take_if(|time| *time <= self.watermark || stop.is_some()) {
+            if let Some(time) = self.starts_at.take_if(|time| *time <= self.watermark || self.stopped_at.is_some()) {
                 self.start(time);
             }
-            self.advance(self.watermark.min(stop.unwrap_or_else(clock::now)).saturating_sub(HOLD_BACK));
-            self.hurry_lanes();
+            if self.stopped_at.is_none() {
+                self.advance(self.watermark.min(clock::now()).saturating_sub(HOLD_BACK));
+                self.hurry_lanes();
+            }
         }
-        self.finish(stop.unwrap_or_else(clock::now))
+        let time = self.stopped_at.unwrap_or_else(clock::now);
+        self.finish(time)
     }
 
-    /// Gives the time of a stop.
-    fn receive(&mut self, message: Message) -> Option<u64> {
+    /// Waits for the workers, but goes on receiving, since a new container's files cannot wait.
+    fn wait_for(&mut self, round: &Round, at_most: u64) {
+        let began = clock::now();
+        let deadline = began + at_most.min(self.patience);
+        while !is_over(round) && clock::now() < deadline {
+            let inbox = if self.stopped_at.is_some() { crossbeam_channel::never() } else { self.io.inbox.clone() };
+            crossbeam_channel::select! {
+                recv(round) -> _ => break,
+                recv(inbox) -> message => match message {
+                    Ok(message) => self.receive(message),
+                    Err(_) => break,
+                },
+                default(Duration::from_nanos(deadline.saturating_sub(clock::now()).min(HOLD_BACK))) => self.io.symbolizer.nudge(),
+            }
+        }
+        self.patience = self.patience.saturating_sub(clock::now() - began);
+    }
+
+    /// Asks about new places in code, and stores the names. No name can be added to a segment that has ended.
+    fn name_functions(&mut self, ends_segment: bool) {
+        let round = self.io.symbolizer.ask(self.transcriber.take_questions(ends_segment));
+        self.wait_for(&round, PATIENCE_FOR_NAMES);
+        if ends_segment {
+            self.io.symbolizer.open_rounds().iter().for_each(|round| self.wait_for(round, u64::MAX));
+        }
+        for Reply { segment, binary, answer } in self.io.symbolizer.replies() {
+            if segment == self.transcriber.encoder.segment() {
+                self.transcriber.store_answer(binary, answer);
+            }
+        }
+        self.transcriber.not_unwound.take().into_iter().for_each(|loss| self.record_loss(loss));
+    }
+
+    fn close_segment(&mut self, time: u64) {
+        self.name_functions(true);
+        self.io.disk.send(self.transcriber.close_segment(time), self.starts_file);
+    }
+
+    fn receive(&mut self, message: Message) {
         match message {
             Message::Delivery(Delivery::Samples { cpu, batch }) => {
                 if self.io.placement_is_provisional && batch.samples.iter().any(|sample| sample.cgroup > 1) {
@@ -171,9 +223,8 @@ impl Writer {
             }
             Message::Change(change) => self.sequencer.add_change(change),
             Message::Start { time } => self.starts_at = Some(time),
-            Message::Stop { time } => return Some(time),
+            Message::Stop { time } => self.stopped_at = Some(time),
         }
-        None
     }
 
     fn trust_cgroup_ids(&mut self) {
@@ -274,7 +325,12 @@ impl Writer {
                     let losses: Vec<Loss> = samples.chunk_by(|a, b| a.event == b.event).map(lose).collect();
                     losses.into_iter().for_each(|loss| self.record_loss(loss));
                 }
-                Next::Samples { cpu, samples, bytes } => self.transcriber.samples(cpu, samples, bytes),
+                Next::Samples { cpu, samples, bytes } => {
+                    if let Some((held, left)) = self.transcriber.samples(cpu, samples, bytes) {
+                        self.sequencer.put_back(left);
+                        self.wait_for(&self.io.symbolizer.load_unwind_table(held), u64::MAX);
+                    }
+                }
             }
             if !self.transcriber.is_muted
                 && (self.transcriber.encoder.unsealed_size() >= frame_size || self.transcriber.is_segment_full())
@@ -293,13 +349,21 @@ impl Writer {
     fn tick(&mut self, time: u64) {
         self.next_seal = self.io.control.next_tick(time + HOLD_BACK) - HOLD_BACK;
         self.transcriber.take_gaps(time).into_iter().for_each(|gap| self.record_gap(gap));
+        self.name_functions(false);
         let is_due =
             !self.transcriber.encoder.is_empty() || time >= self.last_seal + HEARTBEAT || self.wants_new_file(time);
         if is_due && !self.transcriber.is_muted {
             self.end_frame(time);
         }
         self.transcriber.evict(time);
+        self.io.symbolizer.tend();
+        if self.stopped_at.is_none() {
+            self.patience = PATIENCE;
+        }
         let scout = &self.io.intake.scout;
+        if std::mem::take(&mut self.transcriber.stacks.questions.has_new_modules) {
+            scout.map_kernel();
+        }
         if self.needs_rescan && !scout.is_scanning() {
             self.needs_rescan = false;
             self.transcriber.wants.clear();
@@ -321,7 +385,7 @@ impl Writer {
         if !new_file && !self.transcriber.is_segment_full() && time < self.segment_began + LONGEST_SEGMENT {
             return self.seal(time);
         }
-        self.io.disk.send(self.transcriber.encoder.close(time), self.starts_file);
+        self.close_segment(time);
         self.begin_segment(time, new_file);
     }
 
@@ -347,7 +411,7 @@ impl Writer {
         match (self.muted_since, self.io.disk.is_backed_up()) {
             (None, true) => {
                 log::warn!("the disk is not keeping up, so samples are dropped and counted until it does");
-                self.io.disk.send(self.transcriber.encoder.close(time), self.starts_file);
+                self.close_segment(time);
                 self.transcriber.is_muted = true;
                 self.begin_segment(time, false);
                 self.muted_since = Some(time);
@@ -393,6 +457,7 @@ impl Writer {
         totals.busiest = busiest.iter().take(SHOWN).map(|&(name, count)| (name.clone(), count)).collect();
         (totals.progress, totals.reader_queue_bytes, totals.disk_queue_bytes) =
             (time, self.io.pools.queued(), self.io.disk.queued());
+        (totals.addresses, totals.named_addresses) = self.transcriber.stacks.questions.counts;
         if let Some(&(_, least)) = busiest.get(KEPT / 2).filter(|_| busiest.len() > KEPT) {
             self.busy_cgroups.retain(|_, count| *count > least);
         }
@@ -401,7 +466,7 @@ impl Writer {
     fn finish(mut self, time: u64) -> Result<()> {
         // The workers get a moment for what was asked about the last records.
         self.io.intake.settle(Duration::from_nanos(HOLD_BACK));
-        self.next_seal = u64::MAX;
+        (self.next_seal, self.patience) = (u64::MAX, PATIENCE_AT_THE_END);
         self.advance(clock::now());
         self.io.intake.scout.find_out(
             self.transcriber.wants.drain().filter(|want| !matches!(want, Want::Process(_) | Want::Placement(_))),
@@ -413,7 +478,7 @@ impl Writer {
         }
         self.transcriber.take_gaps(time).into_iter().for_each(|gap| self.record_gap(gap));
         self.report_health(time);
-        self.io.disk.send(self.transcriber.encoder.close(time), self.starts_file);
+        self.close_segment(time);
         for Unwritten { tally, .. } in self.io.disk.finish()? {
             *self.io.health.totals().lost.entry(Cause::DISK).or_default() +=
                 tally.samples.iter().map(|(_, count)| count).sum::<u64>();

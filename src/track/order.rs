@@ -75,6 +75,13 @@ impl<I> Sequencer<I> {
         self.spent.drain(..)
     }
 
+    /// Takes back the last `count` samples of the run that was just given out.
+    pub fn put_back(&mut self, count: usize) {
+        if let Some(queue) = self.in_use.and_then(|cpu| self.queues.get_mut(&cpu)) {
+            queue.done -= count;
+        }
+    }
+
     fn settle(&mut self) {
         let Some((cpu, queue)) = self.in_use.take().and_then(|cpu| Some((cpu, self.queues.get_mut(&cpu)?))) else {
             return;

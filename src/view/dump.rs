@@ -3,7 +3,7 @@
 use super::times::rfc3339;
 use super::{ABSENT, Zone, write_json};
 use crate::error::Result;
-use crate::format::entries::{Cgroup, Context, Namespace};
+use crate::format::entries::{Cgroup, Context, Namespace, call_graph};
 use crate::format::{FrameHeader, Item, Step, TaskEntry};
 use crate::query::{Filter, Hit, Key, Segment, TracepointFormat, Visitor};
 use crate::text;
@@ -82,7 +82,7 @@ fn task_fields(segment: &Segment, &TaskEntry { pid, tid, step, .. }: &TaskEntry)
 }
 
 fn frame_fields(segment: &Segment, location: u32) -> Value {
-    json!({"dso": segment.dso(location), "offset": segment.offset(location).map(|offset| format!("{offset:#x}"))})
+    json!({"sym": segment.sym(location), "dso": segment.dso(location), "offset": segment.offset(location).map(|offset| format!("{offset:#x}"))})
 }
 
 /// A value as one word: quoted only where a space or a quote would make the line ambiguous.
@@ -138,6 +138,9 @@ impl<'a> Dumper<'a> {
                     fields["fields"] = format.fields(payload).into();
                 }
                 fields["stack"] = segment.frames(*stack).map(|location| frame_fields(segment, location)).collect();
+                if segment.event(*event).is_some_and(|event| event.call_graph != call_graph::NONE) {
+                    fields["stack_complete"] = segment.is_whole(*stack).into();
+                }
                 ("sample", fields)
             }
         }
@@ -169,14 +172,15 @@ impl<'a> Dumper<'a> {
                 )?;
                 continue;
             }
-            let stack = fields.shift_remove("stack");
+            let (stack, is_whole) = (fields.shift_remove("stack"), fields.shift_remove("stack_complete"));
             writeln!(self.out, "{} {kind} {}", self.zone.format(wall, "%F %T.%9f"), text::printable(&words(&fields)))?;
             for frame in stack.iter().filter_map(Value::as_array).flatten() {
-                writeln!(
-                    self.out,
-                    "    {}",
-                    text::printable(&format!("{} {}", word(&frame["dso"]), word(&frame["offset"])))
-                )?;
+                let place = format!("{}+{}", word(&frame["dso"]), word(&frame["offset"]));
+                let line = frame["sym"].as_str().map_or(place.clone(), |sym| format!("{sym} ({place})"));
+                writeln!(self.out, "    {}", text::printable(&line))?;
+            }
+            if is_whole == Some(false.into()) {
+                writeln!(self.out, "    [incomplete]")?;
             }
         }
         self.waiting = waiting;

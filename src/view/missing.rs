@@ -2,8 +2,8 @@
 
 use super::Zone;
 use super::times::rfc3339;
-use crate::format::entries::Cause;
-use crate::query::{Findings, GapEntry};
+use crate::format::entries::{Cause, call_graph};
+use crate::query::{EventFindings, Findings, GapEntry};
 use crate::text;
 use serde_json::{Map, Value, json};
 use std::collections::{BTreeMap, BTreeSet};
@@ -71,8 +71,25 @@ pub fn damage_warnings(findings: &Findings) -> Vec<String> {
     per_file.collect()
 }
 
-pub fn losses_json(losses: &BTreeMap<Cause, u64>) -> Value {
+fn losses_json(losses: &BTreeMap<Cause, u64>) -> Value {
     losses.iter().map(|(cause, count)| (cause.label().to_owned(), Value::from(*count))).collect::<Map<_, _>>().into()
+}
+
+pub fn event_json(event: &EventFindings) -> Value {
+    json!({
+        "event": event.name, "samples": event.samples, "lost": event.lost_samples(), "losses": losses_json(&event.lost),
+        "incomplete_stacks": event.incomplete_stacks,
+    })
+}
+
+/// Advice for an event of which a fifth or more of the stacks are incomplete.
+pub fn stacks_hint(event: &EventFindings) -> Option<String> {
+    let remedy = match event.call_graph {
+        call_graph::DWARF => "deep ones need a larger copy, up to --call-graph dwarf,64K",
+        _ => "for code without frame pointers, record with --call-graph dwarf",
+    };
+    let share = event.incomplete_stacks.saturating_mul(100).checked_div(event.samples)?;
+    (share >= 20).then(|| format!("{share}% of the stacks are incomplete; {remedy}"))
 }
 
 /// The fields that every JSON document has beside its own.

@@ -1,8 +1,8 @@
 //! `nsrecord report`: one table for each event.
 
-use super::grid::{Align, Grid, sparkline, write_csv};
+use super::grid::{Align, Grid, shorten, sparkline, write_csv};
 use super::times::rfc3339;
-use super::{ABSENT, Style, TableFormat, Zone, missing, write_json};
+use super::{Style, TableFormat, Zone, cells, missing, titles, tree, write_json};
 use crate::error::{Error, Result};
 use crate::query::{Buckets, EventTable, Findings, Key, Row};
 use crate::text;
@@ -15,6 +15,9 @@ pub struct Columns {
     pub keys: Vec<Key>,
     pub samples: bool,
     pub period: bool,
+    /// Whether rows have totals that include what their code called, and call trees.
+    pub totals: bool,
+    pub trees: bool,
 }
 
 impl Columns {
@@ -31,6 +34,9 @@ impl Columns {
                 },
             }
         }
+        if columns.keys.contains(&Key::Sym) && !columns.keys.contains(&Key::Address) {
+            columns.keys.push(Key::Address);
+        }
         if columns == Self::default() { Err(Error::usage("-s needs at least one key")) } else { Ok(columns) }
     }
 }
@@ -43,7 +49,7 @@ pub struct Report<'a> {
     pub zone: &'a Zone,
 }
 
-fn percent(part: u64, whole: u64) -> f64 {
+pub fn percent(part: u64, whole: u64) -> f64 {
     if whole == 0 { 0.0 } else { part as f64 * 100.0 / whole as f64 }
 }
 
@@ -87,9 +93,26 @@ impl Report<'_> {
                 text::counted(event.samples, "sample"),
                 text::count(event.lost_samples())
             )?;
+            missing::stacks_hint(event).into_iter().try_for_each(|hint| writeln!(out, "# {hint}"))?;
             if !table.rows.is_empty() {
-                self.grid(table, event.is_clock).write(out, style)?;
+                self.table(out, table, event.is_clock, style)?;
             }
+        }
+        Ok(())
+    }
+
+    fn table(&self, out: &mut dyn Write, table: &EventTable, is_clock: bool, style: Style) -> Result<()> {
+        let grid = self.grid(table, is_clock);
+        let mut lines = grid.lines(style.width);
+        writeln!(out, "{}", style.bold(&lines.next().unwrap_or_default()))?;
+        for (line, row) in lines.zip(&table.rows) {
+            let mut below = Vec::new();
+            for (title, branches) in [("called by", &row.callers), ("calls", &row.callees)] {
+                below.extend((!branches.is_empty()).then(|| format!("          {title}")));
+                tree::draw(branches, None, table.period, "          ", &mut below);
+            }
+            writeln!(out, "{}", if below.is_empty() { line } else { style.bold(&line) })?;
+            below.iter().try_for_each(|line| writeln!(out, "{}", shorten(line, style.width.unwrap_or(usize::MAX))))?;
         }
         Ok(())
     }
@@ -119,8 +142,19 @@ impl Report<'_> {
                 .zip(row.timeline.iter().position(|&value| value == highest(row)))
                 .map(|(buckets, index)| self.moment(buckets, index))
         };
-        let numbers: [(bool, &str, Align, Cell<'_>); 6] = [
-            (true, "overhead", Align::Right, Box::new(|row| format!("{:.2}%", percent(row.period, table.period)))),
+        let numbers: [(bool, &str, Align, Cell<'_>); 7] = [
+            (
+                self.columns.totals,
+                "total",
+                Align::Right,
+                Box::new(|row| format!("{:.2}%", percent(row.total.1, table.period))),
+            ),
+            (
+                true,
+                if self.columns.totals { "self" } else { "overhead" },
+                Align::Right,
+                Box::new(|row| format!("{:.2}%", percent(row.period, table.period))),
+            ),
             (is_clock, "cores", Align::Right, Box::new(|row| format!("{:.3}", self.cores(row)))),
             (self.columns.samples, "samples", Align::Right, Box::new(|row| row.samples.to_string())),
             (self.columns.period, "period", Align::Right, Box::new(|row| row.period.to_string())),
@@ -130,9 +164,9 @@ impl Report<'_> {
         let numbers: Vec<_> = numbers.into_iter().filter(|(shown, ..)| *shown).collect();
         let mut grid = Grid::default();
         numbers.iter().for_each(|(_, title, align, _)| grid.column(*title, *align));
-        self.columns.keys.iter().for_each(|key| grid.column(key.name(), Align::Left));
+        titles(&self.columns.keys).for_each(|key| grid.column(key.name(), Align::Left));
         for row in &table.rows {
-            let values = row.values.iter().map(|value| value.as_deref().unwrap_or(ABSENT).to_owned());
+            let values = cells(&self.columns.keys, &row.values);
             grid.row(numbers.iter().map(|(.., cell)| cell(row)).chain(values));
         }
         grid
@@ -146,6 +180,11 @@ impl Report<'_> {
             ("percent", json!(percent(row.period, table.period))),
             ("cores", json!(is_clock.then(|| self.cores(row)))),
         ];
+        if self.columns.totals {
+            let (samples, period) = row.total;
+            let totals = [json!(samples), json!(period), json!(percent(period, table.period))];
+            numbers.extend(["total_samples", "total_period", "total_percent"].into_iter().zip(totals));
+        }
         numbers.extend(self.buckets.map(|_| ("timeline", json!(row.timeline))));
         numbers
     }
@@ -154,9 +193,13 @@ impl Report<'_> {
         let events = self.findings.events.iter().zip(self.tables).map(|(event, table)| {
             let rows = table.rows.iter().map(|row| {
                 let values = self.columns.keys.iter().zip(&row.values).map(|(key, value)| (key.name(), json!(value)));
-                values.chain(self.numbers(row, table, event.is_clock)).map(|(name, value)| (name.to_owned(), value)).collect::<Map<_, _>>()
+                let trees =
+                    [("callers", &row.callers), ("callees", &row.callees)].into_iter().filter(|_| self.columns.trees);
+                let fields = values.chain(self.numbers(row, table, event.is_clock));
+                let fields = fields.chain(trees.map(|(name, branches)| (name, tree::json(branches))));
+                fields.map(|(name, value)| (name.to_owned(), value)).collect::<Map<_, _>>()
             });
-            let mut fields = json!({"event": event.name, "samples": event.samples, "lost": event.lost_samples(), "losses": missing::losses_json(&event.lost)});
+            let mut fields = missing::event_json(event);
             fields["rows"] = rows.collect();
             fields
         });

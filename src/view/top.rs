@@ -1,7 +1,7 @@
 //! What `nsrecord top` shows, and what its keys do. It runs the same query as `report`, once a second.
 
 use super::grid::{Align, Grid, shorten, sparkline};
-use super::{ABSENT, Zone, missing};
+use super::{ABSENT, Zone, cells, missing, titles};
 use crate::clock::SECOND;
 use crate::error::Result;
 use crate::query::{self, Buckets, Filter, Findings, Inputs, Key, Row, Tabulator, Value, Window};
@@ -10,8 +10,11 @@ use crate::text;
 pub const HISTORY_SECONDS: usize = 60;
 /// Rows are ranked by this many of the last seconds.
 const RECENT_SECONDS: usize = 3;
-const LEVELS: [(&str, &[Key]); 3] =
-    [("workloads", &[Key::Workload]), ("processes", &[Key::Pid, Key::Comm]), ("functions", &[Key::Dso])];
+const LEVELS: [(&str, &[Key]); 3] = [
+    ("workloads", &[Key::Workload]),
+    ("processes", &[Key::Pid, Key::Comm]),
+    ("functions", &[Key::Sym, Key::Address, Key::Dso]),
+];
 const FUNCTIONS: usize = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -121,7 +124,7 @@ impl Top {
         grid.column(if is_clock { "cores" } else { "per s" }, Align::Right);
         grid.column("1 min", Align::Right);
         grid.column(format!("last {marks} s"), Align::Fixed);
-        LEVELS[self.level].1.iter().for_each(|key| grid.column(key.name(), Align::Left));
+        titles(LEVELS[self.level].1).for_each(|key| grid.column(key.name(), Align::Left));
         let highest = self.rows.iter().flat_map(|row| &row.timeline).copied().max().unwrap_or(0);
         for row in rows {
             let numbers = [
@@ -129,9 +132,7 @@ impl Top {
                 rate(row.period, seconds),
                 sparkline(&row.timeline[HISTORY_SECONDS - marks..], highest),
             ];
-            grid.row(
-                numbers.into_iter().chain(row.values.iter().map(|value| value.as_deref().unwrap_or(ABSENT).to_owned())),
-            );
+            grid.row(numbers.into_iter().chain(cells(LEVELS[self.level].1, &row.values)));
         }
         grid
     }

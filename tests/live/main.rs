@@ -7,11 +7,14 @@
 mod support;
 
 mod attribution;
+mod hostile;
 mod install;
 mod losses;
 mod names;
 mod runtimes;
+mod stacks;
 mod start;
+mod symbols;
 mod targets;
 mod vm;
 
@@ -68,10 +71,21 @@ fn unmet(need: Need) -> Option<String> {
 fn main() -> std::process::ExitCode {
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
     let runs_all = std::env::var_os("NSRECORD_TEST_ALL").is_some();
-    let tests =
-        [attribution::all, losses::all, start::all, targets::all, names::all, runtimes::all, install::all, vm::all]
-            .into_iter()
-            .flat_map(|all| all());
+    let tests = [
+        attribution::all,
+        losses::all,
+        start::all,
+        targets::all,
+        names::all,
+        runtimes::all,
+        symbols::all,
+        hostile::all,
+        stacks::all,
+        install::all,
+        vm::all,
+    ]
+    .into_iter()
+    .flat_map(|all| all());
     let trials = tests.map(|Test { name, needs, run }| {
         let reason = needs.into_iter().find_map(unmet).filter(|_| !runs_all);
         let trial = Trial::test(name, move || {

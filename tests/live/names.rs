@@ -211,7 +211,7 @@ fn top_drills_down_follows_resizes_and_restores_the_terminal() {
             tmux("send-keys Enter");
             shows(&["web > processes", "spinner"]);
             tmux("send-keys Enter");
-            shows(&["spinner > functions", "workload"]);
+            shows(&["spinner > functions", "burn_cycles"]);
             tmux("resize-window -x 3 -y 2; sleep 0.3; tmux -S socket resize-window -x 50 -y 8");
             shows(&["last 16 s", "q quit"]);
             tmux("resize-window -x 100 -y 20 ';' send-keys Left Left Space");

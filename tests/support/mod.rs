@@ -149,6 +149,23 @@ impl Scene {
         Running { out: BufReader::new(child.stdout.take().unwrap()), child: Some(child) }
     }
 
+    /// Builds the workload at `name`, with `burner` as the name of the function in which it burns.
+    pub fn compile(&self, name: &str, burner: &str, flags: &str) {
+        let source = "$PROJECT/tests/workloads/workload.c";
+        self.sh(&format!("mkdir -p $(dirname {name}); cc -O1 -pthread -DBURNER={burner} {flags} -o {name} {source}"))
+            .ok();
+    }
+
+    /// The stacks of a recording from the outermost frame on, with their samples.
+    pub fn stacks(&self, more: &str) -> BTreeMap<Vec<String>, u64> {
+        let folded = self.sh(&format!("nsrecord export --format folded -o - {more}")).ok().out;
+        let parse = |line: &str| {
+            let (stack, count) = line.rsplit_once(' ').unwrap();
+            (stack.split(';').map(String::from).collect(), count.parse().unwrap())
+        };
+        folded.lines().map(parse).collect()
+    }
+
     fn workload_line(steps: &str) -> String {
         format!("{} {}", workload(), steps.replace('(', " '(' ").replace(')', " ')' ").replace('\n', " "))
     }
@@ -202,6 +219,14 @@ pub fn tally<'a>(rows: impl IntoIterator<Item = &'a Value>, keys: &str) -> BTree
 
 pub fn rows_of(event: &Value, keys: &str) -> BTreeMap<String, u64> {
     tally(event["rows"].as_array().into_iter().flatten(), keys)
+}
+
+/// The share of the samples whose row or stack passes `test`.
+pub fn share<'a, K: 'a>(rows: impl IntoIterator<Item = (&'a K, &'a u64)>, test: impl Fn(&K) -> bool) -> f64 {
+    let (passed, all) = rows
+        .into_iter()
+        .fold((0, 0), |(passed, all), (key, count)| (passed + count * u64::from(test(key)), all + count));
+    passed as f64 / all as f64
 }
 
 pub fn counts<S: ToString>(rows: impl IntoIterator<Item = (S, u64)>) -> BTreeMap<String, u64> {

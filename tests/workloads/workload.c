@@ -3,6 +3,11 @@
 //   fire N          call sched_rr_get_interval N times, and print what this thread is according to /proc
 //   storm N         the same, silently
 //   burn MS         use that much CPU time in user code
+//   nested MS       burn below a function with 8 KiB of locals, a recursion and a callback of the C library
+//   signalled MS    burn in a signal handler
+//   library MS      call small functions of the C library and the vDSO
+//   jit NAME MS     burn in anonymous memory, always the same, and name that in /tmp/perf-PID.map
+//   stall FILE      make every open of FILE hang while this process lives
 //   alloc N         make the kernel call kmalloc N times or more
 //   name COMM       rename this thread
 //   join DIR        move this process to the cgroup at DIR
@@ -22,9 +27,11 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/fanotify.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
@@ -61,6 +68,59 @@ __attribute__((noipa)) void BURNER(void) {
 __attribute__((noipa)) static void burn(long millis) {
     long end = nanos(CLOCK_THREAD_CPUTIME_ID) + millis * 1000000;
     while (nanos(CLOCK_THREAD_CPUTIME_ID) < end) BURNER();
+}
+
+__attribute__((noipa)) static int compare(const void *millis, const void *other) {
+    burn(*(const long *)millis);
+    return millis < other;
+}
+
+__attribute__((noipa)) static int large_frame(long millis) {
+    volatile char locals[8192];
+    long pair[] = {millis, millis};
+    locals[millis % 8192] = 1;
+    qsort(pair, 2, sizeof *pair, compare);
+    return locals[millis % 8192];
+}
+
+__attribute__((noipa)) static int recurse(int depth, long millis) {
+    volatile int result = depth ? recurse(depth - 1, millis) : large_frame(millis);
+    return result;
+}
+
+static volatile long signalled_millis;
+
+__attribute__((noipa)) static void handler(int signal) {
+    burn(signalled_millis);
+    signalled_millis = signal;
+}
+
+__attribute__((noipa)) static void library(long millis) {
+    for (long end = nanos(CLOCK_THREAD_CPUTIME_ID) + millis * 1000000; nanos(CLOCK_THREAD_CPUTIME_ID) < end;) {
+        for (int turn = 0; turn < 20000; turn++) time(NULL), sched_getcpu(), pthread_testcancel();
+    }
+}
+
+extern const char __start_template[], __stop_template[];
+
+__attribute__((section("template"), used, no_stack_protector)) static void spin(void) {
+    for (volatile int turn = 0; turn < 200000; turn++) {}
+}
+
+__attribute__((noipa)) static void jit(const char *name, long millis) {
+    static char *code;
+    char path[64];
+    long size = __stop_template - __start_template;
+    if (!code) code = (char *)must((long)mmap(NULL, 4096, 7, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), "mmap");
+    memcpy(code, __start_template, size);
+    __builtin___clear_cache(code, code + size);
+    snprintf(path, sizeof path, "/tmp/perf-%d.map", getpid());
+    int map = open(path, O_RDWR | O_CREAT | O_APPEND, 0644);
+    dprintf(map, "%lx %lx %s\n", (long)code, size, name);
+    close(map);
+    for (long end = nanos(CLOCK_THREAD_CPUTIME_ID) + millis * 1000000; nanos(CLOCK_THREAD_CPUTIME_ID) < end;) {
+        ((void (*)(void))code)();
+    }
 }
 
 __attribute__((noipa)) static void storm(long count) {
@@ -106,6 +166,11 @@ static void *run(void *steps) {
         if (IS("fire")) fire(atol(*at++));
         else if (IS("storm")) storm(atol(*at++));
         else if (IS("burn")) burn(atol(*at++));
+        else if (IS("nested")) recurse(5, atol(*at++));
+        else if (IS("library")) library(atol(*at++));
+        else if (IS("jit")) jit(at[0], atol(at[1])), at += 2;
+        else if (IS("signalled")) signalled_millis = atol(*at++), signal(SIGUSR1, handler), raise(SIGUSR1);
+        else if (IS("stall")) must(fanotify_mark(fanotify_init(FAN_CLASS_CONTENT, O_RDONLY), FAN_MARK_ADD, FAN_OPEN_PERM, AT_FDCWD, *at++), step);
         else if (IS("name")) prctl(PR_SET_NAME, *at++);
         else if (IS("unshare")) leave_namespaces(*at++);
         else if (IS("sleep")) usleep(atol(*at++) * 1000);

@@ -145,8 +145,9 @@ impl<I: Clone> Tracker<I> {
         self.processes.get(&pid)
     }
 
-    pub fn process_mut(&mut self, pid: u32) -> Option<&mut Process<I>> {
-        self.processes.get_mut(&pid)
+    /// Whether the process with this serial still runs, and has not exec'd.
+    pub fn is_running(&self, pid: u32, serial: u64) -> bool {
+        self.processes.get(&pid).is_some_and(|process| process.serial == serial && process.threads > 0)
     }
 
     /// The task that a sample belongs to, if that can be told.
@@ -360,17 +361,16 @@ impl<I: Clone> Tracker<I> {
         self.ended_processes.clear();
     }
 
-    /// Lets go of what ended long enough before `time`. Gives whether any mappings went.
-    pub fn evict(&mut self, time: u64) -> bool {
+    /// Lets go of what ended long enough before `time`.
+    pub fn evict(&mut self, time: u64) {
         self.time = self.time.max(time);
-        let mut unmapped = false;
         while let Some((_, pid)) = self.ended_processes.pop_front_if(|(ended, _)| *ended + MAPS_GRACE < time) {
             match self.processes.get(&pid) {
                 Some(process) if process.threads > 0 => {}
                 Some(process) if process.changed + MAPS_GRACE >= time => {
                     self.ended_processes.push_back((process.changed, pid))
                 }
-                _ => unmapped |= self.processes.remove(&pid).is_some(),
+                _ => _ = self.processes.remove(&pid),
             }
         }
         while let Some((_, tid)) = self.exits.pop_front_if(|(exited, _)| *exited + TASK_GRACE < time) {
@@ -381,6 +381,5 @@ impl<I: Clone> Tracker<I> {
             }
         }
         self.namespaces.evict();
-        unmapped
     }
 }

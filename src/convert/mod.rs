@@ -1,0 +1,4 @@
+//! Exports for other tools.
+
+#[cfg(feature = "export")]
+pub mod export;
