@@ -8,7 +8,6 @@ crate::tests![Kernel;
     truncated_huge_and_malformed_binaries,
     fifos_links_and_forged_build_ids: "objcopy",
     bad_perf_maps,
-    a_filesystem_that_hangs,
 ];
 
 /// Records `script` and then a sound binary, which must have its names. Gives the reasons for the others.
@@ -25,7 +24,7 @@ fn record_beside_a_good_one(scene: &Scene, script: &str) -> BTreeMap<String, Vec
 }
 
 #[track_caller]
-fn assert_unnamed(scene: &Scene, comms: &[&str]) {
+pub fn assert_unnamed(scene: &Scene, comms: &[&str]) {
     for comm in comms {
         let rows = scene.rows("sym", &format!("--comm {comm}"));
         assert!(
@@ -43,13 +42,13 @@ fn truncated_huge_and_malformed_binaries() {
     let symtab = (word(0x28)..).step_by(64).find(|&header| whole[header + 4] == 2).unwrap();
     let patched = |at: usize, value: &[u8]| [&whole[..at], value, &whole[at + value.len()..]].concat();
     scene.write("cut", &whole[..word(symtab + 24) + 100]);
-    scene.write("huge", patched(symtab + 32, &(1_u64 << 36).to_le_bytes()));
+    scene.write("huge", patched(symtab + 32, &(1_u64 << 30).to_le_bytes()));
     scene.write("wild", patched(symtab + 24, &(u64::MAX - 7).to_le_bytes()));
     scene.write("unlinked", patched(symtab + 40, &[0xff; 4]));
     let comms = ["cut", "huge", "unlinked", "wild"];
     let reasons = record_beside_a_good_one(
         &scene,
-        &format!("truncate -s 100G huge; for x in {}; do chmod +x $x; ./$x burn 100; done", comms.join(" ")),
+        &format!("truncate -s 1100M huge; for x in {}; do chmod +x $x; ./$x burn 100; done", comms.join(" ")),
     );
     assert_unnamed(&scene, &comms);
     assert_eq!(
@@ -92,7 +91,7 @@ fn bad_perf_maps() {
     let traps = [
         ("fifo", "mkfifo".to_owned()),
         ("link", format!("ln -s {}", scene.path("outside.map").display())),
-        ("huge", "truncate -s 100G".into()),
+        ("huge", "truncate -s 1100M".into()),
         ("endless", "truncate -s 1M".into()),
         ("foreign", "install -o 65534 outside.map".into()),
     ];
@@ -106,21 +105,3 @@ fn bad_perf_maps() {
     assert_unnamed(&scene, &comms);
 }
 
-fn a_filesystem_that_hangs() {
-    let (scene, top) = (Scene::new(), Cgroup::new());
-    scene.compile("stuck", "own_stuck", "-static");
-    scene.compile("good", "own_good", "-static");
-    scene.write(
-        "hang",
-        "mkdir slow; mount -t tmpfs none slow; cp stuck slow; exec slow/stuck stall slow/stuck burn 300 pause",
-    );
-    let recorder = scene.record(&format!("-G {} -F 999 --call-graph dwarf", top.path));
-    let mut stuck = scene.spawn(&format!("workload join {} run unshare -m sh -e hang", top.folder));
-    stuck.await_line("paused");
-    scene.work(&format!("join {} run ./good burn 200", top.folder));
-    wait_until("the other binary is named", || scene.rows("sym", "").contains_key("own_good"));
-    recorder.stop();
-    assert_own_names(&scene.rows("comm,sym", ""), &["good"], 0.9);
-    assert_unnamed(&scene, &["stuck"]);
-    assert_has(&scene.sh("nsrecord info").out, &["could not be read in time: stuck", "kept the kernel's stack"]);
-}

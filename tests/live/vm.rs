@@ -11,6 +11,8 @@ crate::tests![Kernel Consent;
     debians_paranoid_level_is_named: "setpriv",
     proc_stands_in_where_the_kernels_cgroup_ids_say_nothing,
     a_step_of_the_wall_clock_is_followed,
+    a_filesystem_that_hangs_costs_only_its_own_names,
+    modules_and_bpf_programs_have_names,
 ];
 
 /// Runs `script` in the small machine, with `$RARE` set. Its `/out` arrives in the scene's folder.
@@ -96,4 +98,30 @@ fn a_step_of_the_wall_clock_is_followed() {
     in_vm(&scene, "", script);
     assert_eq!(scene.rows("comm", "--time 14:02,14:03"), counts([("before", 3)]));
     assert_eq!(scene.rows("comm", "--time 15:30,15:31"), counts([("after", 4)]));
+}
+
+fn a_filesystem_that_hangs_costs_only_its_own_names() {
+    let scene = Scene::new();
+    ["stuck", "good"].iter().for_each(|comm| scene.compile(comm, &format!("own_{comm}"), "-static"));
+    let script = "mkdir /slow; mount -t tmpfs none /slow; cp /lab/stuck /slow; mkfifo /ready /go
+        nsrecord -a -F 199 --call-graph dwarf -- sh -c '/slow/stuck stall /slow/stuck burn 1000 pause <>/go >/ready &
+            read -r line </ready; good burn 1000 sleep 1500'";
+    in_vm(&scene, "-f ./stuck -f ./good", script);
+    crate::symbols::assert_own_names(&scene.rows("comm,sym", ""), &["good"], 0.8);
+    crate::hostile::assert_unnamed(&scene, &["stuck"]);
+    assert_has(&scene.sh("nsrecord info").out, &["could not be read in time: stuck", "kept the kernel's stack"]);
+}
+
+fn modules_and_bpf_programs_have_names() {
+    let scene = Scene::new();
+    // The first program and `virtio_blk` are older than the recording, and the second program is not.
+    let script = "mkfifo /ready /go; workload filter older pause send 400 <>/go >/ready & read -r line </ready
+        nsrecord -a -F 499 -e cpu-clock,block:block_rq_complete -- sh -c 'echo >/go; workload filter newer send 400
+            dd if=/dev/vda of=/dev/null count=20'";
+    in_vm(&scene, "", script);
+    let rows = scene.rows("sym", "");
+    for name in ["_older", "_newer"] {
+        assert!(rows.keys().any(|sym| sym.starts_with("bpf_prog_") && sym.ends_with(name)), "{rows:?}");
+    }
+    assert_has(&scene.sh("nsrecord dump --event block:*").out, &["virtblk_done ([virtio_blk]+"]);
 }

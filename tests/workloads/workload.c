@@ -8,6 +8,7 @@
 //   library MS      call small functions of the C library and the vDSO
 //   jit NAME MS     burn in anonymous memory, always the same, and name that in /tmp/perf-PID.map
 //   stall FILE      make every open of FILE hang while this process lives
+//   filter NAME     load a slow BPF program as a socket's filter; `send MS` runs it for that long
 //   alloc N         make the kernel call kmalloc N times or more
 //   name COMM       rename this thread
 //   join DIR        move this process to the cgroup at DIR
@@ -25,6 +26,7 @@
 //   run PROGRAM ..  exec another program
 #define _GNU_SOURCE
 #include <fcntl.h>
+#include <linux/bpf.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -34,6 +36,7 @@
 #include <sys/fanotify.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -123,6 +126,26 @@ __attribute__((noipa)) static void jit(const char *name, long millis) {
     }
 }
 
+static int filtered[2];
+
+static void filter(const char *name) {
+    static struct bpf_insn code[4000];
+    for (int at = 0; at < 3998; at++) code[at] = (struct bpf_insn){.code = BPF_LDX | BPF_MEM | BPF_W, .src_reg = 1};
+    code[3998].code = BPF_ALU64 | BPF_MOV | BPF_K;
+    code[3999].code = BPF_JMP | BPF_EXIT;
+    union bpf_attr load = {.prog_type = BPF_PROG_TYPE_SOCKET_FILTER, .insn_cnt = 4000, .insns = (long)code, .license = (long)"MIT"};
+    strncpy(load.prog_name, name, sizeof load.prog_name - 1);
+    int program = must(syscall(SYS_bpf, BPF_PROG_LOAD, &load, sizeof load), "bpf");
+    must(socketpair(AF_UNIX, SOCK_DGRAM, 0, filtered), "socketpair");
+    must(setsockopt(filtered[1], SOL_SOCKET, SO_ATTACH_BPF, &program, sizeof program), "setsockopt");
+}
+
+static void send_filtered(long millis) {
+    for (long end = nanos(CLOCK_THREAD_CPUTIME_ID) + millis * 1000000; nanos(CLOCK_THREAD_CPUTIME_ID) < end;) {
+        must(write(filtered[0], "", 1), "write");
+    }
+}
+
 __attribute__((noipa)) static void storm(long count) {
     for (long hit = 0; hit < count; hit++) syscall(SYS_sched_rr_get_interval, -1402, NULL);
 }
@@ -171,6 +194,8 @@ static void *run(void *steps) {
         else if (IS("jit")) jit(at[0], atol(at[1])), at += 2;
         else if (IS("signalled")) signalled_millis = atol(*at++), signal(SIGUSR1, handler), raise(SIGUSR1);
         else if (IS("stall")) must(fanotify_mark(fanotify_init(FAN_CLASS_CONTENT, O_RDONLY), FAN_MARK_ADD, FAN_OPEN_PERM, AT_FDCWD, *at++), step);
+        else if (IS("filter")) filter(*at++);
+        else if (IS("send")) send_filtered(atol(*at++));
         else if (IS("name")) prctl(PR_SET_NAME, *at++);
         else if (IS("unshare")) leave_namespaces(*at++);
         else if (IS("sleep")) usleep(atol(*at++) * 1000);
