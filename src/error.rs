@@ -34,6 +34,10 @@ impl Error {
         Self { remedy: Some(remedy.to_string()), ..self }
     }
 
+    pub(crate) fn into_parts(self) -> (String, Option<String>) {
+        (self.cause, self.remedy)
+    }
+
     pub(crate) fn class(&self) -> Class {
         self.class
     }

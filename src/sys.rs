@@ -94,14 +94,13 @@ pub fn pidfd(pid: u32) -> nix::Result<OwnedFd> {
 }
 
 /// Makes the calling thread run ahead of ordinary tasks, if it may. For threads whose lateness loses data.
-pub fn raise_thread_priority() {
+/// Gives whether it does now.
+pub fn raise_thread_priority() -> bool {
     const NICE: i32 = -15;
     let tid = gettid().as_raw() as libc::id_t;
     // SAFETY: neither call takes a pointer.
     unsafe {
-        if libc::getpriority(libc::PRIO_PROCESS, tid) > NICE {
-            libc::setpriority(libc::PRIO_PROCESS, tid, NICE);
-        }
+        libc::getpriority(libc::PRIO_PROCESS, tid) <= NICE || libc::setpriority(libc::PRIO_PROCESS, tid, NICE) == 0
     }
 }
 

@@ -71,6 +71,7 @@ impl Recorder {
         let (kick, failed) = (new_kick()?, new_kick()?);
         let (health, control, stopping) =
             (Arc::<Health>::default(), Arc::<Control>::default(), Arc::<AtomicBool>::default());
+        health.totals().progress = began;
         let pools = Arc::new(Pools::new(setup.queue_budget(cpus.len())));
         let (to_writer, inbox) = crossbeam_channel::unbounded();
         let (scout, mailbox) = Scout::start(setup.proc.clone(), setup.hierarchy.clone(), runtimes)?;

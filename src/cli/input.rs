@@ -1,6 +1,6 @@
 //! What all reading commands share: their inputs and their filters.
 
-use super::record::{CpuList, parse_cpus};
+use super::sampling::{CpuList, parse_cpus};
 use crate::clock;
 use crate::error::{Error, Result};
 use crate::query::{self, Calendar, Filter, Findings, Inputs, Key, NamespacePattern, Tabulator, Visitor};

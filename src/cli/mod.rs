@@ -5,8 +5,11 @@ mod child;
 mod export;
 mod input;
 mod logger;
+mod operate;
 mod read;
 mod record;
+mod sampling;
+mod service;
 #[cfg(feature = "top")]
 mod top;
 
@@ -27,7 +30,7 @@ The word `record` is optional. `nsrecord record --help` lists its options.";
 
 /// A flight recorder for Linux hosts that run containers
 #[derive(Parser)]
-#[command(name = "nsrecord", version, after_help = EXAMPLES, max_term_width = 110)]
+#[command(name = "nsrecord", version, after_help = EXAMPLES, max_term_width = 110, args_override_self = true)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -51,6 +54,13 @@ enum Command {
     /// Watch workloads, their processes and their functions live
     #[cfg(feature = "top")]
     Top(Box<top::TopArguments>),
+    /// Say what this host allows, and how to mend what it does not
+    Check(operate::CheckArguments),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages into a folder
+    #[command(hide = true)]
+    Manuals { folder: std::path::PathBuf },
 }
 
 /// Puts in the `record` that may be left out.
@@ -75,6 +85,9 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Export(arguments) => arguments.run(),
         #[cfg(feature = "top")]
         Command::Top(arguments) => arguments.run(),
+        Command::Check(arguments) => arguments.run(),
+        Command::Completions { shell } => operate::completions(shell),
+        Command::Manuals { folder } => operate::manuals(&folder),
     }
 }
 

@@ -113,7 +113,7 @@ impl DumpArguments {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-enum InfoFormat {
+pub enum ReportFormat {
     Text,
     Json,
 }
@@ -124,7 +124,7 @@ pub struct InfoArguments {
     #[arg(long)]
     verify: bool,
     #[arg(long, value_enum, default_value = "text")]
-    format: InfoFormat,
+    format: ReportFormat,
     #[command(flatten)]
     input: InputArguments,
 }
@@ -135,7 +135,7 @@ impl InfoArguments {
         let mut survey = Survey::default();
         let findings = reading.scan(&mut survey)?;
         with_stdout(|out| {
-            if self.format == InfoFormat::Json {
+            if self.format == ReportFormat::Json {
                 survey.json(out, &findings)
             } else {
                 survey.text(out, &findings, &reading.zone)

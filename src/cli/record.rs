@@ -1,12 +1,12 @@
 //! `nsrecord [record]`.
 
 use super::child::Child;
-use crate::agent::{RecordOptions, Recorder};
+use super::sampling::SamplingArguments;
+use super::service::ServiceManager;
+use crate::agent::{MetricsFile, RecordOptions, Recorder};
 use crate::clock::{self, SECOND};
 use crate::error::{Context, Error, Result};
-use crate::host::DataRoots;
-use crate::ring::{self, CallGraph, Sampling};
-use crate::sink::{FileOutput, Totals};
+use crate::sink::{FileOutput, Retention, Store, Totals};
 use crate::{sys, text};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -24,99 +24,6 @@ pub fn shows_status_line() -> bool {
     SHOWS_STATUS_LINE.load(Relaxed)
 }
 
-#[derive(Clone, Debug)]
-pub struct CpuList(pub Vec<u32>);
-
-pub fn parse_cpus(list: &str) -> Result<CpuList, String> {
-    text::parse_cpu_list(list).map(CpuList)
-}
-
-fn parse_call_graph(mode: &str) -> Result<CallGraph, String> {
-    match mode.split_once(',').unwrap_or((mode, "32K")) {
-        ("none" | "no", _) if !mode.contains(',') => Ok(CallGraph::None),
-        ("fp", _) if !mode.contains(',') => Ok(CallGraph::FramePointer),
-        ("dwarf", size) => Ok(CallGraph::Dwarf(text::parse_size(size)?.try_into().unwrap_or(u32::MAX))),
-        _ => Err("write none, fp, dwarf or dwarf,BYTES".into()),
-    }
-}
-
-/// As in perf, a bare number counts pages.
-fn parse_ring_size(size: &str) -> Result<usize, String> {
-    let bytes = size
-        .parse::<u64>()
-        .map_or_else(|_| text::parse_size(size), |pages| Ok(pages.saturating_mul(ring::page_size() as u64)))?;
-    if bytes == 0 { Err("a ring cannot be empty".into()) } else { Ok(bytes as usize) }
-}
-
-/// What to sample and how. `top` shares these.
-#[derive(clap::Args, Debug)]
-pub struct SamplingArguments {
-    /// Sample the whole host
-    #[arg(short = 'a', long = "all-cpus")]
-    all: bool,
-    /// Sample only these CPUs, such as 0,2-3
-    #[arg(short = 'C', value_name = "LIST", value_parser = parse_cpus)]
-    cpus: Option<CpuList>,
-    /// Sample only this cgroup and its descendants, by its path from the hierarchy's root. Repeatable
-    #[arg(short = 'G', value_name = "PATH")]
-    cgroups: Vec<String>,
-    /// Sample only these processes, with their threads and children
-    #[arg(short = 'p', value_name = "PID", value_delimiter = ',', conflicts_with_all = ["all", "cgroups"], value_parser = clap::value_parser!(u32).range(1..1 << 31))]
-    pids: Vec<u32>,
-    /// Software, hardware or raw events, pmu/terms/ or group:tracepoint with globs; :u and :k narrow them [default: cpu-clock]
-    #[arg(short = 'e', value_name = "EVENT")]
-    events: Vec<String>,
-    /// Samples a second for clocks and counters [default: 99]
-    #[arg(short = 'F', long = "freq", value_name = "HZ", value_parser = clap::value_parser!(u64).range(1..1 << 40))]
-    frequency: Option<u64>,
-    /// One sample in N occurrences [default: every hit of a tracepoint]
-    #[arg(short = 'c', long = "count", value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 63))]
-    period: Option<u64>,
-    /// How stacks are taken: none, fp, or dwarf[,BYTES] for code without frame pointers, which copies 32K [default: fp]
-    #[arg(long, value_name = "MODE", value_parser = parse_call_graph)]
-    call_graph: Option<CallGraph>,
-    /// Take stacks, which is the default
-    #[arg(short = 'g')]
-    stacks: bool,
-    /// Keep the idle task's cpu-clock samples
-    #[arg(long)]
-    idle: bool,
-    /// The size of each CPU's sample ring, in pages or like 4M
-    #[arg(short = 'm', long = "mmap-pages", value_name = "PAGES|SIZE", value_parser = parse_ring_size)]
-    ring_size: Option<usize>,
-    /// The name under which this host is recorded [default: its hostname]
-    #[arg(long, value_name = "NAME")]
-    hostname: Option<String>,
-    #[command(flatten)]
-    roots: DataRoots,
-}
-
-impl SamplingArguments {
-    fn has_target(&self) -> bool {
-        self.all || self.cpus.is_some() || !self.cgroups.is_empty() || !self.pids.is_empty()
-    }
-
-    pub fn options(self) -> RecordOptions {
-        let sampling = Sampling {
-            frequency: self.frequency,
-            period: self.period,
-            call_graph: self.call_graph.unwrap_or_default(),
-            idle: self.idle,
-        };
-        RecordOptions {
-            events: self.events,
-            sampling,
-            cpus: self.cpus.map(|list| list.0),
-            cgroups: self.cgroups,
-            pids: self.pids,
-            ring_size: self.ring_size,
-            roots: self.roots,
-            host_name: self.hostname,
-            ..RecordOptions::default()
-        }
-    }
-}
-
 /// perf's long names are added here, because in `top` they are the filters'.
 #[derive(clap::Args, Debug)]
 #[command(mut_arg("cpus", |flag| flag.long("cpu")), mut_arg("cgroups", |flag| flag.long("cgroup")), mut_arg("pids", |flag| flag.long("pid")), mut_arg("events", |flag| flag.long("event")))]
@@ -127,6 +34,21 @@ pub struct RecordArguments {
     /// The file to write, or - for standard output. An existing file becomes FILE.old
     #[arg(short = 'o', long, value_name = "FILE", default_value = "out.bin")]
     output: PathBuf,
+    /// Record into a store: a folder whose files rotate and expire
+    #[arg(long, value_name = "DIR", conflicts_with = "output", help_heading = "Store")]
+    dir: Option<PathBuf>,
+    /// Start a new file this often, and at an eighth of --max-size
+    #[arg(long, value_name = "TIME", value_parser = text::parse_duration, default_value = "5m", requires = "dir", help_heading = "Store")]
+    rotate: Duration,
+    /// Remove the oldest files to stay within this size
+    #[arg(long, value_name = "SIZE", value_parser = text::parse_size, default_value = "1G", requires = "dir", help_heading = "Store")]
+    max_size: u64,
+    /// Remove files whose last data is older than this
+    #[arg(long, value_name = "TIME", value_parser = text::parse_duration, default_value = "7d", requires = "dir", help_heading = "Store")]
+    max_age: Duration,
+    /// Keep the recorder's metrics in this file, for node_exporter's textfile collector
+    #[arg(long, value_name = "FILE")]
+    metrics_file: Option<PathBuf>,
     /// Print only warnings and errors
     #[arg(short = 'q', long)]
     quiet: bool,
@@ -170,6 +92,7 @@ impl RecordArguments {
         if self.quiet {
             log::set_max_level(log::LevelFilter::Warn);
         }
+        let retention = Retention { rotate: self.rotate, max_size: self.max_size, max_age: self.max_age }.checked()?;
         let to_stdout = self.output == Path::new("-");
         let mut child = self
             .command
@@ -184,7 +107,24 @@ impl RecordArguments {
             (options.pids, options.from_exec) = (awaited.clone(), true);
         }
         let exits: Vec<OwnedFd> = awaited.into_iter().filter_map(|pid| sys::pidfd(pid).ok()).collect();
-        let mut recorder = Recorder::start(&options, |_| Ok(Box::new(FileOutput::create(&self.output)?)))?;
+        let mut metrics = None;
+        let mut recorder = Recorder::start(&options, |health| {
+            // Neither a second agent nor a wrong path for metrics may disturb what is there.
+            let store = self.dir.as_ref().map(|folder| Store::open(folder, retention, health.clone())).transpose()?;
+            metrics = self.metrics_file.map(|path| MetricsFile::start(path, health.clone())).transpose()?;
+            Ok(match store {
+                Some(store) => Box::new(store),
+                None => Box::new(FileOutput::create(&self.output)?),
+            })
+        })?;
+        let destination = match &self.dir {
+            None if to_stdout => "standard output".into(),
+            folder => folder.as_ref().unwrap_or(&self.output).display().to_string(),
+        };
+        let mut manager = ServiceManager::ready();
+        if manager.is_some() {
+            log::info!("recording to {destination}");
+        }
         let began = clock::now();
         recorder.notices.iter().for_each(|notice| log::warn!("{notice}"));
         // A command has the terminal to itself.
@@ -198,7 +138,8 @@ impl RecordArguments {
         child.iter_mut().for_each(Child::release);
 
         let end = self.duration.map_or(u64::MAX / 2, |duration| began + duration.as_nanos() as u64);
-        let all_exited = wait(&recorder, &signals, exits, (began, end));
+        let all_exited = wait(&recorder, &signals, exits, (began, end), manager.as_mut());
+        manager.into_iter().for_each(ServiceManager::stopping);
         let elapsed = clock::now() - began;
         let status = match child {
             Some(child) if all_exited => child.status(),
@@ -209,18 +150,21 @@ impl RecordArguments {
             None => 0,
         };
         let outcome = recorder.finish();
-        summarize(
-            &recorder.totals(),
-            elapsed,
-            &if to_stdout { "standard output".into() } else { self.output.display().to_string() },
-        );
+        drop(metrics);
+        summarize(&recorder.totals(), elapsed, &destination);
         SHOWS_STATUS_LINE.store(false, Relaxed);
         outcome.map(|()| status.into())
     }
 }
 
 /// Waits for whatever ends the recording. Gives whether that was the exit of the last awaited process.
-fn wait(recorder: &Recorder, signals: &SignalFd, mut exits: Vec<OwnedFd>, (began, end): (u64, u64)) -> bool {
+fn wait(
+    recorder: &Recorder,
+    signals: &SignalFd,
+    mut exits: Vec<OwnedFd>,
+    (began, end): (u64, u64),
+    mut manager: Option<&mut ServiceManager>,
+) -> bool {
     loop {
         let now = clock::now();
         if shows_status_line() {
@@ -229,7 +173,12 @@ fn wait(recorder: &Recorder, signals: &SignalFd, mut exits: Vec<OwnedFd>, (began
             let width = terminal_size::terminal_size_of(io::stderr()).map_or(80, |(width, _)| usize::from(width.0));
             let _ = write!(io::stderr(), "\r{line:.0$}\x1b[K", width.saturating_sub(1));
         }
-        let deadline = if shows_status_line() { end.min(now + SECOND) } else { end };
+        let mut deadline = if shows_status_line() { end.min(now + SECOND) } else { end };
+        if let Some(manager) = &mut manager {
+            let totals = recorder.totals();
+            manager.report(&totals, &counts(&totals));
+            deadline = deadline.min(now + manager.interval);
+        }
         let (failed, [signalled, exited]) =
             recorder.failed.wait([Some(signals.as_fd()), exits.last().map(AsFd::as_fd)], deadline);
         if failed || signalled || clock::now() >= end {

@@ -1,7 +1,8 @@
 //! `nsrecord top`: the terminal and its keys, around a recording in memory or a store.
 
 use super::input::InputArguments;
-use super::record::{SamplingArguments, stop_signals};
+use super::record::stop_signals;
+use super::sampling::SamplingArguments;
 use crate::agent::Recorder;
 use crate::clock::SECOND;
 use crate::error::{Error, Result};

@@ -42,6 +42,13 @@ pub struct Sealed {
     pub tally: Tally,
 }
 
+impl Sealed {
+    /// The Unix time at which its frames start.
+    pub fn wall_start(&self) -> i64 {
+        FrameHeader::parse(&self.bytes).map_or(0, |header| header.wall(header.start))
+    }
+}
+
 /// Ids by the caller's own keys. Id 0 always means unknown.
 #[derive(Default)]
 struct Ids {

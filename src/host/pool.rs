@@ -47,9 +47,9 @@ impl Shared {
 
     fn work(&self) {
         if self.is_urgent {
-            sys::raise_thread_priority()
+            sys::raise_thread_priority();
         } else {
-            sys::reset_thread_priority()
+            sys::reset_thread_priority();
         }
         let mut state = self.lock();
         while !state.closed {

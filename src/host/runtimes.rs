@@ -239,6 +239,24 @@ impl Runtimes {
             .filter_map(|path| sys::pin_beneath(&self.host, &path).ok().map(|folder| (path, folder)))
     }
 
+    /// The runtimes whose folders can be read.
+    pub fn present(&self) -> Vec<&'static str> {
+        let roots = &self.roots;
+        let places = [
+            ("Docker", &roots.docker_root, "containers"),
+            ("Podman", &roots.podman_root, "overlay-containers"),
+            ("containerd", &roots.containerd_root, "io.containerd.runtime.v2.task"),
+            ("CRI-O", &roots.crio_root, "overlay-containers"),
+            ("runc", &roots.runc_root, ""),
+            ("the kubelet", &roots.kubelet_log_root, "pods"),
+        ];
+        places
+            .into_iter()
+            .filter(|(_, roots, within)| self.folders(roots, within).next().is_some())
+            .map(|place| place.0)
+            .collect()
+    }
+
     /// A rootless user's own files are read with that user's home as the root, so they cannot point at anyone else's.
     fn in_home(&self, cgroup: &str, within: &str) -> Option<OwnedFd> {
         let uid = cgroup.split('/').find_map(|folder| folder.strip_prefix("user-")?.strip_suffix(".slice"))?;

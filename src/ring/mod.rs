@@ -15,7 +15,7 @@ mod tracefs;
 pub use cpu_events::{CpuEvents, OpenError, Plan, RingSizes, Scope};
 pub use drain::{Delivery, Drainer, Pools, SampleFormats};
 pub use mapped::{MappedRing, Producer, page_size};
-pub use open::{SIDEBAND_LAYOUT, STACK_REGISTERS, explain, has_capability, sysctl};
+pub use open::{SIDEBAND_LAYOUT, STACK_REGISTERS, explain, sysctl};
 pub use protocol::Ring;
 pub use reader::{Control, Kick, Phase, run as run_reader};
 pub use spec::{CallGraph, EventSpec, Rate, Sampling, parse_events};

@@ -89,6 +89,7 @@ impl Disk {
                         }
                     };
                 queued.fetch_sub(sealed.bytes.len(), Relaxed);
+                health.totals().is_failing = !is_written;
                 if is_written {
                     if broken_segment.take().is_some() {
                         log::info!("writing works again");

@@ -3,6 +3,8 @@
 //! It does no I/O. It gives workers a moment for names and unwind tables, and goes on receiving meanwhile.
 
 use super::disk::Unwritten;
+use super::health::BusyCgroups;
+use super::lanes::Lanes;
 use super::scout::Mail;
 use super::symbolizer::{Reply, Round, is_over};
 use super::transcriber::Want;
@@ -17,7 +19,6 @@ use crate::ring::{Control, Delivery, Kick, Pools};
 use crate::symbols::ImageRef;
 use crate::track::{Change, Next, Sequencer, Timed};
 use crossbeam_channel::Receiver;
-use foldhash::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -61,12 +62,6 @@ impl From<Delivery> for Message {
     }
 }
 
-struct Lane {
-    watermark: u64,
-    kick: Arc<Kick>,
-    is_kicked: bool,
-}
-
 /// What the writer is connected to.
 pub struct WriterSetup {
     pub inbox: Receiver<Message>,
@@ -85,9 +80,7 @@ pub struct Writer {
     io: WriterSetup,
     transcriber: Transcriber,
     sequencer: Sequencer<ImageRef>,
-    lanes: HashMap<u32, Lane>,
-    /// The lowest of the lanes' watermarks.
-    watermark: u64,
+    lanes: Lanes,
     /// The time at which sampling began, until the writer has got there.
     starts_at: Option<u64>,
     stopped_at: Option<u64>,
@@ -101,7 +94,7 @@ pub struct Writer {
     starts_file: bool,
     muted_since: Option<u64>,
     needs_rescan: bool,
-    busy_cgroups: HashMap<String, u64>,
+    busy_cgroups: BusyCgroups,
 }
 
 impl Writer {
@@ -115,7 +108,6 @@ impl Writer {
             transcriber,
             sequencer,
             lanes,
-            watermark: 0,
             starts_at: None,
             stopped_at: None,
             patience: PATIENCE,
@@ -138,11 +130,13 @@ impl Writer {
             for message in std::iter::once(first).chain(self.io.inbox.clone().try_iter().take(4096)) {
                 self.receive(message);
             }
-            if let Some(time) = self.starts_at.take_if(|time| *time <= self.watermark || self.stopped_at.is_some()) {
+            if let Some(time) =
+                self.starts_at.take_if(|time| *time <= self.lanes.watermark() || self.stopped_at.is_some())
+            {
                 self.start(time);
             }
             if self.stopped_at.is_none() {
-                self.advance(self.watermark.min(clock::now()).saturating_sub(HOLD_BACK));
+                self.advance(self.lanes.watermark().min(clock::now()).saturating_sub(HOLD_BACK));
                 self.hurry_lanes();
             }
         }
@@ -209,7 +203,7 @@ impl Writer {
                 }
                 self.io.pools.recycle_sideband(batch);
             }
-            Message::Delivery(Delivery::Watermark { lane, time }) => self.raise_watermark(lane, time),
+            Message::Delivery(Delivery::Watermark { lane, time }) => self.lanes.raise(lane, time),
             Message::Delivery(Delivery::Loss(loss)) => self.record_loss(loss),
             Message::Delivery(Delivery::Gap(gap)) => self.record_gap(gap),
             Message::Delivery(Delivery::Blind { from, to }) => {
@@ -217,10 +211,7 @@ impl Writer {
                 self.record_gap(Gap { from, to, cause: Cause::METADATA, cpu: None });
                 self.needs_rescan = true;
             }
-            Message::Lane { lane, since, kick } => {
-                self.lanes.insert(lane, Lane { watermark: since, kick, is_kicked: false });
-                self.find_watermark();
-            }
+            Message::Lane { lane, since, kick } => self.lanes.add(lane, since, kick),
             Message::Change(change) => self.sequencer.add_change(change),
             Message::Start { time } => self.starts_at = Some(time),
             Message::Stop { time } => self.stopped_at = Some(time),
@@ -234,30 +225,13 @@ impl Writer {
         }
     }
 
-    fn raise_watermark(&mut self, lane: u32, time: u64) {
-        let Some(lane) = self.lanes.get_mut(&lane) else { return };
-        let was_lowest = lane.watermark == self.watermark;
-        (lane.watermark, lane.is_kicked) = (lane.watermark.max(time), false);
-        if was_lowest {
-            self.find_watermark();
-        }
-    }
-
-    fn find_watermark(&mut self) {
-        self.watermark = self.lanes.values().map(|lane| lane.watermark).min().unwrap_or(0);
-    }
-
     /// When much is waiting, asks the lanes that hold it up for a watermark before their deadline.
     fn hurry_lanes(&mut self) {
         self.io.pools.set_held(self.sequencer.waiting_changes() * CHANGE_SIZE);
         if self.io.pools.queued() > self.io.pools.budget() / 8
             || self.sequencer.waiting_changes() > MOST_WAITING_CHANGES
         {
-            let stale = clock::now().saturating_sub(HOLD_BACK / 2);
-            for lane in self.lanes.values_mut().filter(|lane| !lane.is_kicked && lane.watermark < stale) {
-                lane.is_kicked = true;
-                lane.kick.kick();
-            }
+            self.lanes.hurry(clock::now().saturating_sub(HOLD_BACK / 2));
         }
     }
 
@@ -303,6 +277,21 @@ impl Writer {
         self.read_mail();
         self.recover_from_disk_errors();
         self.follow_disk_queue();
+        // A file ends at its very deadline, except that a long stall does not leave a trail of empty ones.
+        while let Some(end) = self.file_deadline().filter(|&end| end < limit && self.stopped_at.is_none()) {
+            let end = end.max(limit.saturating_sub(2 * SECOND));
+            self.transcribe(end);
+            if self.file_deadline().is_some_and(|deadline| deadline <= end) {
+                self.end_frame(end);
+            }
+        }
+        self.transcribe(limit);
+        if limit >= self.next_seal {
+            self.tick(limit);
+        }
+    }
+
+    fn transcribe(&mut self, limit: u64) {
         let frame_size = (Encoder::FRAME_SIZE as u64).min(self.io.disk.rotation.bytes) as usize;
         while let Some(next) = self.sequencer.next(limit) {
             match next {
@@ -340,9 +329,6 @@ impl Writer {
             }
         }
         self.sequencer.spent().for_each(|batch| self.io.pools.recycle_samples(batch));
-        if limit >= self.next_seal {
-            self.tick(limit);
-        }
     }
 
     /// The work of each second.
@@ -372,6 +358,10 @@ impl Writer {
         scout.find_out(self.transcriber.wants.drain());
         self.io.intake.tend();
         self.report_health(time);
+    }
+
+    fn file_deadline(&self) -> Option<u64> {
+        self.file_began.checked_add(self.io.disk.rotation.nanos).filter(|_| !self.transcriber.is_muted)
     }
 
     fn wants_new_file(&self, time: u64) -> bool {
@@ -446,21 +436,11 @@ impl Writer {
     }
 
     fn report_health(&mut self, time: u64) {
-        const SHOWN: usize = 5;
-        const KEPT: usize = 500;
-        for (name, count) in self.transcriber.take_busy_cgroups() {
-            *self.busy_cgroups.entry(name).or_default() += count;
-        }
-        let mut busiest: Vec<(&String, u64)> = self.busy_cgroups.iter().map(|(name, count)| (name, *count)).collect();
-        busiest.sort_unstable_by(|a, b| (b.1, a.0).cmp(&(a.1, b.0)));
+        let busiest = self.busy_cgroups.add(self.transcriber.take_busy_cgroups());
         let mut totals = self.io.health.totals();
-        totals.busiest = busiest.iter().take(SHOWN).map(|&(name, count)| (name.clone(), count)).collect();
-        (totals.progress, totals.reader_queue_bytes, totals.disk_queue_bytes) =
-            (time, self.io.pools.queued(), self.io.disk.queued());
+        (totals.progress, totals.busiest) = (time, busiest);
+        (totals.reader_queue_bytes, totals.disk_queue_bytes) = (self.io.pools.queued(), self.io.disk.queued());
         (totals.addresses, totals.named_addresses) = self.transcriber.stacks.questions.counts;
-        if let Some(&(_, least)) = busiest.get(KEPT / 2).filter(|_| busiest.len() > KEPT) {
-            self.busy_cgroups.retain(|_, count| *count > least);
-        }
     }
 
     fn finish(mut self, time: u64) -> Result<()> {

@@ -104,4 +104,3 @@ fn bad_perf_maps() {
     assert!(record_beside_a_good_one(&scene, &script).contains_key("no_perf_map"));
     assert_unnamed(&scene, &comms);
 }
-

@@ -12,8 +12,10 @@ mod install;
 mod losses;
 mod names;
 mod runtimes;
+mod service;
 mod stacks;
 mod start;
+mod store;
 mod symbols;
 mod targets;
 mod vm;
@@ -27,6 +29,8 @@ pub enum Need {
     Program(&'static str),
     /// It downloads or builds a lot the first time.
     Consent,
+    /// It takes so long that even `tests/run` leaves it out, unless it is given `--include-ignored`.
+    Patience,
 }
 
 pub struct Test {
@@ -65,6 +69,7 @@ fn unmet(need: Need) -> Option<String> {
         Need::Kernel => unmet(Need::Program("cc")),
         Need::Program(program) => (!is_installed(program)).then(|| format!("needs {program}")),
         Need::Consent => Some("downloads or builds a lot; tests/run includes it".into()),
+        Need::Patience => Some("takes minutes; tests/run -- --include-ignored includes it".into()),
     }
 }
 
@@ -81,13 +86,17 @@ fn main() -> std::process::ExitCode {
         symbols::all,
         hostile::all,
         stacks::all,
+        store::all,
         install::all,
+        service::all,
+        service::more::all,
+        vm::arm::all,
         vm::all,
     ]
     .into_iter()
     .flat_map(|all| all());
     let trials = tests.map(|Test { name, needs, run }| {
-        let reason = needs.into_iter().find_map(unmet).filter(|_| !runs_all);
+        let reason = needs.into_iter().filter(|need| !runs_all || matches!(need, Need::Patience)).find_map(unmet);
         let trial = Trial::test(name, move || {
             support::workload();
             run();

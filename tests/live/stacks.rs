@@ -12,7 +12,7 @@ crate::tests![Kernel;
     a_flame_graph_is_rooted_at_the_workload_and_keeps_names_as_text: "python3",
 ];
 
-const OMITTED: &str = "-O2 -fomit-frame-pointer -fno-optimize-sibling-calls";
+pub const OMITTED: &str = "-O2 -fomit-frame-pointer -fno-optimize-sibling-calls";
 
 /// Whether the stack has all of `names` in their order, and is not marked.
 pub fn passes_through(stack: &[String], names: &[&str]) -> bool {

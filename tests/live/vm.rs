@@ -13,6 +13,7 @@ crate::tests![Kernel Consent;
     a_step_of_the_wall_clock_is_followed,
     a_filesystem_that_hangs_costs_only_its_own_names,
     modules_and_bpf_programs_have_names,
+    cpus_that_return_or_first_appear_are_sampled_within_two_seconds,
 ];
 
 /// Runs `script` in the small machine, with `$RARE` set. Its `/out` arrives in the scene's folder.
@@ -124,4 +125,49 @@ fn modules_and_bpf_programs_have_names() {
         assert!(rows.keys().any(|sym| sym.starts_with("bpf_prog_") && sym.ends_with(name)), "{rows:?}");
     }
     assert_has(&scene.sh("nsrecord dump --event block:*").out, &["virtblk_done ([virtio_blk]+"]);
+}
+
+fn cpus_that_return_or_first_appear_are_sampled_within_two_seconds() {
+    let scene = Scene::new();
+    let script = "cat >steps <<'END'
+online() { echo $2 >/sys/devices/system/cpu/cpu$1/online; }
+workload cpu 1 name before storm 11
+online 1 0; workload cpu 0 name meanwhile storm 22 sleep 1500; online 1 1; online 2 1; sleep 2
+workload cpu 1 name returned storm 33; workload cpu 2 name appeared storm 44
+online 1 0; online 1 1; sleep 2
+workload cpu 1 name cycled storm 55
+END
+        nsrecord -a -e $RARE -- sh -e steps";
+    in_vm(&scene, "-c 3 -A maxcpus=2", script);
+    let expected = [("1|before", 11), ("0|meanwhile", 22), ("1|returned", 33), ("2|appeared", 44), ("1|cycled", 55)];
+    assert_eq!(scene.rows("cpu,comm", ""), counts(expected));
+    let info = scene.sh("nsrecord info --format json").json();
+    let offline = info["gaps"].as_array().unwrap().iter().filter(|gap| gap["cause"] == "offline");
+    let mut cpus: Vec<u64> = offline.map(|gap| gap["cpu"].as_u64().unwrap()).collect();
+    cpus.sort_unstable();
+    assert_eq!(cpus, [1, 1, 2], "{info}");
+}
+
+/// It builds everything a second time, with a toolchain from conda-forge.
+pub mod arm {
+    use crate::stacks::{OMITTED, UNWOUND_STEPS, assert_unwound};
+    use crate::support::*;
+
+    crate::tests![Kernel Patience; arm64_records_and_unwinds: "micromamba"];
+
+    fn arm64_records_and_unwinds() {
+        let (scene, target) = (Scene::new(), format!("{}/arm64", env!("CARGO_TARGET_TMPDIR")));
+        let script = format!(
+            "lab=$PROJECT/tests/lab
+            $lab/cross-arm64 build -q --locked --no-default-features --manifest-path $PROJECT/Cargo.toml --target-dir {target}
+            $lab/cross-arm64 cc -static -pthread {OMITTED} -o workload $PROJECT/tests/workloads/workload.c
+            $lab/vm-run -a arm64 -f {target}/aarch64-unknown-linux-gnu/debug/nsrecord -f ./workload -o . -e '
+                set -e; cd /out; nsrecord -a -e {RARE} -o counted.bin -- workload storm 77
+                nsrecord -F 199 --call-graph dwarf -- workload {UNWOUND_STEPS}'"
+        );
+        scene.sh(&script).ok();
+        assert_eq!(scene.rows("comm,sym", "-i counted.bin"), counts([("workload|syscall", 77)]));
+        assert_unwound(&scene, 0.95);
+        assert_has(&scene.sh("nsrecord info").out, &["on aarch64"]);
+    }
 }

@@ -2,6 +2,8 @@
 //
 //   fire N          call sched_rr_get_interval N times, and print what this thread is according to /proc
 //   storm N         the same, silently
+//   noise N         the same, with arguments that do not compress
+//   freeze TID      stop that one thread for as long as this process lives
 //   burn MS         use that much CPU time in user code
 //   nested MS       burn below a function with 8 KiB of locals, a recursion and a callback of the C library
 //   signalled MS    burn in a signal handler
@@ -36,6 +38,7 @@
 #include <sys/fanotify.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/ptrace.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -196,6 +199,8 @@ static void *run(void *steps) {
         else if (IS("stall")) must(fanotify_mark(fanotify_init(FAN_CLASS_CONTENT, O_RDONLY), FAN_MARK_ADD, FAN_OPEN_PERM, AT_FDCWD, *at++), step);
         else if (IS("filter")) filter(*at++);
         else if (IS("send")) send_filtered(atol(*at++));
+        else if (IS("noise")) for (long left = atol(*at++); left > 0; left--) syscall(SYS_sched_rr_get_interval, -1 - random(), random() << 32 | random());
+        else if (IS("freeze")) must(ptrace(PTRACE_SEIZE, atoi(*at), 0, 0), step), must(ptrace(PTRACE_INTERRUPT, atoi(*at++), 0, 0), step);
         else if (IS("name")) prctl(PR_SET_NAME, *at++);
         else if (IS("unshare")) leave_namespaces(*at++);
         else if (IS("sleep")) usleep(atol(*at++) * 1000);
