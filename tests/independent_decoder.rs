@@ -199,7 +199,7 @@ impl Segment {
             let (caller, location) = self.stacks[&id];
             let (binary, offset) = self.locations[&location];
             let mut names = self.functions.iter().filter(|f| f.0 == binary && f.1.contains(&offset)).map(|f| &f.2);
-            let name = names.next().filter(|&first| names.all(|other| other == first));
+            let name = names.next().filter(|&first| !first.is_empty() && names.all(|other| other == first));
             let is_kernel = self.binaries.get(&binary).is_some_and(|binary| binary.0 == 1);
             frames.push(json!({"offset": format!("{:#x}", if is_kernel { !offset } else { offset }), "sym": name}));
             id = caller;

@@ -12,6 +12,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread::JoinHandle;
 
+type Thread<T> = JoinHandle<Result<T>>;
+
 /// What a recording holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -33,7 +35,7 @@ pub struct Recorder {
     /// Kicked if the recording cannot go on.
     pub(crate) failed: Arc<Kick>,
     pub(crate) notices: Vec<String>,
-    threads: Option<(JoinHandle<Result<bool>>, JoinHandle<Result<()>>)>,
+    threads: Option<(Thread<bool>, Thread<()>)>,
 }
 
 /// Raises the alarm when its thread ends, however that happens.
@@ -72,7 +74,7 @@ impl Recorder {
         let (health, control, stopping) =
             (Arc::<Health>::default(), Arc::<Control>::default(), Arc::<AtomicBool>::default());
         health.totals().progress = began;
-        let pools = Arc::new(Pools::new(setup.queue_budget(cpus.len())));
+        let pools = Arc::new(Pools::for_rings(cpus.len(), setup.sizes.samples));
         let (to_writer, inbox) = crossbeam_channel::unbounded();
         let (scout, mailbox) = Scout::start(setup.proc.clone(), setup.hierarchy.clone(), runtimes)?;
         let (transcriber, notices) = (setup.transcriber_factory(), setup.origin.notices.clone());

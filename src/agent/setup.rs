@@ -139,11 +139,6 @@ impl Setup {
             transcriber
         }
     }
-
-    /// The budget for records between the readers and the writer.
-    pub fn queue_budget(&self, cpus: usize) -> usize {
-        (20 << 20) + (cpus * self.sizes.samples.max(1 << 20) * 2).min(492 << 20)
-    }
 }
 
 fn choose_scope(options: &RecordOptions, proc: &Proc, hierarchy: &Hierarchy) -> Result<(Scope, Vec<Vec<u8>>)> {

@@ -3,6 +3,7 @@
 #![allow(missing_docs)]
 
 pub mod fuzz;
+pub mod rig;
 pub mod stages;
 pub mod synthetic;
 

@@ -46,23 +46,27 @@ impl Decoded {
     }
 }
 
+pub(super) fn transcriber(host: &str) -> Transcriber {
+    let origin =
+        Origin { run: 1, host: host.into(), writer: "nsrecord".into(), has_wall_clock: true, ..Origin::default() };
+    let event = EventInfo {
+        name: "cpu-clock".into(),
+        perf_type: EventInfo::SOFTWARE,
+        frequency: 99,
+        period: LAYOUT.period,
+        call_graph: 1,
+        ..EventInfo::default()
+    };
+    Transcriber::new(origin, vec![event], None, Vec::new(), false)
+}
+
 /// The writer's work, without its threads or the host.
 pub struct Encoding(Transcriber);
 
 impl Encoding {
     /// Times count from `wall_offset` in Unix time.
     pub fn new(host: &str, wall_offset: i64) -> Self {
-        let origin =
-            Origin { run: 1, host: host.into(), writer: "nsrecord".into(), has_wall_clock: true, ..Origin::default() };
-        let event = EventInfo {
-            name: "cpu-clock".into(),
-            perf_type: EventInfo::SOFTWARE,
-            frequency: 99,
-            period: LAYOUT.period,
-            call_graph: 1,
-            ..EventInfo::default()
-        };
-        let mut transcriber = Transcriber::new(origin, vec![event], None, Vec::new(), false);
+        let mut transcriber = transcriber(host);
         transcriber.encoder.set_wall_offset(wall_offset);
         transcriber.begin_segment(0);
         Self(transcriber)

@@ -48,6 +48,9 @@ struct Cell {
 /// Samples and their period.
 type Weight = (u64, u64);
 
+/// The frames above some code and those below it.
+type Paths = (Vec<u32>, Vec<u32>, Weight);
+
 fn add(sum: &mut Weight, (samples, period): Weight) {
     *sum = (sum.0 + samples, sum.1.saturating_add(period));
 }
@@ -246,7 +249,7 @@ impl Profile {
         let least = |event: u32| (tables[event as usize].period / SMALLEST_SHARE).max(1);
         let by_code = self.keys.iter().any(|key| key.is_of_code());
         // For each row that gets trees, the paths up from its code and down from it.
-        let mut paths: HashMap<Cell, Vec<(Vec<u32>, Vec<u32>, Weight)>> = HashMap::default();
+        let mut paths: HashMap<Cell, Vec<Paths>> = HashMap::default();
         for (cell, &weight) in self.cells.iter().filter(|_| trees) {
             let path: Vec<u32> = self.path(cell.node).collect();
             for (row, _, depth) in

@@ -163,7 +163,10 @@ impl Pass<'_> {
         let mut horizons: Vec<u64> = frames
             .iter()
             .rev()
-            .scan(u64::MAX, |earliest, frame| Some(*earliest = frame.header.start.min(*earliest)).map(|()| *earliest))
+            .scan(u64::MAX, |earliest, frame| {
+                *earliest = frame.header.start.min(*earliest);
+                Some(*earliest)
+            })
             .collect();
         let mut timeline = std::mem::take(&mut self.timeline);
         for frame in frames {

@@ -133,6 +133,9 @@ struct Cell {
     cpu: Option<u32>,
 }
 
+/// A sample's event, CPU, context and stack.
+type SampleIds = (usize, Option<u32>, u32, u32);
+
 #[derive(Default)]
 pub struct Tabulator {
     keys: Vec<Key>,
@@ -143,8 +146,8 @@ pub struct Tabulator {
     code: Groups,
     cells: HashMap<Cell, usize>,
     rows: Vec<Row>,
-    /// The event, CPU, context and stack of the last sample, and its row.
-    last: Option<((usize, Option<u32>, u32, u32), usize)>,
+    /// The last sample and its row.
+    last: Option<(SampleIds, usize)>,
 }
 
 impl Tabulator {

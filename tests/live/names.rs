@@ -37,7 +37,10 @@ fn a_pod_is_named_from_each_source() {
         &id(1),
         json!({&name: "cart-0", &namespace: "shop", &kind: "container", "io.kubernetes.cri.container-name": "app", "io.kubernetes.cri.image-name": "cart:7"}),
     );
-    containerd(&id(2), json!({&name: "cart-0", &namespace: "shop", &kind: "sandbox"}));
+    containerd(
+        &id(2),
+        json!({&name: "cart-0", &namespace: "shop", &kind: "sandbox", "io.kubernetes.cri.sandbox-uid": UID}),
+    );
     let labels = |name: &str| json!({"io.kubernetes.pod.name": "cart-0", "io.kubernetes.pod.namespace": "shop", "io.kubernetes.container.name": name});
     scene.write(
         &format!("host/run/containers/storage/overlay-containers/{}/userdata/config.json", id(3)),

@@ -47,7 +47,7 @@ pub fn assert_unwound(scene: &Scene, least: f64) {
     ];
     for (comm, path) in paths {
         let stacks = scene.stacks(&format!("--comm {comm}"));
-        assert!(share(&stacks, |stack| passes_through(stack, path)) >= least, "{comm}: {stacks:#?}");
+        assert!(share(&stacks, |stack| passes_through(stack, path)) >= least, "{comm}: {stacks:?}");
     }
 }
 

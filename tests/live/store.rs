@@ -232,7 +232,7 @@ fn the_watchdog_is_fed_only_by_progress() {
     let recorder =
         scene.spawn("sh -c 'NOTIFY_SOCKET=$PWD/notify WATCHDOG_USEC=1000000 WATCHDOG_PID=$$ exec nsrecord -a'");
     assert_has(&next(), &["READY=1"]);
-    while !(next().contains("WATCHDOG=1") && !scene.rows("comm", "").is_empty()) {}
+    while !next().contains("WATCHDOG=1") || scene.rows("comm", "").is_empty() {}
 
     // A debugger's stop holds one thread, as a hang would.
     let tasks = files(Path::new(&format!("/proc/{}/task", recorder.pid())));

@@ -84,7 +84,8 @@ __attribute__((noipa)) static int compare(const void *millis, const void *other)
 __attribute__((noipa)) static int large_frame(long millis) {
     volatile char locals[8192];
     long pair[] = {millis, millis};
-    locals[millis % 8192] = 1;
+    // The kernel stops copying a stack at a page that was never touched.
+    for (int at = 0; at < 8192; at += 512) locals[at] = 1;
     qsort(pair, 2, sizeof *pair, compare);
     return locals[millis % 8192];
 }
