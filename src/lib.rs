@@ -15,6 +15,7 @@ mod error;
 mod format;
 mod host;
 mod query;
+mod recording;
 mod records;
 mod ring;
 mod sink;
@@ -28,7 +29,8 @@ mod view;
 
 pub use agent::{RecordOptions, Recorder, Summary};
 pub use error::Error;
-pub use query::{Key, Missing, Recording, Sample};
+pub use query::Key;
+pub use recording::{Missing, Recording, Sample};
 pub use ring::CallGraph;
 
 #[doc(hidden)]

@@ -15,13 +15,19 @@ enum Format {
     Folded,
     /// An interactive SVG
     Flamegraph,
+    /// A compressed profile for pprof, with names and labels
+    Pprof,
+    /// A perf.data, for perf report and perf script
+    Perf,
+    /// One row for each sample, in a folder by date and host. Exporting again adds only what is new
+    Parquet,
 }
 
 #[derive(clap::Args, Debug)]
 pub struct ExportArguments {
     #[arg(long, value_enum)]
     format: Format,
-    /// The file to write, or - for standard output
+    /// The file to write, - for standard output, or Parquet's folder
     #[arg(short = 'o', long, value_name = "PATH")]
     output: PathBuf,
     /// The sort keys whose values are the roots of folded stacks and flame graphs
@@ -42,14 +48,23 @@ impl ExportArguments {
         let reading = self.input.open()?;
         reading.refuse_to_overwrite(&self.output)?;
         let selection = Selection { inputs: &reading.inputs, filter: &reading.filter };
+        if self.format == Format::Parquet {
+            let (findings, added) = export::write_parquet(selection, &self.output)?;
+            reading.warn_of_damage(&findings);
+            reading.warn_of_missing(&findings);
+            log::info!("added {} to {}", text::counted(added, "sample"), self.output.display());
+            return Ok(ExitCode::SUCCESS);
+        }
         let mut file = Staged::create(&self.output)?;
         if file.out.get_ref().is_terminal() && self.format != Format::Folded {
             return Err(Error::usage("this format is not for a terminal")
                 .remedy("Redirect standard output, or give -o a file."));
         }
         let findings = match self.format {
-            Format::Folded => export::write_folded(selection, &roots, &mut file)?,
+            Format::Pprof => export::write_pprof(selection, &reading.zone, &mut file)?,
+            Format::Perf => export::write_perf(selection, &mut file)?,
             Format::Flamegraph => export::write_flame_graph(selection, &roots, &reading.zone, &mut file)?,
+            _ => export::write_folded(selection, &roots, &mut file)?,
         };
         reading.warn_of(&findings)?;
         reading.warn_of_missing(&findings);

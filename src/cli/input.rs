@@ -2,6 +2,7 @@
 
 use super::sampling::{CpuList, parse_cpus};
 use crate::clock;
+use crate::convert::import;
 use crate::error::{Error, Result};
 use crate::query::{self, Calendar, Filter, Findings, Inputs, Key, NamespacePattern, Tabulator, Visitor};
 use crate::symbols::DebugFolders;
@@ -14,7 +15,7 @@ const DEFAULT_STORE: &str = "/var/lib/nsrecord";
 
 #[derive(clap::Args, Debug)]
 pub struct InputArguments {
-    /// A recording, a store's folder or - for standard input. Repeatable [default: out.bin, else /var/lib/nsrecord]
+    /// A recording, a store's folder, a perf.data or - for standard input. Repeatable [default: out.bin, else /var/lib/nsrecord]
     #[arg(short = 'i', long = "input", value_name = "PATH")]
     pub paths: Vec<PathBuf>,
     /// A folder with unstripped binaries or debug files, which name what the recording could not, by build id. Repeatable
@@ -80,7 +81,7 @@ impl InputArguments {
             let uses_store = !Path::new(DEFAULT_FILE).exists() && Path::new(DEFAULT_STORE).exists();
             self.paths.push(if uses_store { DEFAULT_STORE } else { DEFAULT_FILE }.into());
         }
-        let inputs = Inputs::open(&self.paths)?;
+        let inputs = Inputs::open(&self.paths, import::convert)?;
         self.with_inputs(inputs)
     }
 

@@ -137,14 +137,15 @@ impl TopArguments {
                 .remedy("For a script, use `nsrecord -a --duration 5s -o - | nsrecord report -i -`."));
         }
         let (signals, recent, paths) = (stop_signals(&[Signal::SIGQUIT])?, Recent::default(), self.input.paths.clone());
-        let current = || if paths.is_empty() { recent.inputs() } else { Inputs::open(&paths) };
+        let current =
+            || if paths.is_empty() { recent.inputs() } else { Inputs::open(&paths, crate::convert::import::convert) };
         let recorder = paths
             .is_empty()
             .then(|| Recorder::start(&self.sampling.options(), |_| Ok(Box::new(recent.clone()))))
             .transpose()?;
         let reading = self.input.with_inputs(current()?)?;
-        // A pipe can be read only once.
-        let follows = paths.iter().all(|path| path.is_dir() || path.is_file());
+        // A pipe can be read only once, and a perf.data is converted only once.
+        let follows = !reading.inputs.has_converted && paths.iter().all(|path| path.is_dir() || path.is_file());
         let (mut top, mut inputs, zone) = (Top::new(reading.filter), reading.inputs, reading.zone);
         let report_panic = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {

@@ -13,6 +13,17 @@ pub enum Item {
     Gap(Gap),
 }
 
+impl Item {
+    /// When it happened, or ended.
+    pub fn time(&self) -> u64 {
+        match self {
+            Self::Task(entry) => entry.time,
+            Self::Loss(loss) => loss.to,
+            Self::Gap(gap) => gap.to,
+        }
+    }
+}
+
 /// Holds one decoded frame at a time, so that a frame is used whole or not at all.
 #[derive(Debug, Default)]
 pub struct TimelineDecoder {

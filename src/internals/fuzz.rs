@@ -75,6 +75,14 @@ pub fn frames(data: &[u8]) {
     read_all([frame(FrameKind::DEFINITIONS.0, 0, definitions), frame(FrameKind::TIMELINE.0, 1, timeline)].concat());
 }
 
+/// A perf.data, whose conversion must be a sound recording.
+pub fn perf_data(data: &[u8]) {
+    let mut converted = Vec::new();
+    if matches!(crate::convert::import::convert("fuzz", &[&data.to_vec()], &mut converted), Ok(true)) {
+        assert_eq!(read_all(converted), Some(0), "the converter's own frames are whole");
+    }
+}
+
 /// An ELF file with all that is parsed out of one: tables, stubs, Go's functions and rules for unwinding.
 pub fn elf(data: &[u8]) {
     let file = data.to_vec();

@@ -135,6 +135,30 @@ impl Filter {
         self.tests_tasks() || self.cpus.is_some() || !self.events.is_empty()
     }
 
+    /// All of it but the time, as text that is equal for equal filters.
+    #[cfg(feature = "export")]
+    pub fn spelled(&self) -> String {
+        let names = self
+            .names
+            .iter()
+            .flat_map(|(key, patterns)| patterns.iter().map(|pattern| format!("--{} {pattern}", key.name())));
+        let namespaces = self.namespaces.iter().map(|NamespacePattern { kind, inode, ordinal }| {
+            format!(
+                "--ns {}:{inode}#{}",
+                kind.as_deref().unwrap_or("*"),
+                ordinal.map_or("*".into(), |ordinal| ordinal.to_string())
+            )
+        });
+        let events = self.events.iter().map(|event| format!("--event {event}"));
+        let mut words: Vec<String> = names
+            .chain(namespaces)
+            .chain(events)
+            .chain(self.cpus.iter().flatten().map(|cpu| format!("--cpu {cpu}")))
+            .collect();
+        words.sort();
+        words.join(" ")
+    }
+
     pub fn tests_tasks(&self) -> bool {
         !(self.names.is_empty() && self.namespaces.is_empty() && self.exact.is_empty())
     }

@@ -97,6 +97,11 @@ impl Segment {
         Some(self.dso(location).map_or_else(|| format!("{offset:#x}"), |dso| format!("{dso}+{offset:#x}")).into())
     }
 
+    /// The function's name, or else its binary and offset.
+    pub fn frame_name(&self, location: u32) -> Rc<str> {
+        self.sym(location).or_else(|| self.address(location)).unwrap_or_else(|| "[unknown]".into())
+    }
+
     /// Whether a stack reaches the start of its thread.
     #[inline]
     pub fn is_whole(&self, stack: u32) -> bool {

@@ -4,7 +4,7 @@ use crate::error::{Context, Error, Result};
 use crate::format::{self, ReadAt, Scanner};
 use crate::symbols::DebugFolders;
 use std::fs::{self, File};
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -93,7 +93,7 @@ impl Input {
         let size = source.read_at(&mut start, 0)?;
         if input.span.is_none() && store.is_none() && !format::MAGIC.starts_with(&start[..size]) {
             return Err(Error::new(format!("{} is not a recording: it holds no frame of nsrecord's", input.name))
-                .remedy("Give -i a file that nsrecord wrote, or a store's folder."));
+                .remedy("Give -i a file that nsrecord or perf wrote, or a store's folder."));
         }
         Ok(input)
     }
@@ -118,23 +118,33 @@ pub fn scratch_file() -> Result<File> {
         .map_err(|error| error.remedy("Set TMPDIR to a folder that can be written."))
 }
 
+/// Writes the recording that some files of another format stand for. Gives false if they are not of that format.
+pub type Converter = fn(&str, &[&dyn ReadAt], &mut dyn Write) -> Result<bool>;
+
+/// The files that `perf record --threads` writes beside the one at `path`.
+fn perf_siblings(path: &Path) -> impl Iterator<Item = PathBuf> {
+    let numbered = (0..).map(|number: u32| path.with_file_name(format!("data.{number}")));
+    numbered.take_while(|sibling| path.ends_with("data") && sibling.is_file())
+}
+
 /// The files of one query, oldest first.
 #[derive(Default)]
 pub struct Inputs {
     pub files: Vec<Input>,
     /// Where names that the files lack may be found.
     pub debug_folders: Option<Arc<DebugFolders>>,
+    pub has_converted: bool,
 }
 
 impl Inputs {
     /// Each path is a file, a store's folder or `-`.
-    pub fn open(paths: &[PathBuf]) -> Result<Self> {
+    pub fn open(paths: &[PathBuf], convert: Converter) -> Result<Self> {
         let mut inputs = Self::default();
         for (index, path) in paths.iter().enumerate() {
-            if path.is_dir() && path != Path::new("-") {
-                inputs.add_store(path, index)?
-            } else {
-                inputs.add_file(path)?
+            match path.join("data") {
+                _ if path == Path::new("-") || !path.is_dir() => inputs.add_file(path, convert)?,
+                header if perf_siblings(&header).next().is_some() => inputs.add_file(&header, convert)?,
+                _ => inputs.add_store(path, index)?,
             }
         }
         inputs.files.sort_by_key(|input| input.span.map_or(i64::MAX, |span| span.0));
@@ -146,7 +156,7 @@ impl Inputs {
         Ok(())
     }
 
-    fn add_file(&mut self, path: &Path) -> Result<()> {
+    fn add_file(&mut self, path: &Path, convert: Converter) -> Result<()> {
         let is_stdin = path == Path::new("-");
         let name = if is_stdin { "standard input".into() } else { path.display().to_string() };
         let opened = if is_stdin { io::stdin().as_fd().try_clone_to_owned().map(File::from) } else { File::open(path) };
@@ -160,7 +170,19 @@ impl Inputs {
             io::copy(&mut file, &mut copy).context(format_args!("cannot copy {name} to a temporary file"))?;
             file = copy;
         }
-        self.add_source(name, Arc::new(FileSource::new(file)?))
+        let mut parts = vec![FileSource::new(file)?];
+        let mut start = [0; format::MAGIC.len()];
+        if parts[0].read_at(&mut start, 0)? == start.len() && start != format::MAGIC {
+            for sibling in perf_siblings(path) {
+                parts.push(File::open(sibling).and_then(FileSource::new).map_err(|error| unreadable(&name, &error))?);
+            }
+            let mut converted = scratch_file()?;
+            if convert(&name, &parts.iter().map(|part| part as &dyn ReadAt).collect::<Vec<_>>(), &mut converted)? {
+                (parts[0], self.has_converted) = (FileSource::new(converted)?, true);
+                self.debug_folders = Some(DebugFolders::new(Vec::new())?.into());
+            }
+        }
+        self.add_source(name, Arc::new(parts.swap_remove(0)))
     }
 
     fn add_store(&mut self, folder: &Path, index: usize) -> Result<()> {

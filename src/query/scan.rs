@@ -33,6 +33,11 @@ pub trait Visitor {
     /// Whether [`Self::item`] gets the journal of tasks.
     const WANTS_TASKS: bool = false;
 
+    /// Giving false skips a segment before its definitions are read.
+    fn wants_segment(&mut self, _index: &SegmentIndex) -> bool {
+        true
+    }
+
     fn begin_segment(&mut self, _segment: &Segment) -> Result<()> {
         Ok(())
     }
@@ -87,7 +92,7 @@ impl Pass<'_> {
         let (mut scanner, mut is_closed) = (Scanner::new(source), source.size() > 0);
         while let Some(index) = scanner.next_segment().context(format_args!("cannot read {}", input.name))? {
             is_closed &= index.is_closed();
-            if self.filter.window.clip(index.wall_span()).is_some() {
+            if self.filter.window.clip(index.wall_span()).is_some() && visitor.wants_segment(&index) {
                 self.segment(source, &mut scanner, &index, visitor)?;
             }
         }

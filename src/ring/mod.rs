@@ -18,4 +18,4 @@ pub use mapped::{MappedRing, Producer, page_size};
 pub use open::{SIDEBAND_LAYOUT, STACK_REGISTERS, explain, sysctl};
 pub use protocol::Ring;
 pub use reader::{Control, Kick, Phase, run as run_reader};
-pub use spec::{CallGraph, EventSpec, Rate, Sampling, parse_events};
+pub use spec::{CallGraph, EventSpec, Rate, Sampling, event_name, parse_events};

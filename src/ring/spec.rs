@@ -159,6 +159,19 @@ fn named_events() -> Vec<(String, u32, u64)> {
     events
 }
 
+/// The usual name of an event, or else its numbers.
+pub fn event_name(perf_type: u32, config: u64) -> String {
+    let known = named_events().into_iter().find(|event| (event.1, event.2) == (perf_type, config));
+    known.map_or_else(
+        || match perf_type {
+            EventInfo::TRACEPOINT => format!("tracepoint:{config}"),
+            RAW => format!("r{config:x}"),
+            _ => format!("type={perf_type},config={config:#x}"),
+        },
+        |event| event.0,
+    )
+}
+
 /// Splits at commas, except between the slashes of `pmu/a,b/`.
 fn split_list(list: &str) -> impl Iterator<Item = &str> {
     let mut in_terms = false;

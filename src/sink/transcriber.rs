@@ -55,6 +55,8 @@ pub struct Transcriber {
     /// What pid 0 is, where it can only be the idle task.
     idle: Option<Task>,
     samples_by_cgroup: HashMap<u64, u64>,
+    /// Segments count up from a random id.
+    pub next_segment: u64,
     /// The latest time that has been dealt with.
     pub time: u64,
 }
@@ -127,13 +129,15 @@ impl Transcriber {
             not_unwound: None,
             idle,
             samples_by_cgroup,
+            next_segment: sys::random(),
             time: 0,
         }
     }
 
     /// Starts a segment, and gives what the last one held unsealed.
     pub fn begin_segment(&mut self, time: u64) -> Tally {
-        let abandoned = self.encoder.begin(sys::random(), time, &self.origin, &self.events);
+        self.next_segment = self.next_segment.wrapping_add(1);
+        let abandoned = self.encoder.begin(self.next_segment, time, &self.origin, &self.events);
         self.stacks.begin_segment();
         self.time = self.time.max(time);
         abandoned

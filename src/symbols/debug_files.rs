@@ -28,6 +28,10 @@ fn open(pinned: impl AsFd) -> Option<(Elf, OpenFile)> {
     Some((Elf::parse(&file).ok()?, file))
 }
 
+pub fn inode_and_build_id(path: &Path) -> Option<(u64, Vec<u8>)> {
+    sys::pin(path).ok().and_then(open).map(|(elf, file)| (file.status.inode, elf.build_id))
+}
+
 pub fn has_checksum(file: &dyn ReadAt, checksum: u32) -> bool {
     let mut hasher = crc32fast::Hasher::new();
     let mut part = vec![0; 1 << 16];
@@ -90,7 +94,8 @@ impl DebugFolders {
         index
     }
 
-    /// Names those of a binary's `offsets` that it can. `hint` is a file that may be the binary itself.
+    /// Names those of a binary's `offsets` that it can. `hint` is a file that may be the binary itself,
+    /// and with one, perf's cache and the system's debug files are tried too.
     /// Each function covers only its one offset, so that it cannot contradict a name from the recording.
     pub fn functions(
         &self,
@@ -101,7 +106,15 @@ impl DebugFolders {
         let name = by_build_id(&details.build_id)?;
         let usual = self.folders.iter().map(|folder| folder.join(format!("{name}.debug")));
         let indexed = std::iter::once(()).flat_map(|()| self.index.get_or_init(|| self.walk()).get(&details.build_id));
-        let mut places = hint.into_iter().chain(usual).chain(indexed.flatten().cloned());
+        let system = hint.is_some().then(|| {
+            let perf_cache = std::env::home_dir().unwrap_or_default().join(".debug").join(&name);
+            ["elf", "vdso", "debug"]
+                .map(|file| perf_cache.join(file))
+                .into_iter()
+                .chain([format!("/usr/lib/debug/{name}.debug").into()])
+        });
+        let mut places =
+            hint.into_iter().chain(system.into_iter().flatten()).chain(usual).chain(indexed.flatten().cloned());
         let (mut functions, mut loads) = (None, details.loads.clone());
         while let Some(place) = (!offsets.is_empty()).then(|| places.next()).flatten() {
             let Some((elf, file)) =

@@ -185,6 +185,17 @@ impl KernelNames {
         std::fs::read("/sys/kernel/notes").ok().and_then(|notes| build_id_in(&notes, 4)).unwrap_or_default()
     }
 
+    /// The address of a symbol at or before the start of the running kernel's code.
+    pub fn address_of(name: &[u8]) -> Option<u64> {
+        let (mut found, mut code_lines) = (None, 0);
+        each_line(kallsyms().ok()?, |line| {
+            found = (line.name == name).then_some(line.address);
+            code_lines += usize::from(line.kind == b'T');
+            found.is_none() && code_lines < 100
+        });
+        found.filter(|&address| address != 0)
+    }
+
     /// Where the kernel's own code is, once it is known.
     pub fn text(&mut self) -> Named<Range<u64>> {
         let core = self.core.get_or_insert_with(|| Core::parse(kallsyms()?));

@@ -65,6 +65,12 @@ impl Answer {
         answer
     }
 
+    /// For code that is one function.
+    pub fn generated(name: &[u8], start: u64, size: u64, offsets: &[u64]) -> Self {
+        Self::failed(Unnamed::NO_FUNCTION)
+            .fill(offsets, |_| Some(inverted(Function { start, size, name: name.into() })))
+    }
+
     pub fn failed(unnamed: Unnamed) -> Self {
         Self { details: BinaryDetails { unnamed, ..BinaryDetails::default() }, ..Self::default() }
     }
@@ -135,9 +141,7 @@ impl Library {
                 };
                 Answer::of_elf(elf, None).fill(&offsets, find)
             }),
-            &Source::Generated { start, size } => Ok(Answer::failed(Unnamed::NO_FUNCTION)
-                .fill(&offsets, |_| Some(inverted(Function { start, size, name: image.path.clone() })))),
-            Source::Recorded(build_id) if !build_id.is_empty() => Ok(Answer::recorded(build_id)),
+            &Source::Generated { start, size } => Ok(Answer::generated(&image.path, start, size, &offsets)),
             Source::Recorded(_) | Source::Jit { .. } => Err(Unnamed::NO_FUNCTION),
         };
         answer.unwrap_or_else(Answer::failed)

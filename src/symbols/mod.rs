@@ -24,7 +24,7 @@ mod unwind;
 
 pub use capture::{Held, Holdings, Mapped};
 pub use cfi::Cfi;
-pub use debug_files::DebugFolders;
+pub use debug_files::{DebugFolders, inode_and_build_id};
 pub use demangle::demangle;
 pub use elf::Elf;
 pub use elf_names::ElfNames;

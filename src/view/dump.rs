@@ -5,14 +5,11 @@ use super::{ABSENT, Zone, write_json};
 use crate::error::Result;
 use crate::format::entries::{Cgroup, Context, Namespace, call_graph};
 use crate::format::{FrameHeader, Item, Step, TaskEntry};
-use crate::query::{Filter, Hit, Key, Segment, TracepointFormat, Visitor};
+use crate::query::{Backlog, Filter, Hit, Key, Segment, TracepointFormat, Visitor};
 use crate::text;
 use foldhash::{HashMap, HashSet};
 use serde_json::{Map, Value, json};
 use std::io::Write;
-
-/// Frames overlap only a little, so only a forged file makes this many records wait.
-const MOST_WAITING: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum DumpFormat {
@@ -35,8 +32,8 @@ pub struct Dumper<'a> {
     zone: &'a Zone,
     /// The processes that the filter wants in this segment, whose journal is then shown.
     pids: HashSet<u32>,
-    /// With the time on the recording's clock, and Unix time.
-    waiting: Vec<(u64, i64, Record)>,
+    /// Each with its Unix time.
+    waiting: Backlog<(i64, Record)>,
     formats: HashMap<u32, TracepointFormat>,
 }
 
@@ -101,7 +98,15 @@ fn words(fields: &Map<String, Value>) -> String {
 
 impl<'a> Dumper<'a> {
     pub fn new(out: &'a mut dyn Write, format: DumpFormat, filter: &'a Filter, zone: &'a Zone) -> Self {
-        Self { out, format, filter, zone, pids: HashSet::default(), waiting: Vec::new(), formats: HashMap::default() }
+        Self {
+            out,
+            format,
+            filter,
+            zone,
+            pids: HashSet::default(),
+            waiting: Backlog::default(),
+            formats: HashMap::default(),
+        }
     }
 
     fn describe(&self, segment: &Segment, record: &Record, wall_offset: i64) -> (&'static str, Value) {
@@ -148,14 +153,7 @@ impl<'a> Dumper<'a> {
 
     /// Writes the waiting records that are older than `horizon`.
     fn release(&mut self, segment: &Segment, horizon: u64) -> Result<()> {
-        self.waiting.sort_by_key(|entry| entry.0);
-        let count = if self.waiting.len() > MOST_WAITING {
-            self.waiting.len()
-        } else {
-            self.waiting.partition_point(|entry| entry.0 < horizon)
-        };
-        let mut waiting = std::mem::take(&mut self.waiting);
-        for (time, wall, record) in waiting.drain(..count) {
+        while let Some((time, (wall, record))) = self.waiting.pop_before(horizon) {
             let (kind, Value::Object(mut fields)) = self.describe(segment, &record, wall.wrapping_sub(time as i64))
             else {
                 continue;
@@ -183,7 +181,6 @@ impl<'a> Dumper<'a> {
                 writeln!(self.out, "    [incomplete]")?;
             }
         }
-        self.waiting = waiting;
         Ok(())
     }
 }
@@ -209,7 +206,9 @@ impl Visitor for Dumper<'_> {
         self.pids = contexts.filter_map(|context| context.pid).collect();
         let mut add = |time: u64, record: Record| {
             let time = time.max(segment.start);
-            self.waiting.extend(filter.window.contains(segment.wall(time)).then(|| (time, segment.wall(time), record)));
+            if filter.window.contains(segment.wall(time)) {
+                self.waiting.push(time, (segment.wall(time), record));
+            }
         };
         add(segment.start, Record::Segment);
         for &Cgroup { id, created, .. } in segment.dictionary.cgroups.items() {
@@ -226,29 +225,27 @@ impl Visitor for Dumper<'_> {
     }
 
     fn sample(&mut self, _: &Segment, &Hit { event, cpu, wall, row, .. }: &Hit<'_>) -> Result<()> {
-        self.waiting.push((
+        self.waiting.push(
             row.time,
-            wall,
-            Record::Sample {
-                event,
-                cpu,
-                context: row.context,
-                stack: row.stack,
-                period: row.period,
-                payload: row.payload.into(),
-            },
-        ));
+            (
+                wall,
+                Record::Sample {
+                    event,
+                    cpu,
+                    context: row.context,
+                    stack: row.stack,
+                    period: row.period,
+                    payload: row.payload.into(),
+                },
+            ),
+        );
         Ok(())
     }
 
     fn item(&mut self, _: &Segment, header: &FrameHeader, item: &Item) {
-        let time = match item {
-            Item::Task(entry) if self.filter.tests_tasks() && !self.pids.contains(&entry.pid) => return,
-            Item::Task(entry) => entry.time,
-            Item::Loss(loss) => loss.to,
-            Item::Gap(gap) => gap.to,
-        };
-        self.waiting.push((time, header.wall(time), Record::Item(item.clone())));
+        if !matches!(item, Item::Task(entry) if self.filter.tests_tasks() && !self.pids.contains(&entry.pid)) {
+            self.waiting.push(item.time(), (header.wall(item.time()), Record::Item(item.clone())));
+        }
     }
 
     fn end_segment(&mut self, segment: &Segment) -> Result<()> {

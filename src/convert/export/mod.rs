@@ -1,10 +1,16 @@
 //! What all exports share: a pass with a progress line, and output that appears whole or not at all.
 
 mod flames;
+mod parquet;
+mod perf;
+mod pprof;
 mod progress;
 mod staged;
 
 pub use flames::{write_flame_graph, write_folded};
+pub use parquet::write_parquet;
+pub use perf::write_perf;
+pub use pprof::write_pprof;
 pub use staged::Staged;
 
 use crate::error::Result;

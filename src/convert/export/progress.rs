@@ -2,7 +2,7 @@
 
 use super::Selection;
 use crate::error::Result;
-use crate::format::{FrameHeader, Item};
+use crate::format::{FrameHeader, Item, SegmentIndex};
 use crate::query::{Hit, Segment, Visitor};
 use crate::text;
 use std::io::{self, IsTerminal, Write};
@@ -36,6 +36,10 @@ impl<V> Drop for Progress<'_, V> {
 
 impl<V: Visitor> Visitor for Progress<'_, V> {
     const WANTS_TASKS: bool = V::WANTS_TASKS;
+
+    fn wants_segment(&mut self, index: &SegmentIndex) -> bool {
+        self.inner.wants_segment(index)
+    }
 
     fn begin_segment(&mut self, segment: &Segment) -> Result<()> {
         self.inner.begin_segment(segment)

@@ -1,7 +1,8 @@
 //! The library's way to read.
 
-use super::{Filter, Hit, Inputs, Key, Segment, Visitor, scan};
+use crate::convert::import;
 use crate::error::Result;
+use crate::query::{Filter, Hit, Inputs, Key, Segment, Visitor, scan};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
@@ -64,11 +65,7 @@ impl Sample<'_> {
 
     /// Its stack, innermost first: each function's name, or its binary and offset where that is unknown.
     pub fn stack(&self) -> Vec<String> {
-        let name = |location: u32| self.segment.sym(location).or_else(|| self.segment.address(location));
-        self.segment
-            .frames(self.hit.row.stack)
-            .map(|location| name(location).as_deref().unwrap_or("[unknown]").into())
-            .collect()
+        self.segment.frames(self.hit.row.stack).map(|location| self.segment.frame_name(location).to_string()).collect()
     }
 }
 
@@ -82,9 +79,9 @@ impl<F: FnMut(&Sample<'_>)> Visitor for Callback<F> {
 }
 
 impl Recording {
-    /// Opens a file or a store's folder. One that is still being written is read as far as it has come.
+    /// Opens a file, a store's folder or a perf.data. One that is still being written is read as far as it has come.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Inputs::open(&[path.as_ref().into()]).map(Self)
+        Inputs::open(&[path.as_ref().into()], import::convert).map(Self)
     }
 
     /// Calls `visit` with every intact sample. They come about a second at a time, and within that CPU by CPU.
