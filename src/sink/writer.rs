@@ -278,8 +278,8 @@ impl Writer {
         self.recover_from_disk_errors();
         self.follow_disk_queue();
         // A file ends at its very deadline, except that a long stall does not leave a trail of empty ones.
-        while let Some(end) = self.file_deadline().filter(|&end| end < limit && self.stopped_at.is_none()) {
-            let end = end.max(limit.saturating_sub(2 * SECOND));
+        while let Some(end) = self.file_deadline().filter(|&end| end < limit.min(self.stopped_at.unwrap_or(u64::MAX))) {
+            let end = end.max(limit.min(self.stopped_at.unwrap_or(u64::MAX)).saturating_sub(2 * SECOND));
             self.transcribe(end);
             if self.file_deadline().is_some_and(|deadline| deadline <= end) {
                 self.end_frame(end);

@@ -7,10 +7,12 @@
 mod support;
 
 mod attribution;
+mod exports;
 mod hostile;
 mod install;
 mod losses;
 mod names;
+mod perf;
 mod runtimes;
 mod service;
 mod stacks;
@@ -31,6 +33,8 @@ pub enum Need {
     Consent,
     /// It takes so long that even `tests/run` leaves it out, unless it is given `--include-ignored`.
     Patience,
+    /// Files that are not part of the project.
+    PublicFiles,
 }
 
 pub struct Test {
@@ -69,6 +73,7 @@ fn unmet(need: Need) -> Option<String> {
         Need::Kernel => unmet(Need::Program("cc")),
         Need::Program(program) => (!is_installed(program)).then(|| format!("needs {program}")),
         Need::Consent => Some("downloads or builds a lot; tests/run includes it".into()),
+        Need::PublicFiles => (!perf::public_folder().exists()).then(|| "needs NSRECORD_PERF_DATA".into()),
         Need::Patience => Some("takes minutes; tests/run -- --include-ignored includes it".into()),
     }
 }
@@ -87,6 +92,9 @@ fn main() -> std::process::ExitCode {
         hostile::all,
         stacks::all,
         store::all,
+        perf::all,
+        exports::all,
+        exports::more::all,
         install::all,
         service::all,
         service::more::all,
@@ -94,9 +102,13 @@ fn main() -> std::process::ExitCode {
         vm::all,
     ]
     .into_iter()
-    .flat_map(|all| all());
+    .flat_map(|all| all())
+    .chain([perf::public_files()]);
     let trials = tests.map(|Test { name, needs, run }| {
-        let reason = needs.into_iter().filter(|need| !runs_all || matches!(need, Need::Patience)).find_map(unmet);
+        let reason = needs
+            .into_iter()
+            .filter(|need| !runs_all || matches!(need, Need::Patience | Need::PublicFiles))
+            .find_map(unmet);
         let trial = Trial::test(name, move || {
             support::workload();
             run();

@@ -83,8 +83,9 @@ fn an_overloaded_unwinder_keeps_the_kernels_chain_and_says_so() {
     let (scene, top) = (Scene::new(), Cgroup::new());
     let recorder = scene.record(&format!("-G {} -e {RARE} --call-graph dwarf -m 256M", top.path));
     let mut work = scene.work_until_pause(&format!(
-        "join {} run env PAD=$(printf %040000d 0) workload pause run workload storm 6000",
-        top.folder
+        "join {} run env PAD={} workload pause run workload storm 6000",
+        top.folder,
+        "0".repeat(40_000)
     ));
     recorder.signal(nix::sys::signal::Signal::SIGSTOP);
     work.resume();

@@ -46,7 +46,7 @@ fn a_count_survives_a_hundred_rotations() {
         alone.extend(rows_of(&report["events"][0], "comm,sym").get("steady|syscall").copied());
         starts.push(report["start"].as_str().unwrap().to_owned());
     }
-    assert!(alone.len() > 100 && starts.is_sorted(), "{starts:?}");
+    assert!(alone.len() > 100 && starts.is_sorted(), "{} of {starts:?}", alone.len());
     assert_eq!(alone.iter().sum::<u64>(), 70_000);
 }
 
@@ -246,7 +246,7 @@ fn the_watchdog_is_fed_only_by_progress() {
         messages[8..].iter().all(|message| message.starts_with("STATUS=Recording") && !message.contains("WATCHDOG")),
         "{messages:?}"
     );
-    holder.wait().ok();
+    drop(holder);
     while !next().contains("WATCHDOG=1") {}
     recorder.stop();
 }

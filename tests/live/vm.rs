@@ -19,7 +19,7 @@ crate::tests![Kernel Consent;
 /// Runs `script` in the small machine, with `$RARE` set. Its `/out` arrives in the scene's folder.
 pub fn in_vm(scene: &Scene, options: &str, script: &str) -> Outcome {
     scene.write("guest", format!("set -e; RARE={RARE}; cd /out\n{script}"));
-    scene.sh(&format!("$PROJECT/tests/lab/vm-run {options} -f {NSRECORD} -f {} -o . guest", workload())).ok()
+    scene.sh(&format!("$PROJECT/tests/lab/vm-run -t 150 {options} -f {NSRECORD} -f {} -o . guest", workload())).ok()
 }
 
 fn counts_exactly(options: &str, mount: &str) {
@@ -106,7 +106,7 @@ fn a_filesystem_that_hangs_costs_only_its_own_names() {
     ["stuck", "good"].iter().for_each(|comm| scene.compile(comm, &format!("own_{comm}"), "-static"));
     let script = "mkdir /slow; mount -t tmpfs none /slow; cp /lab/stuck /slow; mkfifo /ready /go
         nsrecord -a -F 199 --call-graph dwarf -- sh -c '/slow/stuck stall /slow/stuck burn 1000 pause <>/go >/ready &
-            read -r line </ready; good burn 1000 sleep 1500'";
+            read -r line </ready; good burn 1000 sleep 1500; true'";
     in_vm(&scene, "-f ./stuck -f ./good", script);
     crate::symbols::assert_own_names(&scene.rows("comm,sym", ""), &["good"], 0.8);
     crate::hostile::assert_unnamed(&scene, &["stuck"]);

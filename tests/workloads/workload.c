@@ -133,11 +133,11 @@ __attribute__((noipa)) static void jit(const char *name, long millis) {
 static int filtered[2];
 
 static void filter(const char *name) {
-    static struct bpf_insn code[4000];
-    for (int at = 0; at < 3998; at++) code[at] = (struct bpf_insn){.code = BPF_LDX | BPF_MEM | BPF_W, .src_reg = 1};
-    code[3998].code = BPF_ALU64 | BPF_MOV | BPF_K;
-    code[3999].code = BPF_JMP | BPF_EXIT;
-    union bpf_attr load = {.prog_type = BPF_PROG_TYPE_SOCKET_FILTER, .insn_cnt = 4000, .insns = (long)code, .license = (long)"MIT"};
+    static struct bpf_insn code[1500];
+    for (int at = 0; at < 1498; at++) code[at] = (struct bpf_insn){.code = BPF_LDX | BPF_MEM | BPF_W, .src_reg = 1};
+    code[1498].code = BPF_ALU64 | BPF_MOV | BPF_K;
+    code[1499].code = BPF_JMP | BPF_EXIT;
+    union bpf_attr load = {.prog_type = BPF_PROG_TYPE_SOCKET_FILTER, .insn_cnt = 1500, .insns = (long)code, .license = (long)"MIT"};
     strncpy(load.prog_name, name, sizeof load.prog_name - 1);
     int program = must(syscall(SYS_bpf, BPF_PROG_LOAD, &load, sizeof load), "bpf");
     must(socketpair(AF_UNIX, SOCK_DGRAM, 0, filtered), "socketpair");
