@@ -25,7 +25,7 @@ fn perfs_rows(scene: &Scene, keys: &str, more: &str) -> BTreeMap<String, u64> {
     for (count, values) in report.lines().filter_map(|line| line.split_once('|')) {
         let values: Vec<&str> =
             values.split('|').map(|value| value.trim().trim_start_matches("[.] ").trim_start_matches("[k] ")).collect();
-        *rows.entry(values.join("|")).or_default() += count.trim().parse::<u64>().unwrap();
+        *rows.entry(values.join("|").replace(":-1", "-")).or_default() += count.trim().parse::<u64>().unwrap();
     }
     rows
 }

@@ -184,7 +184,7 @@ pub fn convert(name: &str, parts: &[&dyn ReadAt], out: &mut dyn Write) -> Result
     let (first_segment, infos) =
         (origin.run, events.list.iter().filter(|event| !event.is_dummy()).map(|event| event.info.clone()));
     let mut transcriber = Transcriber::new(origin, infos.collect(), None, Vec::new(), true);
-    transcriber.next_segment = first_segment;
+    (transcriber.next_segment, transcriber.tracker.finds_reaped) = (first_segment, false);
     transcriber.encoder.set_wall_offset(wall_offset);
     transcriber.begin_segment(start);
     let mut replay =

@@ -88,6 +88,8 @@ pub struct Tracker<I> {
     tasks: HashMap<u32, Task>,
     processes: HashMap<u32, Process<I>>,
     pub kernel: Maps<I>,
+    /// Whether a sample without a tid is given to the task that has just exited. perf does not do that.
+    pub finds_reaped: bool,
     namespaces: Namespaces,
     /// The times and tids of exits, oldest first.
     exits: VecDeque<(u64, u32)>,
@@ -109,6 +111,7 @@ impl<I> Default for Tracker<I> {
             exits,
             ended_processes,
             last_exit_on,
+            finds_reaped: true,
             blind_until: 0,
             time: 0,
             serial: 0,
@@ -153,7 +156,7 @@ impl<I: Clone> Tracker<I> {
     /// The task that a sample belongs to, if that can be told.
     #[inline]
     pub fn sampled(&mut self, pid: u32, tid: u32, cpu: Option<u32>, cgroup: u64, time: u64) -> Option<&mut Task> {
-        let tid = if tid == NO_TASK { self.reaped(pid, cpu, cgroup, time)? } else { tid };
+        let tid = if tid == NO_TASK && self.finds_reaped { self.reaped(pid, cpu, cgroup, time)? } else { tid };
         let task = self.tasks.get_mut(&tid).filter(|task| task.pid == pid || pid == NO_TASK)?;
         (task.last_sampled, task.last_cgroup) = (time, cgroup);
         Some(task)

@@ -49,7 +49,14 @@ fn storable(build_id: &[u8]) -> &[u8] {
 
 impl Teller {
     pub fn begin_segment(&mut self) {
-        self.processes.clear();
+        // Threads stay known, since a second FORK would end their namespaces.
+        if self.processes.len() > MOST_REMEMBERED / 8 {
+            self.processes.clear();
+        }
+        for process in self.processes.values_mut() {
+            process.threads.values_mut().for_each(|told| *told = [None; 2]);
+            (process.told, process.real) = Default::default();
+        }
         self.cgroups.clear();
         self.kernel_symbols.clear();
     }
@@ -193,7 +200,7 @@ impl Teller {
             }
         });
         let address = mapping.start.wrapping_add(offset.wrapping_sub(mapping.offset));
-        if process.told.find(address).map_or(id != 0, |told| *told != mapping) {
+        if process.told.find(address) != Some(&mapping) {
             process.told.insert(mapping.clone());
             let (path, build_id) =
                 self.identity(segment, binary, segment.own_namespaces(context.namespaces).next().is_some());
