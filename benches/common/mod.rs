@@ -37,20 +37,25 @@ pub fn cpus() -> usize {
 }
 
 /// Runs `count` containers, spread evenly over `duration`. Each has a cgroup and namespaces of its own, a file as
-/// Docker writes it under `docker`, an exec and 2 ms of work, and is removed at once.
+/// Docker writes it under `docker`, an exec and 2 ms of work, and is removed at once. Its file goes 20 containers later.
 pub fn churn(scene: &Scene, top: &Cgroup, count: u64, duration: Duration) {
     let (next, began) = (AtomicU64::new(0), Instant::now());
+    let id_of = |index: u64| -> String {
+        let mut dice = nsrecord::internals::synthetic::Dice(index);
+        (0..8).map(|_| format!("{:08x}", dice.below(1 << 32))).collect()
+    };
     let run = |index: u64| {
         std::thread::sleep(duration.mul_f64(index as f64 / count as f64).saturating_sub(began.elapsed()));
-        let mut dice = nsrecord::internals::synthetic::Dice(index);
-        let id: String = (0..8).map(|_| format!("{:08x}", dice.below(1 << 32))).collect();
+        let id = id_of(index);
         let config = serde_json::json!({"Name": format!("/job-{index}"), "Config": {"Image": "shop/job:1"}});
         scene.write(&format!("docker/containers/{id}/config.v2.json"), config.to_string());
         let folder = top.child(&format!("docker-{id}.scope"));
         let steps = ["join", &folder, "unshare", "uipmc", "fork", "(", "exec", "burn", "2", ")"];
         assert!(Command::new(workload()).args(steps).status().unwrap().success());
         wait_until("the cgroup is empty", || fs::remove_dir(&folder).is_ok());
-        fs::remove_dir_all(scene.path(&format!("docker/containers/{id}"))).unwrap();
+        if let Some(earlier) = index.checked_sub(20) {
+            let _ = fs::remove_dir_all(scene.path(&format!("docker/containers/{}", id_of(earlier))));
+        }
     };
     // A move between cgroups waits for the kernel's RCU, so several run at once.
     std::thread::scope(|scope| {

@@ -202,6 +202,18 @@ impl Encoder {
         self.samples.push(event, cpu, row);
     }
 
+    /// Adds the last sample again at other times, and gives the latest of them or zero.
+    #[inline]
+    pub fn repeat_sample(&mut self, times: impl ExactSizeIterator<Item = u64> + Clone) -> u64 {
+        if times.len() == 0 {
+            return 0;
+        }
+        let (from, to) = times.clone().fold((u64::MAX, 0), |(from, to), time| (from.min(time), to.max(time)));
+        self.cover(from, to);
+        self.samples.repeat(times);
+        to
+    }
+
     pub fn task(&mut self, entry: TaskEntry) {
         self.cover(entry.time, entry.time);
         self.tasks.push(entry);

@@ -26,6 +26,7 @@ struct RunBuilder {
     /// Stays empty for as long as all periods equal `period`.
     periods: Vec<u8>,
     period: u64,
+    last_period: u64,
     payload_sizes: Vec<u8>,
     payloads: Vec<u8>,
     last_payload: usize,
@@ -46,10 +47,11 @@ impl RunBuilder {
             put_varint(&mut self.periods, row.period);
         }
         self.times.push(row.time);
+        self.last_period = row.period;
         put_varint(&mut self.contexts, if row.context == self.context { 0 } else { u64::from(row.context) + 1 });
         put_varint(&mut self.stacks, if row.stack == self.stack { 0 } else { self.stack_ids.encode(row.stack) + 1 });
         (self.context, self.stack) = (row.context, row.stack);
-        if self.payloads[self.last_payload..] == *row.payload {
+        if crate::records::is_same(&self.payloads[self.last_payload..], row.payload) {
             self.payload_sizes.push(0);
             return 0;
         }
@@ -102,6 +104,19 @@ impl SampleColumns {
             self.switch_run(event, cpu);
         }
         self.size += 8 + self.runs[self.current].push(row);
+    }
+
+    /// Adds the last row again at other times.
+    pub fn repeat(&mut self, times: impl ExactSizeIterator<Item = u64>) {
+        let (run, count) = (&mut self.runs[self.current], times.len());
+        run.times.extend(times);
+        for unchanged in [&mut run.contexts, &mut run.stacks, &mut run.payload_sizes] {
+            unchanged.resize(unchanged.len() + count, 0);
+        }
+        if !run.periods.is_empty() {
+            (0..count).for_each(|_| put_varint(&mut run.periods, run.last_period));
+        }
+        self.size += 8 * count;
     }
 
     fn switch_run(&mut self, event: u32, cpu: Option<u32>) {

@@ -42,7 +42,7 @@ impl Decoded {
                 self.0.push(0, header.misc, &sample);
             }
         }
-        self.0.samples.len()
+        self.0.stamps.len()
     }
 }
 
@@ -87,7 +87,7 @@ impl Encoding {
     }
 
     pub fn add(&mut self, cpu: u32, samples: &Decoded) {
-        self.0.samples(Some(cpu), &samples.0.samples, &samples.0.bytes);
+        self.0.samples(Some(cpu), &samples.0.stamps, &samples.0);
     }
 
     pub fn set_wall_offset(&mut self, wall_offset: i64) {

@@ -30,11 +30,24 @@ impl Span {
     /// Shares this span if it holds `data` already. The writer then knows a repeat by its span alone.
     #[inline]
     fn reuse_or_append(self, bytes: &mut Vec<u8>, data: &[u8]) -> Self {
-        if self.of(bytes) == data { self } else { Self::append(bytes, data) }
+        if is_same(self.of(bytes), data) { self } else { Self::append(bytes, data) }
     }
 }
 
-/// A decoded sample.
+/// With AVX-512, `memcmp` takes hundreds of nanoseconds over the dangling pointer of an empty slice.
+#[inline]
+pub fn is_same(one: &[u8], other: &[u8]) -> bool {
+    one.len() == other.len() && (one.is_empty() || one == other)
+}
+
+/// When a sample was taken, and which of its batch's it is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stamp {
+    pub time: u64,
+    pub sample: u32,
+}
+
+/// A decoded sample. Those that follow it and differ only in time share it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Sample {
     pub time: u64,
@@ -52,8 +65,9 @@ pub struct Sample {
 }
 
 /// One CPU's samples, in the order of its ring.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct SampleBatch {
+    pub stamps: Vec<Stamp>,
     pub samples: Vec<Sample>,
     pub bytes: Vec<u8>,
 }
@@ -80,16 +94,32 @@ impl SampleBatch {
             user_state.length += Span::append(&mut self.bytes, raw.stack).length;
         }
         let RawSample { time, cgroup, period, pid, tid, .. } = *raw;
-        self.samples.push(Sample { time, cgroup, period, pid, tid, event, chain, payload, user_state });
+        let sample = Sample { time, cgroup, period, pid, tid, event, chain, payload, user_state };
+        if self.samples.last().is_none_or(|last| Sample { time, ..*last } != sample) {
+            self.samples.push(sample);
+        }
+        self.stamps.push(Stamp { time, sample: self.samples.len() as u32 - 1 });
+    }
+
+    #[inline]
+    pub fn at(&self, stamp: Stamp) -> &Sample {
+        &self.samples[stamp.sample as usize]
+    }
+
+    /// The runs of one event in `stamps`, each with its count and its first and last time.
+    pub fn events<'a>(&'a self, stamps: &'a [Stamp]) -> impl Iterator<Item = (u32, u64, (u64, u64))> + 'a {
+        let runs = stamps.chunk_by(|a, b| self.at(*a).event == self.at(*b).event);
+        runs.map(|run| (self.at(run[0]).event, run.len() as u64, (run[0].time, run[run.len() - 1].time)))
     }
 
     /// The bytes in use.
     #[inline]
     pub fn size(&self) -> usize {
-        self.samples.len() * size_of::<Sample>() + self.bytes.len()
+        size_of_val(&*self.stamps) + size_of_val(&*self.samples) + self.bytes.len()
     }
 
     pub fn clear(&mut self) {
+        self.stamps.clear();
         self.samples.clear();
         self.bytes.clear();
     }

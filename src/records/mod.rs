@@ -7,7 +7,7 @@ mod sideband;
 #[cfg(test)]
 mod tests;
 
-pub use batch::{Sample, SampleBatch, SidebandBatch};
+pub use batch::{Sample, SampleBatch, SidebandBatch, Stamp, is_same};
 pub use cursor::{Cursor, words};
 pub use sample::{Layout, RawSample, context, field};
 pub use sideband::{Event, FileId, Link, Sideband, links};

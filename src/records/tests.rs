@@ -93,7 +93,7 @@ proptest! {
         for stack in &stacks {
             batch.push(0, misc::USER, &synthetic::LAYOUT.sample(&synthetic::sample(1, 2, 3, stack)[8..]).unwrap());
         }
-        let read: Vec<Vec<u64>> = batch.samples.iter().map(|sample| words(sample.chain.of(&batch.bytes)).skip(1).collect()).collect();
+        let read: Vec<Vec<u64>> = batch.stamps.iter().map(|&stamp| words(batch.at(stamp).chain.of(&batch.bytes)).skip(1).collect()).collect();
         prop_assert_eq!(read, stacks);
     }
 

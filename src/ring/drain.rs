@@ -162,16 +162,16 @@ impl<M: From<Delivery>> Outbox<M> {
         }
         if self.pools.queued() > self.pools.budget {
             let mut batch = std::mem::take(&mut self.samples);
-            for run in batch.samples.chunk_by(|a, b| a.event == b.event) {
-                self.lose(Cause::QUEUE, Some(run[0].event), run.len() as u64, (run[0].time, run[run.len() - 1].time));
-            }
+            batch
+                .events(&batch.stamps)
+                .for_each(|(event, count, span)| self.lose(Cause::QUEUE, Some(event), count, span));
             batch.clear();
             self.samples = batch;
             return;
         }
         // A batch that is mostly spare room is copied, so that the budget counts the memory that is really held.
         let batch = if self.samples.size() < BATCH_SIZE / 4 {
-            let copy = SampleBatch { samples: self.samples.samples.clone(), bytes: self.samples.bytes.clone() };
+            let copy = self.samples.clone();
             self.samples.clear();
             copy
         } else {
@@ -322,6 +322,10 @@ impl<M: From<Delivery>> Drainer<M> {
                 cpu: Some(outbox.cpu),
             }));
         }
+    }
+
+    pub fn has_sideband(&self) -> bool {
+        !self.sideband_ring.is_empty()
     }
 
     pub fn lose(&mut self, cause: Cause, event: Option<u32>, count: u64, span: (u64, u64)) {

@@ -103,6 +103,13 @@ impl RingMemory for MappedRing {
         self.0.tail().store(tail, order);
     }
 
+    #[cfg(target_arch = "x86_64")]
+    #[inline]
+    fn prefetch(&self, offset: usize) {
+        // SAFETY: a prefetch reads nothing and cannot fault.
+        unsafe { std::arch::x86_64::_mm_prefetch(self.0.data(offset, 0).cast(), std::arch::x86_64::_MM_HINT_T0) };
+    }
+
     #[inline]
     fn bytes(&self, offset: usize, length: usize) -> &[u8] {
         // SAFETY: `data` checks the range. The only caller, `Ring::drain`, asks for bytes between the tail and

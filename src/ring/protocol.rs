@@ -3,6 +3,8 @@
 use crate::records::Header;
 use std::sync::atomic::Ordering;
 
+const PREFETCH: usize = 2048;
+
 /// A ring's two counters and its data. Both counters only grow.
 pub trait RingMemory {
     /// A power of two.
@@ -11,6 +13,8 @@ pub trait RingMemory {
     fn store_tail(&self, tail: u64, order: Ordering);
     /// The slice is meaningful only between the tail and the head, which the producer leaves alone.
     fn bytes(&self, offset: usize, length: usize) -> &[u8];
+    /// A hint that the bytes at `offset` will soon be read.
+    fn prefetch(&self, _offset: usize) {}
 }
 
 pub struct Ring<M> {
@@ -23,6 +27,10 @@ pub struct Ring<M> {
 impl<M: RingMemory> Ring<M> {
     pub fn new(memory: M) -> Self {
         Self { memory, tail: 0, joined: Vec::new() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.memory.load_head(Ordering::Relaxed) == self.tail
     }
 
     /// Visits the records that are in the ring now, with the room that was left behind each.
@@ -46,6 +54,10 @@ impl<M: RingMemory> Ring<M> {
                 return false;
             };
             let length = usize::from(header.size);
+            // Each record's place depends on the one before, so the CPU would wait for them one at a time.
+            for ahead in (PREFETCH..available.min(PREFETCH + length.min(256))).step_by(64) {
+                self.memory.prefetch((offset + ahead) & (size - 1));
+            }
             let record = if offset + length <= size {
                 self.memory.bytes(offset, length)
             } else {

@@ -140,7 +140,8 @@ pub fn run<M: From<Delivery>>(events: CpuEvents, drainer: Drainer<M>, control: &
             let (was_kicked, [samples_ready, sideband_ready]) =
                 kick.wait([Some(samples), sideband_due.is_none().then_some(sideband)], deadline);
             kicked = was_kicked;
-            if sideband_ready {
+            // The kernel's signal can be for records that the last pass has already taken.
+            if sideband_ready && reader.drainer.has_sideband() {
                 sideband_due = Some(clock::now() + COALESCE);
             }
             if kicked || samples_ready || !sideband_ready {

@@ -49,6 +49,7 @@ pub struct Intake {
     urgent: Pool,
     /// When a cgroup or a namespace was last made.
     last_container_sign: u64,
+    host_inodes: Vec<u64>,
     recent_sets: HashSet<u32>,
     /// Of the processes that started or ended in this second.
     parents: HashMap<u32, u32>,
@@ -57,6 +58,7 @@ pub struct Intake {
 impl Intake {
     pub fn new(scout: Arc<Scout>) -> Self {
         Self {
+            host_inodes: scout.proc.host_namespaces().iter().map(|namespace| namespace.inode).chain([0]).collect(),
             scout,
             last_container_sign: 0,
             recent_sets: HashSet::default(),
@@ -82,7 +84,9 @@ impl Intake {
                 Event::Namespaces { tid, forked: false, .. } => Some(inquire(tid, true)),
                 // A `clone` that makes namespaces may make a time namespace too. It shows as a list not seen lately.
                 Event::Namespaces { pid, tid, .. }
-                    if pid == tid && self.recent_sets.insert(crc32fast::hash(record.bytes)) =>
+                    if pid == tid
+                        && !links(record.bytes).all(|link| self.host_inodes.contains(&link.inode))
+                        && self.recent_sets.insert(crc32fast::hash(record.bytes)) =>
                 {
                     Some(inquire(tid, false))
                 }
@@ -99,7 +103,11 @@ impl Intake {
             };
             let mapping = |pid: u32, tid: u32, line: MapsLine<'_>| {
                 let mapping = Image::mapping(pid, line);
-                if matches!(mapping.image.source, Source::File(_) | Source::Jit { .. }) {
+                if let Source::File(capture) = &mapping.image.source
+                    && let Some(held) = self.scout.library.holdings.recall(line.file)
+                {
+                    let _ = capture.set(Ok(held));
+                } else if matches!(mapping.image.source, Source::File(_) | Source::Jit { .. }) {
                     let MapsLine { start, end, file, .. } = line;
                     let mapped = Mapped { image: mapping.image.clone(), start, end, file, time: record.time };
                     captures.entry((pid, file.lane())).or_insert_with(|| (tid, Vec::new())).1.push(mapped);

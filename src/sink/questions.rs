@@ -20,7 +20,10 @@ pub struct Question {
     pub offsets: Vec<u64>,
 }
 
+#[derive(Default)]
 struct Asked {
+    /// The starts and ends of the functions that the segment has, sorted. JIT code has none, since it changes.
+    named: Vec<(u64, u64)>,
     /// What was last written.
     details: Option<BinaryDetails>,
     unanswered: u32,
@@ -102,12 +105,20 @@ impl Questions {
             }
             is_running
         });
-        let question = |(binary, (subject, offsets)): (u32, (Subject, Vec<u64>))| {
-            self.asked.entry(binary).or_insert(Asked { details: None, unanswered: 0 }).unanswered += 1;
-            self.counts.0 += offsets.len() as u64;
-            Question { segment, binary, subject, offsets }
+        let question = |(binary, (subject, mut offsets)): (u32, (Subject, Vec<u64>))| {
+            let (asked, count) = (self.asked.entry(binary).or_default(), offsets.len() as u64);
+            offsets.retain(|&offset| {
+                asked.named[..asked.named.partition_point(|range| range.0 <= offset)]
+                    .last()
+                    .is_none_or(|range| range.1 <= offset)
+            });
+            self.counts = (self.counts.0 + count, self.counts.1 + count - offsets.len() as u64);
+            (!offsets.is_empty() || matches!(subject, Subject::Jit(_))).then(|| {
+                asked.unanswered += 1;
+                Question { segment, binary, subject, offsets }
+            })
         };
-        self.unasked.drain().map(question).collect()
+        self.unasked.drain().filter_map(question).collect()
     }
 
     /// Stores the answer to a question about this segment's `binary`.
@@ -121,6 +132,12 @@ impl Questions {
         }
         if asked.details.as_ref() != Some(&details) {
             encoder.define(asked.details.insert(details));
+        }
+        if answer.is_lasting && !answer.functions.is_empty() {
+            asked.named.extend(
+                answer.functions.iter().map(|function| (function.start, function.start.saturating_add(function.size))),
+            );
+            asked.named.sort();
         }
         encoder.functions(binary, answer.functions);
         match self.jits.values_mut().find(|jit| jit.binary == binary) {

@@ -5,7 +5,7 @@ use super::questions::Question;
 use crate::clock::SECOND;
 use crate::format::entries::{self, Cause, Context, EventInfo, Gap, Loss, Origin};
 use crate::format::{Encoder, Row, Sealed, Step, Tally, TaskEntry};
-use crate::records::{NO_TASK, Sample};
+use crate::records::{NO_TASK, Sample, SampleBatch, Stamp};
 use crate::symbols::{Answer, Held, ImageRef};
 use crate::track::{Cgroups, Change, Noted, ROOT_CGROUP, Task, Timed, Tracker};
 use crate::{sys, text};
@@ -270,20 +270,23 @@ impl Transcriber {
         }
     }
 
-    /// Writes a run of one CPU's samples. `bytes` are those of their batch.
+    /// Writes a run of one CPU's samples.
     ///
     /// Stops at a sample whose stack needs a binary's table, and gives that binary and how many samples are left.
-    pub fn samples(&mut self, cpu: Option<u32>, samples: &[Sample], bytes: &[u8]) -> Option<(Arc<Held>, usize)> {
-        let mut left = samples.len();
-        for run in samples.chunk_by(|a, b| (a.tid, a.pid, a.cgroup) == (b.tid, b.pid, b.cgroup)) {
-            let (context, pid, cgroup) = self.attribute(&run[run.len() - 1], cpu);
+    pub fn samples(&mut self, cpu: Option<u32>, stamps: &[Stamp], batch: &SampleBatch) -> Option<(Arc<Held>, usize)> {
+        let (mut left, bytes) = (stamps.len(), &batch.bytes);
+        let task = |stamp: &Stamp| (batch.at(*stamp).tid, batch.at(*stamp).pid, batch.at(*stamp).cgroup);
+        for run in stamps.chunk_by(|a, b| a.sample == b.sample || task(a) == task(b)) {
+            let newest = run[run.len() - 1];
+            let (context, pid, cgroup) = self.attribute(&Sample { time: newest.time, ..*batch.at(newest) }, cpu);
             let user = self.tracker.process(pid).map(|process| (process.serial, &process.maps));
             let spaces = Spaces { kernel: &self.tracker.kernel, user };
             let (mut last, busy) = (None, self.samples_by_cgroup.entry(cgroup).or_default());
-            for sample in run {
+            for alike in run.chunk_by(|a, b| a.sample == b.sample) {
+                let sample = &Sample { time: alike[0].time, pid, ..*batch.at(alike[0]) };
                 let Sample { time, period, event, .. } = *sample;
                 let unwound = (!sample.user_state.is_empty())
-                    .then(|| self.stacks.unwound(&mut self.encoder, spaces, &Sample { pid, ..*sample }, bytes));
+                    .then(|| self.stacks.unwound(&mut self.encoder, spaces, sample, bytes));
                 let stack = match (unwound, last) {
                     (Some(Ok(stack)), _) => stack,
                     (Some(Err(Stalled::Needs(held))), _) => return Some((held, left)),
@@ -302,12 +305,7 @@ impl Transcriber {
                             (loss.from, loss.to, loss.count) = (loss.from.min(time), loss.to.max(time), loss.count + 1);
                             loss.event = loss.event.filter(|&other| other == event);
                         }
-                        let stack = self.stacks.chain(
-                            &mut self.encoder,
-                            spaces,
-                            &Sample { pid, ..*sample },
-                            sample.chain.of(bytes),
-                        );
+                        let stack = self.stacks.chain(&mut self.encoder, spaces, sample, sample.chain.of(bytes));
                         last.insert((sample.chain, stack)).1
                     }
                 };
@@ -316,7 +314,8 @@ impl Transcriber {
                     cpu,
                     &Row { time, context, stack, period, payload: sample.payload.of(bytes) },
                 );
-                (*busy, left, self.time) = (*busy + 1, left - 1, self.time.max(time));
+                let latest = self.encoder.repeat_sample(alike[1..].iter().map(|stamp| stamp.time)).max(time);
+                (*busy, left, self.time) = (*busy + alike.len() as u64, left - alike.len(), self.time.max(latest));
             }
         }
         None

@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::format::entries::{Cause, Gap, Loss};
 use crate::format::{Encoder, Tally};
 use crate::host::CgroupNews;
-use crate::records::{Event, Sample};
+use crate::records::Event;
 use crate::ring::{Control, Delivery, Kick, Pools};
 use crate::symbols::ImageRef;
 use crate::track::{Change, Next, Sequencer, Timed};
@@ -302,20 +302,20 @@ impl Writer {
                     self.transcriber.encoder.set_wall_offset(wall_offset);
                 }
                 Next::Change(change, later) => self.transcriber.change(change, later),
-                Next::Samples { cpu, samples, .. } if self.transcriber.is_muted => {
-                    let lose = |run: &[Sample]| Loss {
-                        from: run[0].time,
-                        to: run[run.len() - 1].time,
+                Next::Samples { cpu, stamps, batch } if self.transcriber.is_muted => {
+                    let lose = |(event, count, (from, to)): (u32, u64, (u64, u64))| Loss {
+                        from,
+                        to,
                         cause: Cause::DISK,
                         cpu,
-                        event: Some(run[0].event),
-                        count: run.len() as u64,
+                        event: Some(event),
+                        count,
                     };
-                    let losses: Vec<Loss> = samples.chunk_by(|a, b| a.event == b.event).map(lose).collect();
+                    let losses: Vec<Loss> = batch.events(stamps).map(lose).collect();
                     losses.into_iter().for_each(|loss| self.record_loss(loss));
                 }
-                Next::Samples { cpu, samples, bytes } => {
-                    if let Some((held, left)) = self.transcriber.samples(cpu, samples, bytes) {
+                Next::Samples { cpu, stamps, batch } => {
+                    if let Some((held, left)) = self.transcriber.samples(cpu, stamps, batch) {
                         self.sequencer.put_back(left);
                         self.wait_for(&self.io.symbolizer.load_unwind_table(held), u64::MAX);
                     }

@@ -2,7 +2,7 @@
 //!
 //! Holding is only an `O_PATH` descriptor. Nothing is opened or read until a sample hits the file.
 
-use super::elf::reason;
+use super::elf::{Elf, reason};
 use super::image::digest;
 use super::unwind::TableSlot;
 use super::{Capture, Image, ImageRef, Named, Source};
@@ -17,7 +17,8 @@ use nix::sys::resource::{Resource, getrlimit};
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 const MOST_HELD: u64 = 20_000;
 
@@ -33,6 +34,10 @@ pub struct Held {
     /// On overlayfs and btrfs, the kernel's records and `stat` disagree.
     recorded_as: FileId,
     pub(super) unwind_table: TableSlot,
+    /// Read when a sample first hits it.
+    pub(super) headers: OnceLock<Box<Elf>>,
+    /// The last segment in which no debug file was found for it.
+    pub(super) lacked_debug_file: AtomicU64,
 }
 
 impl Held {
@@ -107,6 +112,7 @@ pub struct Holdings {
     permanent: Vec<u64>,
     limit: usize,
     files: Mutex<HashMap<(Status, FolderKey), Arc<Held>>>,
+    host_files: Mutex<HashMap<FileId, Weak<Held>>>,
     folders: Mutex<HashMap<FolderKey, Weak<Folder>>>,
     /// By pid and start.
     homes: Mutex<HashMap<(u32, u64), Arc<JitHome>>>,
@@ -117,8 +123,16 @@ impl Holdings {
         let mount_of = |path: &str| Some(sys::cached_status(sys::pin(path).ok()?, "").ok()?.mount);
         // Each may bring a root with it, and the rest of the recorder needs descriptors too.
         let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |limits| limits.0 / 3).min(MOST_HELD) as usize;
-        let (files, folders, homes) = Default::default();
-        Self { proc, permanent: ["/", "/usr"].into_iter().filter_map(mount_of).collect(), limit, files, folders, homes }
+        let (files, host_files, folders, homes) = Default::default();
+        Self {
+            proc,
+            permanent: ["/", "/usr"].into_iter().filter_map(mount_of).collect(),
+            limit,
+            files,
+            host_files,
+            folders,
+            homes,
+        }
     }
 
     /// Moves a pin to a private copy of its mount, so that `umount` on the host does not find the mount busy.
@@ -175,9 +189,32 @@ impl Holdings {
         let is_telling = status.changed % SECOND as i64 != 0;
         let contents = if is_telling { digest(Status { mount: 0, ..status }) } else { sys::random() };
         let pinned = self.off_the_mount(pinned, &status);
-        let held =
-            Held { pinned, status, root: root.clone(), contents, recorded_as, unwind_table: TableSlot::default() };
-        Ok(lock(&self.files).entry((status, root.key)).or_insert(Arc::new(held)).clone())
+        let (unwind_table, headers, lacked_debug_file) = Default::default();
+        let held = Held {
+            pinned,
+            status,
+            root: root.clone(),
+            contents,
+            recorded_as,
+            unwind_table,
+            headers,
+            lacked_debug_file,
+        };
+        let held = lock(&self.files).entry((status, root.key)).or_insert(Arc::new(held)).clone();
+        if [status.mount, root.key.0].iter().all(|mount| self.permanent.contains(mount))
+            && status.mount != 0
+            && is_recorded_as(&status, recorded_as)
+        {
+            lock(&self.host_files).insert(recorded_as, Arc::downgrade(&held));
+        }
+        Ok(held)
+    }
+
+    /// A file of the host's own that is held already, and has not changed. While it is held, no other file can
+    /// have its inode. This asks no filesystem, and saves a worker's wakeup at most execs.
+    pub fn recall(&self, file: FileId) -> Option<Arc<Held>> {
+        let held = lock(&self.host_files).get(&file)?.upgrade()?;
+        (sys::cached_status(&held.pinned, "").ok()? == held.status).then_some(held)
     }
 
     /// The file that is mapped at exactly this range now. Unless that is `certain` to be `file`, its status must say so.
@@ -303,6 +340,7 @@ impl Holdings {
     pub fn take_unused(&self) -> Option<impl Send + use<>> {
         let files: Vec<_> = lock(&self.files).extract_if(|_, held| Arc::strong_count(held) == 1).collect();
         let homes: Vec<_> = lock(&self.homes).extract_if(|_, home| Arc::strong_count(home) == 1).collect();
+        lock(&self.host_files).retain(|_, held| held.strong_count() > 0);
         lock(&self.folders).retain(|_, folder| folder.strong_count() > 0);
         (!files.is_empty() || !homes.is_empty()).then_some((files, homes))
     }

@@ -52,13 +52,14 @@ struct Line<'a> {
 
 impl<'a> Line<'a> {
     fn parse(line: &'a [u8]) -> Option<Self> {
-        let (address, rest) = line
-            .trim_ascii_end()
-            .split_at(line.iter().position(|&byte| byte == b' ')?.min(line.trim_ascii_end().len()));
-        let [b' ', kind, b' ', ref rest @ ..] = *rest else { return None };
-        let mut parts = rest.splitn(2, |&byte| byte == b'\t');
-        let address = u64::from_str_radix(str::from_utf8(address).ok()?, 16).ok()?;
-        Some(Self { address, kind, name: parts.next()?, module: parts.next().unwrap_or_default() })
+        let (digits, rest) =
+            line.split_at(if line.get(16) == Some(&b' ') { 16 } else { line.iter().position(|&byte| byte == b' ')? });
+        let [b' ', kind, b' ', ref rest @ ..] = *rest.trim_ascii_end() else { return None };
+        // There are 100,000 lines and more, and the kernel's digits need no check.
+        let address = digits.iter().fold(0, |address, digit| address << 4 | u64::from((digit & 15) + 9 * (digit >> 6)));
+        let tab = rest.ends_with(b"]").then(|| rest.iter().rposition(|&byte| byte == b'\t')).flatten();
+        let (name, module) = tab.map_or((rest, &[][..]), |at| (&rest[..at], &rest[at + 1..]));
+        Some(Self { address, kind, name, module })
     }
 }
 

@@ -9,6 +9,7 @@ use crate::host::Proc;
 use crate::sys::lock;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock, Mutex};
 
 /// Tables that have not been used for a while go sooner.
@@ -54,6 +55,8 @@ pub struct Answer {
     pub named: u64,
     /// Whether JIT code was replaced, or the kernel's modules are others than they were.
     pub has_changed: bool,
+    /// Whether its functions stay where they are, so that nothing inside them need be asked about again.
+    pub is_lasting: bool,
     pub(super) name_bytes: usize,
 }
 
@@ -87,6 +90,7 @@ impl Answer {
 
     /// Looks up sorted offsets, each function only once.
     fn fill(mut self, offsets: &[u64], mut find: impl FnMut(u64) -> Option<Function>) -> Self {
+        self.is_lasting = true;
         for &offset in offsets {
             if self.functions.last().is_some_and(|last| offset.wrapping_sub(last.start) < last.size) {
                 self.named += 1;
@@ -130,7 +134,7 @@ impl Library {
             Subject::Image(image, capture) => (image, capture.clone().unwrap_or(Err(Unnamed::STALLED))),
         };
         let answer = match &image.source {
-            Source::File(_) => capture.and_then(|held| self.of_file(&held, &image.path, &offsets)),
+            Source::File(_) => capture.and_then(|held| self.of_file(&held, &image.path, asker.0, &offsets)),
             Source::Kernel { module } => {
                 Self::of_kernel(&mut lock(&self.kernel), module.map(|start| (&*image.path, start)), &offsets)
             }
@@ -163,21 +167,26 @@ impl Library {
         Ok(answer.fill(offsets, |offset| kernel.function_at(!offset).map(inverted)))
     }
 
-    fn open(held: &Held) -> Named<(Elf, OpenFile)> {
+    fn open(held: &Held) -> Named<(&Elf, OpenFile)> {
         let file =
             Some(OpenFile::new(&held.pinned)?).filter(|file| file.is_still(&held.status)).ok_or(Unnamed::CHANGED)?;
-        Ok((Elf::parse(&file)?, file))
+        let elf = held
+            .headers
+            .get()
+            .map_or_else(|| Elf::parse(&file).map(|elf| held.headers.get_or_init(|| elf.into())), Ok)?;
+        Ok((elf, file))
     }
 
-    fn of_file(&self, held: &Held, path: &[u8], offsets: &[u64]) -> Named<Answer> {
+    fn of_file(&self, held: &Held, path: &[u8], segment: u64, offsets: &[u64]) -> Named<Answer> {
         let (elf, file) = Self::open(held)?;
         let names =
-            self.names.get_or_load(Contents::new(&elf, &held.status, held.contents), || ElfNames::load(&elf, &file));
+            self.names.get_or_load(Contents::new(elf, &held.status, held.contents), || ElfNames::load(elf, &file));
         let debug = std::cell::LazyCell::new(|| {
             let path = path.strip_suffix(b" (deleted)").unwrap_or(path);
-            let is_stripped = elf.section(".symtab").is_none();
-            let (debug, file, checksum) =
-                is_stripped.then(|| debug_files::find_beneath(&held.root.pinned, path, &elf, &file))??;
+            let is_worth_a_search = elf.section(".symtab").is_none() && held.lacked_debug_file.load(Relaxed) != segment;
+            let found = is_worth_a_search.then(|| debug_files::find_beneath(&held.root.pinned, path, elf, &file))?;
+            held.lacked_debug_file.store(if found.is_some() { 0 } else { segment }, Relaxed);
+            let (debug, file, checksum) = found?;
             // It is only as trustworthy as its container, so no other container shares its table.
             let key = Contents::new(&Elf { build_id: Vec::new(), ..debug.clone() }, &file.status, held.contents);
             let names = self.names.get_or_load(key, || match checksum {
@@ -188,12 +197,12 @@ impl Library {
         });
         let names = names.get();
         let find = |address: u64| {
-            names.function_at(&elf, &file, address).or_else(|| {
+            names.function_at(elf, &file, address).or_else(|| {
                 debug.as_ref().and_then(|(names, debug, file)| names.get().function_at(debug, file, address))
             })
         };
         let answer =
-            Answer::of_elf(&elf, names.fault).fill(offsets, |offset| function_at_offset(&elf.loads, offset, find));
+            Answer::of_elf(elf, names.fault).fill(offsets, |offset| function_at_offset(&elf.loads, offset, find));
         if file.is_still(&held.status) { Ok(answer) } else { Err(Unnamed::CHANGED) }
     }
 
@@ -201,8 +210,8 @@ impl Library {
     pub fn load_unwind_table(&self, held: &Held) {
         match Self::open(held) {
             Ok((elf, file)) => {
-                let key = Contents::new(&elf, &held.status, held.contents);
-                held.unwind_table.lend(&self.unwind_tables.get_or_load(key, || Cfi::load(&elf, &file)));
+                let key = Contents::new(elf, &held.status, held.contents);
+                held.unwind_table.lend(&self.unwind_tables.get_or_load(key, || Cfi::load(elf, &file)));
             }
             Err(_) => held.unwind_table.keep(Cached::new(Cfi::default())),
         }

@@ -65,7 +65,10 @@ pub struct Table {
 
 impl Table {
     pub fn new(mut found: Vec<(Symbol, Binding)>, names: Names) -> Self {
-        found.sort_unstable_by_key(|(symbol, binding)| (symbol.start, Reverse(symbol.size), *binding));
+        found.sort_unstable_by_key(|(symbol, _)| symbol.start);
+        for aliases in found.chunk_by_mut(|a, b| a.0.start == b.0.start).filter(|aliases| aliases.len() > 1) {
+            aliases.sort_unstable_by_key(|(symbol, binding)| (Reverse(symbol.size), *binding));
+        }
         found.dedup_by(|(alias, worse), (symbol, best)| {
             (alias.start, alias.size) == (symbol.start, symbol.size) && worse > best
         });

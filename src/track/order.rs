@@ -3,7 +3,7 @@
 //! Samples are ordered only against changes, so they come out in long runs of one CPU.
 
 use super::Timed;
-use crate::records::{Sample, SampleBatch};
+use crate::records::{SampleBatch, Stamp};
 use foldhash::HashMap;
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -20,8 +20,8 @@ pub enum Next<'a, I> {
     Change(Timed<I>, &'a VecDeque<Timed<I>>),
     Samples {
         cpu: Option<u32>,
-        samples: &'a [Sample],
-        bytes: &'a [u8],
+        stamps: &'a [Stamp],
+        batch: &'a SampleBatch,
     },
 }
 
@@ -52,7 +52,7 @@ impl<I> Default for Sequencer<I> {
 impl<I> Sequencer<I> {
     pub fn add_samples(&mut self, cpu: Option<u32>, batch: SampleBatch) {
         self.settle();
-        let Some(first) = batch.samples.first() else { return self.spent.push(batch) };
+        let Some(first) = batch.stamps.first() else { return self.spent.push(batch) };
         let queue = self.queues.entry(cpu).or_default();
         if queue.batches.is_empty() {
             self.heads.push(Reverse((first.time, cpu)));
@@ -86,11 +86,11 @@ impl<I> Sequencer<I> {
         let Some((cpu, queue)) = self.in_use.take().and_then(|cpu| Some((cpu, self.queues.get_mut(&cpu)?))) else {
             return;
         };
-        if queue.batches.front().is_some_and(|batch| queue.done == batch.samples.len()) {
+        if queue.batches.front().is_some_and(|batch| queue.done == batch.stamps.len()) {
             self.spent.extend(queue.batches.pop_front());
             queue.done = 0;
         }
-        self.heads.extend(queue.batches.front().map(|batch| Reverse((batch.samples[queue.done].time, cpu))));
+        self.heads.extend(queue.batches.front().map(|batch| Reverse((batch.stamps[queue.done].time, cpu))));
     }
 
     /// The next thing older than `limit`. At equal times a change comes before a sample.
@@ -106,10 +106,10 @@ impl<I> Sequencer<I> {
             self.in_use = Some(cpu);
             let queue = self.queues.get_mut(&cpu)?;
             let batch = queue.batches.front()?;
-            let samples = &batch.samples[queue.done..];
-            let samples = &samples[..samples.iter().position(|sample| sample.time >= bound).unwrap_or(samples.len())];
-            queue.done += samples.len();
-            return Some(Next::Samples { cpu, samples, bytes: &batch.bytes });
+            let stamps = &batch.stamps[queue.done..];
+            let stamps = &stamps[..stamps.iter().position(|stamp| stamp.time >= bound).unwrap_or(stamps.len())];
+            queue.done += stamps.len();
+            return Some(Next::Samples { cpu, stamps, batch });
         }
         let change = self.changes.pop_front_if(|change| change.time < limit)?;
         Some(Next::Change(change, &self.changes))

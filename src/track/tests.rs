@@ -1,7 +1,7 @@
 use super::*;
 use crate::clock::SECOND;
 use crate::format::entries::Namespace;
-use crate::records::{Link, NO_TASK, Sample, SampleBatch};
+use crate::records::{Link, NO_TASK, RawSample, SampleBatch};
 use crate::testing::seeded;
 use proptest::prelude::*;
 use std::collections::{HashMap, VecDeque};
@@ -201,14 +201,14 @@ proptest! {
             while let Some((time, tid, net)) = rings[cpu].pop_front_if(|record| record.0 < watermarks[cpu]) {
                 match net {
                     Some(net) => sequencer.add_change(Timed::new(time, namespaces(tid, net, false))),
-                    None => batch.samples.push(Sample { time, pid: 10, tid, ..Sample::default() }),
+                    None => batch.push(0, 0, &RawSample { time, pid: 10, tid, ..RawSample::default() }),
                 }
             }
             sequencer.add_samples(Some(cpu as u32), batch);
             while let Some(next) = sequencer.next(watermarks.into_iter().min().unwrap()) {
                 match next {
                     Next::Change(change, later) => tracker.apply(change, later, |_, _| ()),
-                    Next::Samples { samples, .. } => found.extend(samples.iter().map(|sample| (sample.time, tracker.task(sample.tid).and_then(|task| Some(task.namespaces.as_ref()?.get(0)?.inode))))),
+                    Next::Samples { stamps, batch, .. } => found.extend(stamps.iter().map(|&stamp| (stamp.time, tracker.task(batch.at(stamp).tid).and_then(|task| Some(task.namespaces.as_ref()?.get(0)?.inode))))),
                 }
             }
         }

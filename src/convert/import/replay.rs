@@ -54,7 +54,7 @@ impl Replay<'_> {
                 let batch = &mut self.state.batch;
                 batch.clear();
                 batch.push(index, header.misc, &RawSample { time, registers: &[], ..sample });
-                self.transcriber.samples(sample.cpu, &batch.samples, &batch.bytes);
+                self.transcriber.samples(sample.cpu, &batch.stamps, batch);
             }
         } else if let Some(record) = event.layout.sideband(header, body) {
             let has_id = header.kind == kind::MMAP2 && header.misc & MISC_MMAP_BUILD_ID != 0 && event.maps_build_ids;
