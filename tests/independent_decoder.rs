@@ -48,6 +48,18 @@ impl<'a> Input<'a> {
     fn namespace(&mut self) -> (String, Value) {
         let (kind, _device, inode, _generation) = (self.num(), self.num(), self.num(), self.num());
         let _found_since = self.opt(Self::num);
+        Self::member(kind, inode)
+    }
+
+    fn path(&mut self) -> String {
+        let size = self.num();
+        let bytes = self.take(size);
+        let Some(at) = bytes.iter().position(|&byte| byte == 0) else { return String::from_utf8_lossy(bytes).into() };
+        let digits: String = bytes[at + 1..at + 33].iter().map(|byte| format!("{byte:02x}")).collect();
+        format!("{}{digits}{}", String::from_utf8_lossy(&bytes[..at]), String::from_utf8_lossy(&bytes[at + 33..]))
+    }
+
+    fn member(kind: u64, inode: u64) -> (String, Value) {
         let name = match kind {
             0..7 => ["net", "uts", "ipc", "pid", "user", "mnt", "cgroup"][kind as usize].into(),
             250 => "time".into(),
@@ -146,10 +158,24 @@ impl Segment {
                 let (_numbers, _call_graph, _format) = ([(); 4].map(|()| r.num()), r.le(1), r.text());
             }
             6 => _ = self.comms.insert(r.num(), r.text()),
-            8 => _ = self.namespaces.insert(r.num(), r.list(Input::namespace).into_iter().collect()),
+            8 => {
+                let (first, count, [mut shapes, _details, _generations, mut inodes]) = (r.num(), r.num(), r.columns());
+                let (mut last_of_kind, mut inode) = (std::collections::HashMap::new(), 0);
+                for id in first..first + count {
+                    let members = (0..shapes.varint()).map(|_| {
+                        let shape = shapes.varint();
+                        if shape % 2 == 1 {
+                            inode = add_zigzag(inode, inodes.varint());
+                            last_of_kind.insert(shape / 2, inode);
+                        }
+                        Input::member(shape / 2, last_of_kind[&(shape / 2)])
+                    });
+                    self.namespaces.insert(id, members.collect());
+                }
+            }
             10 => {
                 let (id, parent, _kernel_id) = (r.num(), r.num(), r.num());
-                self.cgroups.insert(id, (parent, r.opt(Input::text)));
+                self.cgroups.insert(id, (parent, r.opt(Input::path)));
                 let _created = r.opt(Input::num);
             }
             12 => _ = (r.num(), r.num()),

@@ -85,25 +85,38 @@ fn storm(scene: &Scene, results: &mut Results, _: u64) {
 fn service(scene: &Scene, results: &mut Results, _: u64) {
     scene.sh("rm -rf store").ok();
     let (_load, top) = mixed_load(scene);
-    let cost = Measured::start(scene, &format!("nsrecord {} -G {} --duration 60s", service_flags(), top.path)).wait();
-    results.add("% of the host's CPU", cost.cpu_ms * 100.0 / cost.wall_ms / cpus() as f64, None, Some(0.3));
+    let recorder = Measured::start(scene, &format!("nsrecord {} -G {}", service_flags(), top.path));
+    sleep(Duration::from_secs(10));
+    let at_start = recorder.cpu_ms();
+    sleep(Duration::from_secs(50));
+    results.add(
+        "% of the host's CPU, after 10 s",
+        (recorder.cpu_ms() - at_start) / 500.0 / cpus() as f64,
+        None,
+        Some(0.3),
+    );
+    results.add("CPU ms in those first 10 s", at_start, None, None);
+    let cost = recorder.stop();
     results.add("Peak MiB", cost.peak_mib, None, Some(64.0));
     results.add("MiB a busy CPU-day", kib(scene, "store") / 1024.0 * 1440.0 / cpus() as f64, None, None);
 }
 
 fn idle(scene: &Scene, results: &mut Results, _: u64) {
-    let recorders = [scene.record("-a"), scene.spawn(&format!("{PERF} -e cpu-clock -F 99 -z -o packed"))];
-    let cpu_nanos = |recorder: &Running| -> f64 {
-        let threads = std::fs::read_dir(format!("/proc/{}/task", recorder.pid())).unwrap().flatten();
-        let statistics = threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("schedstat")).ok());
-        statistics.map(|line| line.split(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+    // One at a time, since each would sample the other.
+    let percent = |line: &str| {
+        let recorder = Measured::start(scene, line);
+        sleep(Duration::from_secs(11));
+        let before = recorder.cpu_ms();
+        sleep(Duration::from_secs(20));
+        (recorder.cpu_ms() - before) / 200.0
     };
-    sleep(Duration::from_secs(12));
-    let before = recorders.each_ref().map(cpu_nanos);
-    sleep(Duration::from_secs(30));
-    let [ours, theirs] = [0, 1].map(|which| (cpu_nanos(&recorders[which]) - before[which]) / 30e9 * 100.0);
-    results.add("% of one CPU", ours, None, Some(0.05));
-    results.add("% of one CPU that `perf -z` takes", theirs, None, None);
+    results.add("% of one CPU", percent("nsrecord -a"), None, Some(0.05));
+    results.add(
+        "% of one CPU that `perf -z` takes",
+        percent(&format!("{PERF} -e cpu-clock -F 99 -z -o packed")),
+        None,
+        None,
+    );
 }
 
 fn containers(scene: &Scene, results: &mut Results, _: u64) {

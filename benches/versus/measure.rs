@@ -25,6 +25,12 @@ impl Measured {
         Self { began: Instant::now(), pid: quiet.spawn().map(|child| child.id() as i32).unwrap() }
     }
 
+    /// What all its threads have used so far, also those that have ended.
+    pub fn cpu_ms(&self) -> f64 {
+        let clock = nix::time::clock_getcpuclockid(Pid::from_raw(self.pid)).unwrap();
+        std::time::Duration::from(clock.now().unwrap()).as_secs_f64() * 1e3
+    }
+
     pub fn wait(self) -> Cost {
         let mut status = 0;
         // SAFETY: all zeroes are a valid `rusage`, and both pointers outlive the call.
@@ -54,6 +60,7 @@ impl Measured {
 impl Drop for Measured {
     fn drop(&mut self) {
         let _ = kill(Pid::from_raw(self.pid), Signal::SIGKILL);
+        let _ = nix::sys::wait::waitpid(Pid::from_raw(self.pid), None);
     }
 }
 

@@ -74,7 +74,8 @@ impl Recorder {
         let (health, control, stopping) =
             (Arc::<Health>::default(), Arc::<Control>::default(), Arc::<AtomicBool>::default());
         health.totals().progress = began;
-        let pools = Arc::new(Pools::for_rings(cpus.len(), setup.sizes.samples));
+        let pools =
+            Arc::new(Pools::for_rings(cpus.len(), setup.sizes.samples).map_err(|errno| ring::explain(errno, None))?);
         let (to_writer, inbox) = crossbeam_channel::unbounded();
         let (scout, mailbox) = Scout::start(setup.proc.clone(), setup.hierarchy.clone(), runtimes)?;
         let (transcriber, notices) = (setup.transcriber_factory(), setup.origin.notices.clone());

@@ -1,7 +1,7 @@
 //! Owns the readers: starts one for each CPU that appears, and tells the writer when the wall clock is set.
 
 use super::setup::{OpenCpu, Setup};
-use crate::clock::{self, MILLISECOND};
+use crate::clock::{self, MILLISECOND, SECOND};
 use crate::error::{Context, Error, Result};
 use crate::format::entries::{Cause, Gap};
 use crate::host;
@@ -37,6 +37,7 @@ impl Supervisor {
 
     fn send(&self, message: impl Into<Message>) {
         let _ = self.to_writer.send(message.into());
+        self.pools.bell.kick();
     }
 
     pub fn add_reader(&mut self, (events, samples, sideband): OpenCpu, since: u64) -> Result<()> {
@@ -72,7 +73,8 @@ impl Supervisor {
         crate::sys::raise_thread_priority();
         let clock_alarm =
             TimerFd::new(ClockId::CLOCK_REALTIME, TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK).ok();
-        let (mut looked, mut clock_was_set) = (clock::now(), true);
+        let (mut looked, mut clock_was_set, mut is_hurried) = (clock::now(), true, false);
+        let possible_cpus = host::possible_cpus(Path::new("/sys"));
         while !stopping.load(SeqCst) && !self.readers.values().any(|(_, thread)| thread.is_finished()) {
             let now = clock::now();
             if let Some(alarm) = clock_alarm.as_ref().filter(|_| clock_was_set) {
@@ -86,10 +88,19 @@ impl Supervisor {
                 self.wall_offset = wall_offset;
                 self.send(Message::Change(Timed::new(now, Change::Clock { wall_offset })));
             }
-            self.add_new_cpus(looked)?;
-            looked = now;
-            self.send(Delivery::Watermark { lane: OWN_LANE, time: now });
-            [clock_was_set] = kick.wait([clock_alarm.as_ref().map(AsFd::as_fd)], self.control.next_tick(now)).1;
+            // Once every CPU that can exist has a reader, only the clock's alarm is left to wait for.
+            let is_complete = clock_alarm.is_some() && Some(self.readers.len()) == possible_cpus;
+            if !is_complete {
+                self.add_new_cpus(std::mem::replace(&mut looked, now))?;
+            }
+            let _ = self
+                .to_writer
+                .send(Delivery::Watermark { lane: OWN_LANE, time: if is_complete { u64::MAX } else { now } }.into());
+            if is_hurried {
+                self.pools.bell.kick();
+            }
+            let deadline = self.control.next_tick(if is_complete { now + 10 * SECOND } else { now });
+            (is_hurried, [clock_was_set]) = kick.wait([clock_alarm.as_ref().map(AsFd::as_fd)], deadline);
         }
         Ok(())
     }

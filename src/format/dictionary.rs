@@ -2,11 +2,11 @@
 
 use super::entries::{
     Binary, BinaryDetails, Cgroup, CgroupRemoved, Comm, Container, Context, Entry, EventInfo, Function, FunctionBlock,
-    LocationBlock, NamespaceSet, Origin, StackBlock, Unnamed,
+    LocationBlock, NamespaceSet, NamespaceSetBlock, Origin, StackBlock, Unnamed,
 };
 use super::stacks::{self, Node};
 use super::wire::{Input, skip_unknown};
-use super::{Fault, IdTable, Location};
+use super::{Fault, IdTable, Location, engine_ids, namespace_sets};
 use foldhash::HashMap;
 
 /// The most that the definitions of one segment may unpack to. Writers stay far below it.
@@ -89,20 +89,25 @@ impl Dictionary {
             Origin::KIND => self.origin = Some(body.entry()?),
             EventInfo::KIND => body.entry().and_then(|entry: EventInfo| self.events.define(entry.id, entry))?,
             Comm::KIND => body.entry().and_then(|entry: Comm| self.comms.define(entry.id, entry))?,
-            Cgroup::KIND => body.entry().and_then(|entry: Cgroup| self.cgroups.define(entry.id, entry))?,
+            Cgroup::KIND => body.entry().and_then(|entry: Cgroup| {
+                self.cgroups.define(entry.id, Cgroup { path: entry.path.map(engine_ids::unpack), ..entry })
+            })?,
             Context::KIND => body.entry().and_then(|entry: Context| self.contexts.define(entry.id, entry))?,
             Binary::KIND => body.entry().and_then(|entry: Binary| self.binaries.define(entry.id, entry))?,
-            NamespaceSet::KIND => {
-                let set: NamespaceSet = body.entry()?;
+            NamespaceSetBlock::KIND => namespace_sets::read(body, |set| {
                 self.list_items += set.members.len();
-                self.namespace_sets.define(set.id, set)?;
-            }
+                if self.is_overfull() { Err(Fault::TooLarge) } else { self.namespace_sets.define(set.id, set) }
+            })?,
             CgroupRemoved::KIND => {
                 let CgroupRemoved { cgroup, time } = body.entry()?;
                 self.removals.extend(self.cgroups.get(cgroup).map(|_| (cgroup, time)));
             }
             Container::KIND => {
-                let container: Container = body.entry()?;
+                let mut container: Container = body.entry()?;
+                if container.id == engine_ids::MARK {
+                    let path = self.cgroups.get(container.cgroup).and_then(|cgroup| cgroup.path.as_deref());
+                    container.id = String::from_utf8_lossy(path.and_then(engine_ids::id_in).unwrap_or_default()).into();
+                }
                 self.list_items += container.labels.len();
                 self.containers.extend(self.cgroups.get(container.cgroup).map(|_| (container.cgroup, container)));
             }

@@ -1,13 +1,13 @@
 //! Builds segments: hands out ids, collects records and seals them into frames.
 
 use super::entries::{
-    Binary, Cgroup, Comm, Context, Entry, EventInfo, Function, Gap, Loss, Namespace, NamespaceSet, Origin,
+    Binary, Cgroup, Comm, Container, Context, Entry, EventInfo, Function, Gap, Loss, Namespace, NamespaceSet, Origin,
 };
 use super::frame::Packer;
 use super::samples::SampleColumns;
 use super::stacks::{self, StackInterner};
 use super::wire::Payload;
-use super::{FrameHeader, FrameKind, Row, TaskEntry, journal, root};
+use super::{FrameHeader, FrameKind, Row, TaskEntry, engine_ids, journal, namespace_sets, root};
 use foldhash::{HashMap, HashSet};
 
 /// A frame is sealed at about this many bytes before compression.
@@ -69,6 +69,7 @@ pub struct Encoder {
     timeline: Payload,
     samples: SampleColumns,
     tasks: Vec<TaskEntry>,
+    new_sets: Vec<NamespaceSet>,
     /// The unsealed losses and gaps, and the span of all that is unsealed.
     tally: Tally,
     out: Sealed,
@@ -91,6 +92,7 @@ impl Encoder {
         self.samples.clear(root::CUT);
         self.tasks.clear();
         self.definitions.clear();
+        self.new_sets.clear();
         self.stacks.clear();
         let Ids { comms, namespace_sets, cgroups, contexts, binaries, functions } = &mut self.ids;
         comms.clear();
@@ -134,9 +136,27 @@ impl Encoder {
         self.ids.namespace_sets.get(&key).copied().unwrap_or_else(|| {
             let id = next_id(&self.ids.namespace_sets);
             self.ids.namespace_sets.insert(key, id);
-            self.define(&NamespaceSet { id, members: members.into() });
+            self.new_sets.push(NamespaceSet { id, members: members.into() });
+            if self.new_sets.len() >= 4096 {
+                self.write_sets();
+            }
             id
         })
+    }
+
+    fn write_sets(&mut self) {
+        namespace_sets::write(&self.new_sets, &mut self.definitions);
+        // Readers count members against a limit, however few bytes they take.
+        self.definitions_size += self.new_sets.drain(..).map(|set| 16 * set.members.len()).sum::<usize>();
+        self.limit_definitions();
+    }
+
+    /// `path` is that of its cgroup.
+    pub fn container(&mut self, mut container: Container, path: &[u8]) {
+        if engine_ids::id_in(path) == Some(container.id.as_bytes()) {
+            container.id = engine_ids::MARK.into();
+        }
+        self.define(&container);
     }
 
     pub fn known_cgroup(&self, key: u64) -> Option<u32> {
@@ -147,7 +167,7 @@ impl Encoder {
     pub fn cgroup(&mut self, key: u64, cgroup: Cgroup) -> u32 {
         let next = next_id(&self.ids.cgroups);
         let id = *self.ids.cgroups.entry(key).or_insert(next);
-        self.define(&Cgroup { id, ..cgroup });
+        self.define(&Cgroup { id, path: cgroup.path.as_deref().map(engine_ids::pack), ..cgroup });
         id
     }
 
@@ -307,6 +327,7 @@ impl Encoder {
     /// Seals what was added. The frames cover the time from the last seal to `time`, and whatever lies outside it.
     pub fn seal(&mut self, time: u64) -> Sealed {
         self.cover(time, time);
+        self.write_sets();
         self.stacks.write(&mut self.definitions);
         self.seal_definitions();
         self.timeline.clear();

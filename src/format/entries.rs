@@ -127,6 +127,12 @@ impl Namespace {
     }
 }
 
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NamespaceSet {
+    pub id: u32,
+    pub members: Vec<Namespace>,
+}
+
 /// A loadable segment of an ELF file, which turns file offsets into the addresses that debug files use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Load {
@@ -196,9 +202,10 @@ entries! {
         pub name: Vec<u8>,
     }
 
-    NamespaceSet = 8 {
-        pub id: u32,
-        pub members: Vec<Namespace>,
+    /// Heads the columns of new namespace sets.
+    NamespaceSetBlock = 8 {
+        pub first_id: u32,
+        pub count: u32,
     }
 
     /// May be repeated, when the path becomes known.

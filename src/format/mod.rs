@@ -2,10 +2,12 @@
 
 mod dictionary;
 mod encoder;
+mod engine_ids;
 pub mod entries;
 mod frame;
 mod id_table;
 mod journal;
+mod namespace_sets;
 mod samples;
 mod scanner;
 mod stacks;

@@ -162,3 +162,23 @@ fn an_address_never_takes_a_neighbours_or_a_rivals_name() {
         [None, Some("a"), Some("a"), None, Some("old"), None, Some("old"), None]
     );
 }
+
+proptest! {
+    #![proptest_config(crate::testing::seeded(200))]
+
+    #[test]
+    fn namespace_sets_come_back_as_they_were(lists in prop::collection::vec(prop::collection::vec((0..3_u32, 0..3_u64, prop_oneof![0..3_u32, any::<u32>()], prop::option::of(0..2_u64)), 0..5), 1..30)) {
+        use super::entries::{Namespace, NamespaceSet};
+        let member = |(kind, inode, generation, found_since): (u32, u64, u32, Option<u64>)| Namespace { kind, dev: inode % 2, inode: inode << 62, generation, found_since };
+        let sets: Vec<NamespaceSet> = (1..).zip(lists).map(|(id, list)| NamespaceSet { id, members: list.into_iter().map(member).collect() }).collect();
+        let (mut payload, mut dictionary) = (super::wire::Payload::default(), super::Dictionary::default());
+        super::namespace_sets::write(&sets, &mut payload);
+        dictionary.absorb(&payload.bytes).unwrap();
+        prop_assert_eq!(dictionary.namespace_sets.items(), sets);
+    }
+
+    #[test]
+    fn a_packed_path_comes_back_as_it_was(path in "(/[a-z-]{0,3}[0-9a-f]{60,70}(\\.scope)?){0,3}") {
+        prop_assert_eq!(super::engine_ids::unpack(super::engine_ids::pack(path.as_bytes())), path.as_bytes());
+    }
+}

@@ -25,3 +25,10 @@ pub fn online_cpus(sys: &Path) -> Result<Vec<u32>> {
         .map_err(|error| error.remedy("Mount sysfs on /sys."))?;
     crate::text::parse_cpu_list(&list).map_err(Error::new)
 }
+
+/// How many CPUs can ever be online.
+pub fn possible_cpus(sys: &Path) -> Option<usize> {
+    crate::text::parse_cpu_list(&std::fs::read_to_string(sys.join("devices/system/cpu/possible")).ok()?)
+        .ok()
+        .map(|cpus| cpus.len())
+}

@@ -38,6 +38,9 @@ impl Cpu {
         self.drainer.drain();
         if kicked || time >= self.tick {
             self.drainer.deliver(time);
+            if kicked {
+                self.drainer.wake_writer();
+            }
             self.tick = self.control.next_tick(time);
         }
     }
@@ -69,8 +72,10 @@ impl Rig {
         let (scout, mailbox) =
             Scout::start(proc.clone(), Hierarchy::find(&proc).into(), Runtimes::new(DataRoots::default())?)?;
         let (health, control) = (Arc::<Health>::default(), Arc::<Control>::default());
-        let (pools, (to_writer, inbox)) =
-            (Arc::new(Pools::for_rings(cpus as usize, RING_SIZE)), crossbeam_channel::unbounded());
+        let (pools, (to_writer, inbox)) = (
+            Arc::new(Pools::for_rings(cpus as usize, RING_SIZE).map_err(std::io::Error::from)?),
+            crossbeam_channel::unbounded(),
+        );
         let cpu = |lane: u32| -> std::io::Result<Cpu> {
             let ((sample_ring, samples), (sideband_ring, sideband)) =
                 (MappedRing::in_memory(RING_SIZE)?, MappedRing::in_memory(RING_SIZE)?);

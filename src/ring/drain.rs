@@ -1,6 +1,6 @@
 //! Empties one CPU's two rings into batches for the writer. Never waits, and allocates nothing for a record.
 
-use super::{MappedRing, Ring, SIDEBAND_LAYOUT};
+use super::{Kick, MappedRing, Ring, SIDEBAND_LAYOUT};
 use crate::clock;
 use crate::format::entries::{Cause, Gap, Loss};
 use crate::records::{Cursor, Event, Header, Layout, RawSample, SampleBatch, SidebandBatch, kind};
@@ -39,6 +39,8 @@ pub enum Delivery {
 
 /// The budget for batches on their way to the writer, and the way back for empty ones.
 pub struct Pools {
+    /// Wakes the writer for what cannot wait until the end of the second. A message alone does not.
+    pub bell: Kick,
     budget: usize,
     queued: AtomicUsize,
     held: AtomicUsize,
@@ -47,18 +49,19 @@ pub struct Pools {
 }
 
 impl Pools {
-    pub fn new(budget: usize) -> Self {
-        Self {
+    pub fn new(budget: usize) -> nix::Result<Self> {
+        Ok(Self {
+            bell: Kick::new()?,
             budget,
             queued: AtomicUsize::new(0),
             held: AtomicUsize::new(0),
             samples: bounded(budget / BATCH_SIZE / 4 + 1),
             sideband: bounded(16),
-        }
+        })
     }
 
     /// With the budget for this many sample rings of `ring_size` bytes.
-    pub fn for_rings(count: usize, ring_size: usize) -> Self {
+    pub fn for_rings(count: usize, ring_size: usize) -> nix::Result<Self> {
         Self::new((20 << 20) + (count * ring_size.max(1 << 20) * 2).min(492 << 20))
     }
 
@@ -269,6 +272,7 @@ impl<M: From<Delivery>> Drainer<M> {
             outbox.sideband.push(record);
             if outbox.sideband.size() >= BATCH_SIZE {
                 outbox.send_sideband();
+                outbox.pools.bell.kick();
             }
         });
         if !whole {
@@ -276,6 +280,7 @@ impl<M: From<Delivery>> Drainer<M> {
         }
         if urgent {
             outbox.send_sideband();
+            outbox.pools.bell.kick();
         }
     }
 
@@ -295,6 +300,7 @@ impl<M: From<Delivery>> Drainer<M> {
                 outbox.samples.push(event, header.misc, &sample);
                 if outbox.samples.size() >= BATCH_SIZE {
                     outbox.send_samples();
+                    outbox.pools.bell.kick();
                     sheds_stacks = outbox.pools.queued() > outbox.pools.budget / 2;
                 }
             } else if let Some(record) = Layout::default().sideband(header, body) {
@@ -322,6 +328,10 @@ impl<M: From<Delivery>> Drainer<M> {
                 cpu: Some(outbox.cpu),
             }));
         }
+    }
+
+    pub fn wake_writer(&self) {
+        self.outbox.pools.bell.kick();
     }
 
     pub fn has_sideband(&self) -> bool {

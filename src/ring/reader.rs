@@ -132,6 +132,9 @@ pub fn run<M: From<Delivery>>(events: CpuEvents, drainer: Drainer<M>, control: &
         if kicked || now >= tick || reader.offline_since.is_some() {
             reader.check_attachment(now, phase);
             reader.deliver(now);
+            if kicked {
+                reader.drainer.wake_writer();
+            }
             tick = control.next_tick(now);
         }
         loop {

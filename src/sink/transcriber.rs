@@ -91,7 +91,10 @@ fn define_cgroup(encoder: &mut Encoder, cgroups: &Cgroups, key: u64) {
         entries::Cgroup { id: 0, parent, kernel_id: Cgroups::kernel_id(key), path, created: cgroup.created },
     );
     if let Some(container) = &cgroup.container {
-        encoder.define(&entries::Container { cgroup: id, ..(**container).clone() });
+        encoder.container(
+            entries::Container { cgroup: id, ..(**container).clone() },
+            cgroup.path.as_deref().unwrap_or_default(),
+        );
     }
     if let Some(time) = cgroup.removed {
         encoder.define(&entries::CgroupRemoved { cgroup: id, time });
@@ -207,9 +210,13 @@ impl Transcriber {
     }
 
     pub fn name_cgroup(&mut self, key: u64, container: Box<entries::Container>) {
-        if let Some(cgroup) = self.cgroups.get_mut(key) {
-            cgroup.container = Some(container);
-            self.restate_cgroup(key);
+        let Some(cgroup) = self.cgroups.get_mut(key) else { return };
+        let container = cgroup.container.insert(container);
+        match (self.encoder.known_cgroup(key).filter(|_| !self.is_muted), &cgroup.path) {
+            (Some(id), Some(path)) => {
+                self.encoder.container(entries::Container { cgroup: id, ..(**container).clone() }, path)
+            }
+            _ => self.restate_cgroup(key),
         }
     }
 

@@ -18,12 +18,14 @@ use crate::records::Event;
 use crate::ring::{Control, Delivery, Kick, Pools};
 use crate::symbols::ImageRef;
 use crate::track::{Change, Next, Sequencer, Timed};
-use crossbeam_channel::Receiver;
+use crossbeam_channel::{Receiver, RecvError};
 use std::sync::Arc;
 use std::time::Duration;
 
 /// Records are dealt with this long after their time, by when the workers have answered about them.
 const HOLD_BACK: u64 = 50 * MILLISECOND;
+/// How long after their deadline the readers have usually all delivered.
+const DELIVERY_TIME: u64 = 3 * MILLISECOND;
 /// A seek reads a segment's definitions, so even one file's segments are kept short.
 const LONGEST_SEGMENT: u64 = 300 * SECOND;
 /// An idle host still gets a frame this often, which tells idleness from an outage.
@@ -125,9 +127,9 @@ impl Writer {
 
     pub fn run(mut self) -> Result<()> {
         while self.stopped_at.is_none() {
-            let Ok(first) = self.io.inbox.recv() else { break };
+            let Ok(first) = self.await_messages() else { break };
             // Everything that has arrived comes first, because workers may have to act on it quickly.
-            for message in std::iter::once(first).chain(self.io.inbox.clone().try_iter().take(4096)) {
+            for message in first.into_iter().chain(self.io.inbox.clone().try_iter().take(4096)) {
                 self.receive(message);
             }
             if let Some(time) =
@@ -142,6 +144,20 @@ impl Writer {
         }
         let time = self.stopped_at.unwrap_or_else(clock::now);
         self.finish(time)
+    }
+
+    /// Sleeps through the readers' deliveries at the end of a second, so that they cost one wakeup together.
+    /// If one of them is late, any message ends the wait, and is given.
+    fn await_messages(&self) -> Result<Option<Message>, RecvError> {
+        let (inbox, now) = (&self.io.inbox, clock::now());
+        let due = self.io.control.next_tick(self.lanes.watermark().min(now)) + DELIVERY_TIME;
+        if self.next_seal == u64::MAX || due <= now || self.lanes.watermark() > now {
+            return inbox.recv().map(Some);
+        }
+        if inbox.is_empty() {
+            self.io.pools.bell.wait([], due);
+        }
+        Ok(None)
     }
 
     /// Waits for the workers, but goes on receiving, since a new container's files cannot wait.
