@@ -51,14 +51,6 @@ impl<'a> Input<'a> {
         Self::member(kind, inode)
     }
 
-    fn path(&mut self) -> String {
-        let size = self.num();
-        let bytes = self.take(size);
-        let Some(at) = bytes.iter().position(|&byte| byte == 0) else { return String::from_utf8_lossy(bytes).into() };
-        let digits: String = bytes[at + 1..at + 33].iter().map(|byte| format!("{byte:02x}")).collect();
-        format!("{}{digits}{}", String::from_utf8_lossy(&bytes[..at]), String::from_utf8_lossy(&bytes[at + 33..]))
-    }
-
     fn member(kind: u64, inode: u64) -> (String, Value) {
         let name = match kind {
             0..7 => ["net", "uts", "ipc", "pid", "user", "mnt", "cgroup"][kind as usize].into(),
@@ -174,9 +166,19 @@ impl Segment {
                 }
             }
             10 => {
-                let (id, parent, _kernel_id) = (r.num(), r.num(), r.num());
-                self.cgroups.insert(id, (parent, r.opt(Input::path)));
-                let _created = r.opt(Input::num);
+                let (count, [mut paths, mut numbers, _times, mut ids], mut last) = (r.num(), r.columns(), [0; 3]);
+                for _ in 0..count {
+                    let mut path = String::from_utf8_lossy(paths.column().0).into_owned();
+                    if path.contains('\0') {
+                        path = path.replacen(
+                            '\0',
+                            &ids.take(32).iter().map(|byte| format!("{byte:02x}")).collect::<String>(),
+                            1,
+                        );
+                    }
+                    last = last.map(|before| add_zigzag(before, numbers.varint()));
+                    self.cgroups.insert(last[0], (last[1], Some(path).filter(|path| !path.is_empty())));
+                }
             }
             12 => _ = (r.num(), r.num()),
             14 => {
@@ -265,7 +267,7 @@ impl Segment {
 
     fn tasks(&self, mut time: u64, mut r: Input, out: &mut Vec<Value>) {
         let (count, [mut steps, mut tasks, mut arguments, mut high, mut low]) = (r.num(), r.columns());
-        let (mut pid, mut mapping) = (0, 0);
+        let (mut pid, mut mapping, mut set) = (0, 0, 0);
         let add_pid = |base: u32, code| add_zigzag(base.into(), code) as u32;
         for _ in 0..count {
             let byte = steps.le(1);
@@ -275,14 +277,19 @@ impl Segment {
             let tid = add_pid(pid, tasks.varint());
             let mut entry = match byte >> 3 {
                 0 => {
-                    let parent = args[0].checked_sub(1).map_or(pid, |parent| parent as u32);
+                    let parent = args[0]
+                        .checked_sub(64)
+                        .map_or_else(|| pid.wrapping_sub(args[0] as u32), |parent| parent as u32);
                     json!({"type": "fork", "tid": tid, "parent_pid": parent, "parent_tid": add_pid(parent, args[1])})
                 }
                 1 => json!({"type": "exit", "tid": tid}),
                 step @ (2 | 3) => {
                     json!({"type": "comm", "tid": tid, "comm": self.comms.get(&args[0]), "exec": step == 3})
                 }
-                4 => json!({"type": "namespaces", "tid": tid, "namespaces": self.namespaces.get(&args[0])}),
+                4 => {
+                    set = add_zigzag(set, args[0]);
+                    json!({"type": "namespaces", "tid": tid, "namespaces": self.namespaces.get(&set)})
+                }
                 5 => json!({
                     "type": "task", "tid": tid, "comm": self.comms.get(&args[0]),
                     "namespaces": self.namespaces.get(&args[1]),

@@ -1,12 +1,12 @@
 //! A segment's definitions, decoded. What damage took is absent, and never another's.
 
 use super::entries::{
-    Binary, BinaryDetails, Cgroup, CgroupRemoved, Comm, Container, Context, Entry, EventInfo, Function, FunctionBlock,
-    LocationBlock, NamespaceSet, NamespaceSetBlock, Origin, StackBlock, Unnamed,
+    Binary, BinaryDetails, Cgroup, CgroupBlock, CgroupRemoved, Comm, Container, Context, Entry, EventInfo, Function,
+    FunctionBlock, LocationBlock, NamespaceSet, NamespaceSetBlock, Origin, StackBlock, Unnamed,
 };
 use super::stacks::{self, Node};
 use super::wire::{Input, skip_unknown};
-use super::{Fault, IdTable, Location, engine_ids, namespace_sets};
+use super::{Fault, IdTable, Location, cgroups, namespace_sets};
 use foldhash::HashMap;
 
 /// The most that the definitions of one segment may unpack to. Writers stay far below it.
@@ -89,9 +89,7 @@ impl Dictionary {
             Origin::KIND => self.origin = Some(body.entry()?),
             EventInfo::KIND => body.entry().and_then(|entry: EventInfo| self.events.define(entry.id, entry))?,
             Comm::KIND => body.entry().and_then(|entry: Comm| self.comms.define(entry.id, entry))?,
-            Cgroup::KIND => body.entry().and_then(|entry: Cgroup| {
-                self.cgroups.define(entry.id, Cgroup { path: entry.path.map(engine_ids::unpack), ..entry })
-            })?,
+            CgroupBlock::KIND => cgroups::read(body, |cgroup| self.cgroups.define(cgroup.id, cgroup))?,
             Context::KIND => body.entry().and_then(|entry: Context| self.contexts.define(entry.id, entry))?,
             Binary::KIND => body.entry().and_then(|entry: Binary| self.binaries.define(entry.id, entry))?,
             NamespaceSetBlock::KIND => namespace_sets::read(body, |set| {
@@ -104,9 +102,9 @@ impl Dictionary {
             }
             Container::KIND => {
                 let mut container: Container = body.entry()?;
-                if container.id == engine_ids::MARK {
+                if container.id == cgroups::MARK {
                     let path = self.cgroups.get(container.cgroup).and_then(|cgroup| cgroup.path.as_deref());
-                    container.id = String::from_utf8_lossy(path.and_then(engine_ids::id_in).unwrap_or_default()).into();
+                    container.id = String::from_utf8_lossy(path.and_then(cgroups::id_in).unwrap_or_default()).into();
                 }
                 self.list_items += container.labels.len();
                 self.containers.extend(self.cgroups.get(container.cgroup).map(|_| (container.cgroup, container)));

@@ -1,13 +1,14 @@
 //! Builds segments: hands out ids, collects records and seals them into frames.
 
 use super::entries::{
-    Binary, Cgroup, Comm, Container, Context, Entry, EventInfo, Function, Gap, Loss, Namespace, NamespaceSet, Origin,
+    Binary, Cgroup, CgroupRemoved, Comm, Container, Context, Entry, EventInfo, Function, Gap, Loss, Namespace,
+    NamespaceSet, Origin,
 };
 use super::frame::Packer;
 use super::samples::SampleColumns;
 use super::stacks::{self, StackInterner};
 use super::wire::Payload;
-use super::{FrameHeader, FrameKind, Row, TaskEntry, engine_ids, journal, namespace_sets, root};
+use super::{FrameHeader, FrameKind, Row, TaskEntry, cgroups, journal, namespace_sets, root};
 use foldhash::{HashMap, HashSet};
 
 /// A frame is sealed at about this many bytes before compression.
@@ -60,6 +61,17 @@ struct Ids {
     functions: HashSet<(u32, u64, u32, u32)>,
 }
 
+/// Definitions that wait for others of their kind, beside which they compress better.
+#[derive(Default)]
+struct Pending {
+    sets: Vec<NamespaceSet>,
+    cgroups: Vec<Cgroup>,
+    containers: Vec<Container>,
+    removals: Vec<CgroupRemoved>,
+    contexts: Vec<Context>,
+    size: usize,
+}
+
 #[derive(Default)]
 pub struct Encoder {
     pub stacks: StackInterner,
@@ -69,7 +81,7 @@ pub struct Encoder {
     timeline: Payload,
     samples: SampleColumns,
     tasks: Vec<TaskEntry>,
-    new_sets: Vec<NamespaceSet>,
+    pending: Pending,
     /// The unsealed losses and gaps, and the span of all that is unsealed.
     tally: Tally,
     out: Sealed,
@@ -92,7 +104,7 @@ impl Encoder {
         self.samples.clear(root::CUT);
         self.tasks.clear();
         self.definitions.clear();
-        self.new_sets.clear();
+        self.pending = Pending::default();
         self.stacks.clear();
         let Ids { comms, namespace_sets, cgroups, contexts, binaries, functions } = &mut self.ids;
         comms.clear();
@@ -136,27 +148,54 @@ impl Encoder {
         self.ids.namespace_sets.get(&key).copied().unwrap_or_else(|| {
             let id = next_id(&self.ids.namespace_sets);
             self.ids.namespace_sets.insert(key, id);
-            self.new_sets.push(NamespaceSet { id, members: members.into() });
-            if self.new_sets.len() >= 4096 {
-                self.write_sets();
-            }
+            self.pending.sets.push(NamespaceSet { id, members: members.into() });
+            self.grow_pending(16 * members.len());
             id
         })
     }
 
-    fn write_sets(&mut self) {
-        namespace_sets::write(&self.new_sets, &mut self.definitions);
+    fn grow_pending(&mut self, size: usize) {
+        self.pending.size += size;
+        if self.pending.size >= FRAME_SIZE / 2 {
+            self.write_pending();
+        }
+    }
+
+    fn write_pending(&mut self) {
+        let Pending { sets, cgroups, containers, removals, contexts, .. } = std::mem::take(&mut self.pending);
+        cgroups::write(&cgroups, &mut self.definitions);
+        namespace_sets::write(&sets, &mut self.definitions);
+        containers.iter().for_each(|container| self.definitions.entry(container));
+        removals.iter().for_each(|removal| self.definitions.entry(removal));
+        contexts.iter().for_each(|context| self.definitions.entry(context));
         // Readers count members against a limit, however few bytes they take.
-        self.definitions_size += self.new_sets.drain(..).map(|set| 16 * set.members.len()).sum::<usize>();
+        self.definitions_size += sets.iter().map(|set| 16 * set.members.len()).sum::<usize>();
         self.limit_definitions();
+    }
+
+    pub fn cgroup_removed(&mut self, cgroup: u32, time: u64) {
+        self.pending.removals.push(CgroupRemoved { cgroup, time });
+        self.grow_pending(16);
     }
 
     /// `path` is that of its cgroup.
     pub fn container(&mut self, mut container: Container, path: &[u8]) {
-        if engine_ids::id_in(path) == Some(container.id.as_bytes()) {
-            container.id = engine_ids::MARK.into();
+        if cgroups::id_in(path) == Some(container.id.as_bytes()) {
+            container.id = cgroups::MARK.into();
         }
-        self.define(&container);
+        let Container { runtime, id, name, image, pod, pod_namespace, pod_uid, labels, .. } = &container;
+        let texts = labels.iter().flat_map(|(key, value)| [key, value]).chain([
+            runtime,
+            id,
+            name,
+            image,
+            pod,
+            pod_namespace,
+            pod_uid,
+        ]);
+        let size = texts.map(|text| text.len() + 3).sum();
+        self.pending.containers.push(container);
+        self.grow_pending(size);
     }
 
     pub fn known_cgroup(&self, key: u64) -> Option<u32> {
@@ -167,7 +206,9 @@ impl Encoder {
     pub fn cgroup(&mut self, key: u64, cgroup: Cgroup) -> u32 {
         let next = next_id(&self.ids.cgroups);
         let id = *self.ids.cgroups.entry(key).or_insert(next);
-        self.define(&Cgroup { id, path: cgroup.path.as_deref().map(engine_ids::pack), ..cgroup });
+        let size = 16 + cgroup.path.as_ref().map_or(0, Vec::len);
+        self.pending.cgroups.push(Cgroup { id, ..cgroup });
+        self.grow_pending(size);
         id
     }
 
@@ -180,7 +221,8 @@ impl Encoder {
     pub fn context(&mut self, key: (u64, u64), context: Context) -> u32 {
         let id = next_id(&self.ids.contexts);
         self.ids.contexts.insert(key, id);
-        self.define(&Context { id, ..context });
+        self.pending.contexts.push(Context { id, ..context });
+        self.grow_pending(24);
         id
     }
 
@@ -274,6 +316,7 @@ impl Encoder {
         self.samples.size()
             + self.tasks.len() * 16
             + self.stacks.unwritten_size()
+            + self.pending.size
             + self.definitions.bytes.len()
             + self.out.bytes.len()
     }
@@ -327,7 +370,7 @@ impl Encoder {
     /// Seals what was added. The frames cover the time from the last seal to `time`, and whatever lies outside it.
     pub fn seal(&mut self, time: u64) -> Sealed {
         self.cover(time, time);
-        self.write_sets();
+        self.write_pending();
         self.stacks.write(&mut self.definitions);
         self.seal_definitions();
         self.timeline.clear();

@@ -133,6 +133,18 @@ pub struct NamespaceSet {
     pub members: Vec<Namespace>,
 }
 
+/// May be repeated, when the path becomes known.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Cgroup {
+    pub id: u32,
+    pub parent: u32,
+    /// Zero for a cgroup that was read from /proc because the kernel's id said nothing.
+    pub kernel_id: u64,
+    pub path: Option<Vec<u8>>,
+    /// Absent if it is older than the run.
+    pub created: Option<u64>,
+}
+
 /// A loadable segment of an ELF file, which turns file offsets into the addresses that debug files use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Load {
@@ -208,15 +220,9 @@ entries! {
         pub count: u32,
     }
 
-    /// May be repeated, when the path becomes known.
-    Cgroup = 10 {
-        pub id: u32,
-        pub parent: u32,
-        /// Zero for a cgroup that was read from /proc because the kernel's id said nothing.
-        pub kernel_id: u64,
-        pub path: Option<Vec<u8>>,
-        /// Absent if it is older than the run.
-        pub created: Option<u64>,
+    /// Heads the columns of cgroups.
+    CgroupBlock = 10 {
+        pub count: u32,
     }
 
     CgroupRemoved = 12 {

@@ -46,6 +46,7 @@ pub struct TaskEntry {
 
 /// Page-aligned numbers become small, and others survive.
 const PAGE_BITS: u32 = 12;
+const NEAR: u64 = 64;
 
 fn difference(value: u32, base: u32) -> u64 {
     zigzag(i64::from(value.wrapping_sub(base) as i32) as u64)
@@ -55,22 +56,26 @@ fn add_difference(base: u32, code: u64) -> u32 {
     base.wrapping_add(unzigzag(code) as u32)
 }
 
+/// A parent is either just before its child, or one that forks again and again.
+fn parent_code(parent: u32, pid: u32) -> u64 {
+    Some(pid.wrapping_sub(parent).into()).filter(|&distance| distance < NEAR).unwrap_or(u64::from(parent) + NEAR)
+}
+
 pub fn write(entries: &[TaskEntry], frame_start: u64, payload: &mut Payload) {
     if entries.is_empty() {
         return;
     }
     let [mut steps, mut time_low, mut time_high, mut tasks, mut arguments] = [const { Vec::new() }; 5];
-    let (mut last_time, mut last_pid, mut last_start) = (frame_start, 0, 0_u64);
+    let (mut last_time, mut last_pid, mut last_set, mut last_start) = (frame_start, 0, 0, 0_u64);
     for &TaskEntry { time, pid, tid, step } in entries {
         let (code, values): (u8, &[u64]) = match step {
-            Step::Fork { parent_pid, parent_tid } => (
-                0,
-                &[if parent_pid == pid { 0 } else { u64::from(parent_pid) + 1 }, difference(parent_tid, parent_pid)],
-            ),
+            Step::Fork { parent_pid, parent_tid } => {
+                (0, &[parent_code(parent_pid, pid), difference(parent_tid, parent_pid)])
+            }
             Step::Exit => (1, &[]),
             Step::Comm { comm } => (2, &[comm.into()]),
             Step::Exec { comm } => (3, &[comm.into()]),
-            Step::Namespaces { set } => (4, &[set.into()]),
+            Step::Namespaces { set } => (4, &[difference(set, std::mem::replace(&mut last_set, set))]),
             Step::Existing { comm, set } => (5, &[comm.into(), set.into()]),
             Step::Map { binary, start, size, offset } => {
                 let [start, size, offset] = [start, size, offset].map(|number| number.rotate_right(PAGE_BITS));
@@ -101,7 +106,7 @@ pub fn write(entries: &[TaskEntry], frame_start: u64, payload: &mut Payload) {
 pub fn read(mut body: Input<'_>, frame_start: u64, mut add: impl FnMut(TaskEntry)) -> Result<(), Fault> {
     let head: TaskBlock = body.entry()?;
     let [mut steps, mut tasks, mut arguments, mut time_high, mut time_low] = body.columns()?;
-    let (mut time, mut pid, mut last_start) = (frame_start, 0, 0_u64);
+    let (mut time, mut pid, mut last_set, mut last_start) = (frame_start, 0, 0, 0_u64);
     for _ in 0..head.count {
         let code = steps.byte()?;
         let mut values = [0; 7];
@@ -115,13 +120,17 @@ pub fn read(mut body: Input<'_>, frame_start: u64, mut add: impl FnMut(TaskEntry
         let id = values[0] as u32;
         let step = match code >> 3 {
             0 => {
-                let parent_pid = values[0].checked_sub(1).map_or(pid, |parent| parent as u32);
+                let parent_pid =
+                    values[0].checked_sub(NEAR).map_or_else(|| pid.wrapping_sub(id), |parent| parent as u32);
                 Step::Fork { parent_pid, parent_tid: add_difference(parent_pid, values[1]) }
             }
             1 => Step::Exit,
             2 => Step::Comm { comm: id },
             3 => Step::Exec { comm: id },
-            4 => Step::Namespaces { set: id },
+            4 => {
+                last_set = add_difference(last_set, values[0]);
+                Step::Namespaces { set: last_set }
+            }
             5 => Step::Existing { comm: id, set: values[1] as u32 },
             6 => {
                 last_start = last_start.wrapping_add(unzigzag(values[3]));

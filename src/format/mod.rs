@@ -1,8 +1,8 @@
 //! The record stream, as specified in `docs/format.md`. Works on bytes and opens no files.
 
+mod cgroups;
 mod dictionary;
 mod encoder;
-mod engine_ids;
 pub mod entries;
 mod frame;
 mod id_table;

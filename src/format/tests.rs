@@ -178,7 +178,12 @@ proptest! {
     }
 
     #[test]
-    fn a_packed_path_comes_back_as_it_was(path in "(/[a-z-]{0,3}[0-9a-f]{60,70}(\\.scope)?){0,3}") {
-        prop_assert_eq!(super::engine_ids::unpack(super::engine_ids::pack(path.as_bytes())), path.as_bytes());
+    fn cgroups_come_back_as_they_were(parts in prop::collection::vec((prop::option::of("(/[a-z-]{0,3}[0-9a-f]{60,70}(\\.scope)?){1,3}"), any::<u64>(), prop::option::of(0..1_u64 << 62)), 1..9)) {
+        let cgroup = |(id, (path, kernel_id, created)): (u32, (Option<String>, _, _))| super::entries::Cgroup { id, parent: id / 2, kernel_id, path: path.map(String::into_bytes), created };
+        let cgroups: Vec<_> = (1..).zip(parts).map(cgroup).collect();
+        let (mut payload, mut dictionary) = (super::wire::Payload::default(), super::Dictionary::default());
+        super::cgroups::write(&cgroups, &mut payload);
+        dictionary.absorb(&payload.bytes).unwrap();
+        prop_assert_eq!(dictionary.cgroups.items(), cgroups);
     }
 }

@@ -26,14 +26,17 @@ pub struct StackBuilder {
     announced: HashSet<(u64, u64, u32)>,
     /// Location ids, innermost first.
     locations: Vec<u32>,
+    /// The last stack from its root on: each location with the stack that it ends.
+    previous: Vec<(u32, u32)>,
+    previous_root: u32,
     unwinder: Unwinder,
     sites: Vec<u64>,
 }
 
 impl Default for StackBuilder {
     fn default() -> Self {
-        let (questions, announced, locations, unwinder, sites) = Default::default();
-        Self { questions, kernel: Image::kernel(), announced, locations, unwinder, sites }
+        let (questions, announced, locations, previous, previous_root, unwinder, sites) = Default::default();
+        Self { questions, kernel: Image::kernel(), announced, locations, previous, previous_root, unwinder, sites }
     }
 }
 
@@ -60,6 +63,7 @@ fn call_sites(addresses: &[u8]) -> impl Iterator<Item = u64> {
 impl StackBuilder {
     pub fn begin_segment(&mut self) {
         self.announced.clear();
+        self.previous.clear();
         self.questions.begin_segment();
     }
 
@@ -149,7 +153,19 @@ impl StackBuilder {
                 (address - mapping.start).wrapping_add(mapping.offset),
             ));
         }
-        locations.iter().rfold(end, |caller, &location| encoder.stacks.stack(caller, location))
+        // A stack mostly has the outer frames of the one before, and those need no lookup.
+        let shared = self
+            .previous
+            .iter()
+            .zip(locations.iter().rev())
+            .take_while(|(known, location)| known.0 == **location)
+            .count();
+        self.previous.truncate(if std::mem::replace(&mut self.previous_root, end) == end { shared } else { 0 });
+        for &location in locations.iter().rev().skip(self.previous.len()) {
+            let caller = self.previous.last().map_or(end, |known| known.1);
+            self.previous.push((location, encoder.stacks.stack(caller, location)));
+        }
+        self.previous.last().map_or(end, |known| known.1)
     }
 
     pub fn announced(&self) -> usize {

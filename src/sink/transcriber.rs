@@ -97,7 +97,7 @@ fn define_cgroup(encoder: &mut Encoder, cgroups: &Cgroups, key: u64) {
         );
     }
     if let Some(time) = cgroup.removed {
-        encoder.define(&entries::CgroupRemoved { cgroup: id, time });
+        encoder.cgroup_removed(id, time);
     }
 }
 
@@ -223,7 +223,7 @@ impl Transcriber {
     pub fn remove_cgroup(&mut self, id: u64, time: u64) {
         self.cgroups.remove(id, time);
         if let Some(cgroup) = self.encoder.known_cgroup(id).filter(|_| !self.is_muted) {
-            self.encoder.define(&entries::CgroupRemoved { cgroup, time });
+            self.encoder.cgroup_removed(cgroup, time);
         }
     }
 

@@ -6,7 +6,7 @@ use super::{Image, ImageRef, Named, Source, bpf};
 use crate::format::entries::{Function, Unnamed};
 use crate::track::Mapping;
 use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::Read;
 use std::ops::Range;
 
 const PAGE: u64 = 4096;
@@ -105,20 +105,23 @@ impl Collector {
 }
 
 /// Visits lines for as long as `visit` gives true.
-fn each_line(mut lines: impl BufRead, mut visit: impl FnMut(&Line<'_>) -> bool) {
-    let mut bytes = Vec::new();
-    for _ in 0..MOST_SYMBOLS {
-        bytes.clear();
-        if !matches!(lines.read_until(b'\n', &mut bytes), Ok(1..))
-            || Line::parse(&bytes).is_some_and(|line| !visit(&line))
-        {
-            return;
+fn each_line(mut lines: impl Read, mut visit: impl FnMut(&Line<'_>) -> bool) {
+    let (mut bytes, mut left) = (Vec::new(), MOST_SYMBOLS);
+    while matches!(lines.by_ref().take(1 << 16).read_to_end(&mut bytes), Ok(1..)) {
+        let mut start = 0;
+        for end in memchr::memchr_iter(b'\n', &bytes) {
+            left -= 1;
+            if left == 0 || Line::parse(&bytes[start..end]).is_some_and(|line| !visit(&line)) {
+                return;
+            }
+            start = end + 1;
         }
+        bytes.drain(..start);
     }
 }
 
-fn kallsyms() -> Named<impl BufRead> {
-    Ok(BufReader::with_capacity(1 << 16, File::open("/proc/kallsyms").map_err(reason)?))
+fn kallsyms() -> Named<impl Read> {
+    File::open("/proc/kallsyms").map_err(reason)
 }
 
 struct Core {
@@ -128,7 +131,7 @@ struct Core {
 
 impl Core {
     /// The kernel makes each line on demand, which is slow, so this stops where its code ends.
-    fn parse(lines: impl BufRead) -> Named<Self> {
+    fn parse(lines: impl Read) -> Named<Self> {
         let (mut collector, mut text) = (Collector::default(), 0..0);
         each_line(lines, |line| {
             match line.name {
@@ -147,7 +150,7 @@ impl Core {
     }
 }
 
-fn module_table(lines: impl BufRead, modules: &[Module]) -> Table {
+fn module_table(lines: impl Read, modules: &[Module]) -> Table {
     let owner = |address: u64| {
         modules
             .get(modules.partition_point(|module| module.range.end <= address))
