@@ -171,6 +171,7 @@ pub struct Status {
     /// In nanoseconds of Unix time.
     pub modified: i64,
     pub changed: i64,
+    pub links: u32,
     pub owner: u32,
     pub is_regular: bool,
 }
@@ -193,6 +194,7 @@ pub fn cached_status<P: NixPath + ?Sized>(folder: impl AsFd, path: &P) -> io::Re
         size: status.stx_size,
         modified: nanos(status.stx_mtime),
         changed: nanos(status.stx_ctime),
+        links: status.stx_nlink,
         owner: status.stx_uid,
         is_regular: u32::from(status.stx_mode) & libc::S_IFMT == libc::S_IFREG,
     })

@@ -193,7 +193,7 @@ impl Segment {
                 let _is_kernel_thread = r.flag();
             }
             18 => _ = self.binaries.insert(r.num(), (r.le(1), r.text())),
-            20 => _ = (r.num(), r.text(), r.list(|r| [r.num(), r.num(), r.num()]), r.le(1)),
+            20 => _ = (r.num(), r.text(), r.list(|r| [r.num(), r.num(), r.num()]), r.le(1), r.flag()),
             22 => {
                 let (binary, count, [mut ranges, names]) = (r.num(), r.num(), r.columns());
                 let (mut names, mut end) = (names.0.split(|&byte| byte == 0), 0);

@@ -38,8 +38,8 @@ fn either(holds: bool, good: &str, bad: &str, remedy: &str) -> Result<String, Er
     if holds { Ok(good.into()) } else { Err(Error::new(bad).remedy(remedy)) }
 }
 
-/// A process with code of its own, and if possible another user's, since those need more privilege.
-fn stranger(proc: &Proc) -> Option<u32> {
+/// Some processes with code of their own, and if possible other users', since those need more privilege.
+fn strangers(proc: &Proc) -> Vec<u32> {
     let is_user_process = |pid: &u32| {
         *pid != std::process::id()
             && std::fs::read(proc.path(&format!("{pid}/statm"))).is_ok_and(|sizes| !sizes.starts_with(b"0 "))
@@ -48,13 +48,15 @@ fn stranger(proc: &Proc) -> Option<u32> {
         std::fs::metadata(proc.path(&pid.to_string()))
             .is_ok_and(|status| status.uid() == nix::unistd::geteuid().as_raw())
     };
-    proc.pids().into_iter().filter(is_user_process).min_by_key(is_ours)
+    let (ours, others): (Vec<u32>, Vec<u32>) = proc.pids().into_iter().filter(is_user_process).partition(is_ours);
+    // A single one may be closed for reasons of its own.
+    if others.len() > 1 { others } else { [others, ours, vec![std::process::id()]].concat() }
 }
 
 fn processes(proc: &Proc) -> [Check; 2] {
-    let folder = proc.folder(stranger(proc).unwrap_or(std::process::id())).ok();
-    let sees_namespaces = folder.as_ref().is_some_and(|folder| sys::pin_at(folder, "ns/mnt").is_ok());
-    let pins_binary = folder.as_ref().is_some_and(|folder| {
+    let folders: Vec<_> = strangers(proc).into_iter().filter_map(|pid| proc.folder(pid).ok()).take(20).collect();
+    let sees_namespaces = folders.iter().any(|folder| sys::pin_at(folder, "ns/mnt").is_ok());
+    let pins_binary = folders.iter().any(|folder| {
         let mut pinned = false;
         let _ = Proc::each_mapping(folder, |line| {
             pinned = pinned || sys::pin_at(folder, &format!("map_files/{:x}-{:x}", line.start, line.end)).is_ok();

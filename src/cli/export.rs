@@ -50,7 +50,11 @@ impl ExportArguments {
         let selection = Selection { inputs: &reading.inputs, filter: &reading.filter };
         if self.format == Format::Parquet {
             let (findings, added) = export::write_parquet(selection, &self.output)?;
-            reading.warn_of_damage(&findings);
+            if findings.segments > 0 && reading.filter.is_selective() {
+                reading.warn_of(&findings)?;
+            } else {
+                reading.warn_of_damage(&findings);
+            }
             reading.warn_of_missing(&findings);
             log::info!("added {} to {}", text::counted(added, "sample"), self.output.display());
             return Ok(ExitCode::SUCCESS);

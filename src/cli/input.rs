@@ -165,7 +165,9 @@ impl Reading {
 
     /// For output that has no place of its own for losses and gaps.
     pub fn warn_of_missing(&self, findings: &Findings) {
-        view::missing_lines(findings, &self.zone, 3).iter().for_each(|line| log::warn!("{line}"));
+        view::missing_lines(findings, &self.zone, 3)
+            .iter()
+            .for_each(|line| log::warn!("{}", line.trim_start_matches("Note: ")));
     }
 
     /// Says what the recording does hold, of each kind of thing that was asked for.

@@ -38,5 +38,6 @@ pub mod feature {
 pub mod flag {
     pub const FREQ: u64 = 1 << 10;
     pub const SAMPLE_ID_ALL: u64 = 1 << 18;
+    pub const WRITE_BACKWARD: u64 = 1 << 27;
     pub const BUILD_ID: u64 = 1 << 34;
 }

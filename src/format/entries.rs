@@ -114,6 +114,7 @@ impl Namespace {
     /// The names of the kernel's indices.
     pub const KINDS: [&str; 7] = ["net", "uts", "ipc", "pid", "user", "mnt", "cgroup"];
     pub const PID: u32 = 3;
+    pub const MOUNT: u32 = 5;
     pub const CGROUP: u32 = 6;
     /// Far from the kernel's indices, since its record has no time namespace and may grow.
     pub const TIME: u32 = 250;
@@ -268,6 +269,8 @@ entries! {
         pub loads: Vec<Load>,
         /// Why its addresses outside all stored functions have no name.
         pub unnamed: Unnamed,
+        /// Whether some names come from a perf map that was written well after their samples.
+        pub has_late_names: bool,
     }
 
     /// Heads the columns of a binary's functions.

@@ -3,15 +3,13 @@
 //! There is one thread until it is stuck, and then another. Jobs on one filesystem share a lane and run one
 //! at a time, so a filesystem that hangs takes one thread and only its own jobs.
 
-use crate::clock::{self, SECOND};
+use crate::clock;
 use crate::sys;
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 const MOST_THREADS: usize = 16;
 const MOST_JOBS: usize = 1 << 16;
-/// After this long in one job, the rest of its lane is dropped.
-const GIVE_UP: u64 = 2 * SECOND;
 
 /// A lane, if it has one, and the work. A job that is refused is dropped without being run.
 pub type Job = (Option<u64>, Box<dyn FnOnce() + Send>);
@@ -36,6 +34,8 @@ struct Shared {
     is_urgent: bool,
     /// How long all threads must have been in their jobs before another is started.
     patience: u64,
+    /// After this long in one job, the rest of its lane is dropped.
+    give_up: u64,
     state: Mutex<State>,
     work: Condvar,
 }
@@ -78,8 +78,8 @@ impl Shared {
 pub struct Pool(Arc<Shared>);
 
 impl Pool {
-    pub fn new(name: &'static str, is_urgent: bool, patience: u64) -> Self {
-        Self(Arc::new(Shared { name, is_urgent, patience, state: Mutex::default(), work: Condvar::new() }))
+    pub fn new(name: &'static str, is_urgent: bool, patience: u64, give_up: u64) -> Self {
+        Self(Arc::new(Shared { name, is_urgent, patience, give_up, state: Mutex::default(), work: Condvar::new() }))
     }
 
     pub fn run(&self, job: impl FnOnce() + Send + 'static) {
@@ -96,7 +96,7 @@ impl Pool {
         let hung: Vec<Option<u64>> = state
             .running
             .iter()
-            .filter(|(lane, since)| lane.is_some() && since + GIVE_UP < now)
+            .filter(|(lane, since)| lane.is_some() && since + self.0.give_up < now)
             .map(|job| job.0)
             .collect();
         if !hung.is_empty() {
@@ -121,7 +121,7 @@ impl Pool {
     /// How many jobs are waiting, or running and not yet thought stuck.
     pub fn backlog(&self) -> usize {
         let (state, now) = (self.0.lock(), clock::now());
-        state.queue.len() + state.running.iter().filter(|(_, since)| since + GIVE_UP >= now).count()
+        state.queue.len() + state.running.iter().filter(|(_, since)| since + self.0.give_up >= now).count()
     }
 }
 
@@ -143,7 +143,7 @@ mod tests {
 
     #[test]
     fn a_hung_lane_costs_one_thread_and_only_its_own_jobs() {
-        let pool = Pool::new("test", false, 0);
+        let pool = Pool::new("test", false, 0, 2 * clock::SECOND);
         let ((release, hang), (report, done)) = (unbounded::<()>(), unbounded());
         let job = |lane, hangs| -> Job {
             let (hang, report) = (hang.clone(), report.clone());

@@ -16,6 +16,7 @@ use std::rc::Rc;
 const OUTERMOST: &[&[u8]] = &[
     b"main",
     b"_start",
+    b"_dl_start",
     b"__libc_start_main",
     b"__libc_start_call_main",
     b"start_thread",

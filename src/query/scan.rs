@@ -12,7 +12,7 @@ use crate::format::{
     Dictionary, Fault, FrameHeader, FrameKind, Item, ReadAt, Row, Scanner, SegmentIndex, TimelineDecoder, Unpacker,
 };
 use crate::symbols::DebugFolders;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use std::rc::Rc;
 
 /// A sample, with ids of its segment.
@@ -51,6 +51,9 @@ pub trait Visitor {
 
     fn item(&mut self, _segment: &Segment, _header: &FrameHeader, _item: &Item) {}
 
+    /// Follows a frame that was intact.
+    fn end_frame(&mut self, _header: &FrameHeader) {}
+
     fn end_segment(&mut self, _segment: &Segment) -> Result<()> {
         Ok(())
     }
@@ -66,16 +69,29 @@ struct Pass<'a> {
     findings: Findings,
     event_indices: HashMap<Rc<str>, Option<usize>>,
     generations: Generations,
+    segments: HashSet<(u64, u64, i64)>,
     unpacker: Unpacker,
     stored: Vec<u8>,
     timeline: TimelineDecoder,
 }
 
 pub fn scan<V: Visitor>(inputs: &Inputs, filter: &Filter, visitor: &mut V) -> Result<Findings> {
-    let (wanted, clock, findings, event_indices, generations, unpacker, stored, timeline) = Default::default();
+    let (wanted, clock, findings, event_indices, generations, segments, unpacker, stored, timeline) =
+        Default::default();
     let debug_folders = inputs.debug_folders.as_deref();
-    let mut pass =
-        Pass { filter, debug_folders, wanted, clock, findings, event_indices, generations, unpacker, stored, timeline };
+    let mut pass = Pass {
+        filter,
+        debug_folders,
+        wanted,
+        clock,
+        findings,
+        event_indices,
+        generations,
+        segments,
+        unpacker,
+        stored,
+        timeline,
+    };
     for input in inputs.files.iter().filter(|input| input.span.is_none_or(|span| filter.window.clip(span).is_some())) {
         match input.open()? {
             Some(source) => pass.file(input, &*source, visitor)?,
@@ -199,6 +215,10 @@ impl Pass<'_> {
 
     fn introduce(&mut self, segment: &Segment) {
         self.findings.segments += 1;
+        if self.segments.len() < 1 << 20 && !self.segments.insert((segment.id, segment.start, segment.wall_offset)) {
+            self.findings
+                .notice("the inputs hold a part of a recording more than once, and its samples count each time".into());
+        }
         self.wanted.clear();
         self.wanted.resize(segment.dictionary.contexts.items().len() + 1, None);
         for event in segment.dictionary.events.items() {
@@ -209,6 +229,9 @@ impl Pass<'_> {
         {
             segment.origin.notices.iter().for_each(|notice| self.findings.notice(notice.clone()));
             self.findings.origins.push(segment.origin.clone());
+        }
+        if segment.dictionary.details.values().any(|details| details.has_late_names) {
+            self.findings.notice("a perf map was written after its samples, as the JVM's is, so JIT code that was freed in between has its successor's name".into());
         }
         if segment.dictionary.cgroups.items().iter().any(|cgroup| cgroup.kernel_id == 0) {
             self.findings.notice(
@@ -310,6 +333,7 @@ impl Pass<'_> {
             let event = &mut self.findings.events[event_index];
             (event.samples, event.incomplete_stacks) = (event.samples + count, event.incomplete_stacks + incomplete);
         }
+        visitor.end_frame(header);
         Ok(())
     }
 

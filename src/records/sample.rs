@@ -25,6 +25,7 @@ pub mod field {
     pub const REGS_INTR: u64 = 1 << 18;
     pub const PHYS_ADDR: u64 = 1 << 19;
     pub const CGROUP: u64 = 1 << 21;
+    pub const DATA_PAGE_SIZE: u64 = 1 << 22;
     pub const WEIGHT_STRUCT: u64 = 1 << 24;
 }
 
@@ -142,6 +143,15 @@ impl Layout {
             cursor.take(self.size_of(field::PHYS_ADDR))?;
         }
         sample.cgroup = self.word(&mut cursor, field::CGROUP, 0)?;
+        // For an exiting task, stable kernels write a zero too many after the empty copy of its stack. That pushes
+        // the record's last field out of it, so the recorder asks for a spare one.
+        if sample.cgroup == 0
+            && self.has(field::STACK_USER)
+            && self.has(field::CGROUP)
+            && self.has(field::DATA_PAGE_SIZE)
+        {
+            sample.cgroup = cursor.u64()?;
+        }
         Some(sample)
     }
 

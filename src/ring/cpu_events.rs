@@ -48,7 +48,15 @@ impl Plan {
         probe.sample_type |= field::CGROUP;
         PerfEvent::open(probe, Subject::Everyone, cpu).map_err(|errno| open::explain(errno, None))?;
         let counts_lost = PerfEvent::open(open::dummy_attr(true), Subject::Everyone, cpu).is_ok();
-        let layouts = events.iter().map(|event| open::sample_layout(event, &sampling, events.len() > 1)).collect();
+        let mut layouts: Vec<Layout> =
+            events.iter().map(|event| open::sample_layout(event, &sampling, events.len() > 1)).collect();
+        // The spare field that `Layout::sample` explains. Linux 5.11 has it.
+        probe.sample_type |= field::DATA_PAGE_SIZE;
+        if layouts.iter().all(|layout| layout.has(field::STACK_USER))
+            && PerfEvent::open(probe, Subject::Everyone, cpu).is_ok()
+        {
+            layouts.iter_mut().for_each(|layout| layout.fields |= field::DATA_PAGE_SIZE);
+        }
         Ok(Self { events, sampling, layouts, cpus, counts_lost })
     }
 

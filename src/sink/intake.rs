@@ -1,7 +1,7 @@
 //! Asks the host about records as they arrive, before they are put in order: a container may be gone in 50 ms.
 
 use super::Scout;
-use crate::clock::{self, MILLISECOND};
+use crate::clock::{self, MILLISECOND, SECOND};
 use crate::host::{Job, MapsLine, Pool, WATCH_BUNDLES, Watch};
 use crate::records::{Event, Sideband, SidebandBatch, links};
 use crate::symbols::{Image, ImageRef, Mapped, Source};
@@ -63,7 +63,7 @@ impl Intake {
             last_container_sign: 0,
             recent_sets: HashSet::default(),
             parents: HashMap::default(),
-            urgent: Pool::new("nsr-capture", true, 20 * MILLISECOND),
+            urgent: Pool::new("nsr-capture", true, 20 * MILLISECOND, 2 * SECOND),
         }
     }
 

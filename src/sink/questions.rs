@@ -128,7 +128,11 @@ impl Questions {
         self.counts.1 += answer.named;
         let mut details = BinaryDetails { binary, ..answer.details };
         if let Some(earlier) = asked.details.clone().filter(|_| details.build_id.is_empty()) {
-            details = BinaryDetails { unnamed: details.unnamed, ..earlier };
+            details = BinaryDetails {
+                unnamed: details.unnamed,
+                has_late_names: details.has_late_names || earlier.has_late_names,
+                ..earlier
+            };
         }
         if asked.details.as_ref() != Some(&details) {
             encoder.define(asked.details.insert(details));

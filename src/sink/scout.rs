@@ -1,7 +1,7 @@
 //! Reads the state that no record told of: what was there before the start, or was missed.
 
 use super::transcriber::Want;
-use crate::clock::{self, MILLISECOND};
+use crate::clock::{self, MILLISECOND, SECOND};
 use crate::error::{Context, Result};
 use crate::host::{CgroupNews, CgroupWatcher, Hierarchy, Pool, Proc, Runtimes, Watch};
 use crate::symbols::{ImageRef, Library, kernel_mappings};
@@ -38,7 +38,13 @@ impl Scout {
         std::thread::Builder::new().name("nsr-cgroups".into()).spawn(watch).context("cannot start a thread")?;
         let library = Arc::new(Library::new(proc.clone()));
         Ok((
-            Arc::new(Self { proc, library, pool: Pool::new("nsr-scan", false, 200 * MILLISECOND), watcher, mail }),
+            Arc::new(Self {
+                proc,
+                library,
+                pool: Pool::new("nsr-scan", false, 200 * MILLISECOND, 2 * SECOND),
+                watcher,
+                mail,
+            }),
             mailbox,
         ))
     }

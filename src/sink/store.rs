@@ -9,7 +9,7 @@ use nix::unistd::{AccessFlags, eaccess};
 use std::collections::VecDeque;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -58,6 +58,8 @@ pub struct Store {
     /// Oldest first, by their numbers, since the clock may have been set back.
     sealed: VecDeque<StoredFile>,
     sealed_room: u64,
+    /// The part of that which somebody has protected from removal.
+    protected_room: u64,
     open: Option<(File, StoredFile)>,
     next_number: u64,
     health: Arc<Health>,
@@ -121,8 +123,17 @@ impl Store {
         let files = own_files(path).map_err(refused)?;
         let next_number = files.last().map_or(1, |(number, _)| number + 1);
         let sealed = files.into_iter().map(|(_, file)| file).collect();
-        let mut store =
-            Self { path: path.into(), folder, retention, sealed, sealed_room: 0, open: None, next_number, health };
+        let mut store = Self {
+            path: path.into(),
+            folder,
+            retention,
+            sealed,
+            sealed_room: 0,
+            protected_room: 0,
+            open: None,
+            next_number,
+            health,
+        };
         store.take_stock();
         if let Ok(space) = nix::sys::statvfs::fstatvfs(&store.folder) {
             let free = space.blocks_available().saturating_mul(space.fragment_size());
@@ -141,7 +152,7 @@ impl Store {
     /// Forgets the files that somebody else has removed.
     fn take_stock(&mut self) {
         self.sealed.retain(|file| !matches!(file.path.try_exists(), Ok(false)));
-        self.sealed_room = self.sealed.iter().map(|file| room(file.size)).sum();
+        self.sealed_room = self.protected_room + self.sealed.iter().map(|file| room(file.size)).sum::<u64>();
     }
 
     /// Removes what is too old, and then the oldest until the open file can grow to `size`.
@@ -155,6 +166,10 @@ impl Store {
                 break;
             }
             match fs::remove_file(&oldest.path) {
+                Err(error) if error.raw_os_error() == Some(libc::EPERM) => {
+                    log::warn!("cannot remove {}, which keeps its share of the budget: {error}", oldest.path.display());
+                    self.protected_room += room(oldest.size);
+                }
                 Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
                 _ => self.sealed_room -= room(oldest.size),
             }
@@ -168,13 +183,21 @@ impl Store {
         if stored.size == 0 {
             return fs::remove_file(stored.path);
         }
+        let synced = file.sync_data().and_then(|()| self.folder.sync_all());
+        if let Err(error) = &synced {
+            log::error!(
+                "{} may not have reached the disk, and reports will show what is damaged: {error}",
+                stored.path.display()
+            );
+        }
         self.sealed.push_back(stored);
         self.take_stock();
-        file.sync_data().and_then(|()| self.folder.sync_all())
+        synced
     }
 
     fn create(&mut self, time: i64) -> io::Result<(File, StoredFile)> {
-        if !self.path.exists() {
+        let identity = |status: fs::Metadata| (status.dev(), status.ino());
+        if self.path.metadata().map(identity).ok() != Some(identity(self.folder.metadata()?)) {
             self.folder = locked_folder(&self.path)?;
         }
         let stamp = jiff::Timestamp::from_nanosecond(time.into()).unwrap_or_default().strftime(STAMP);
@@ -194,7 +217,7 @@ impl Store {
         };
         let (file, stored) = self.open.insert(open);
         // What is written to a file that was removed would be lost without a word.
-        if std::os::unix::fs::MetadataExt::nlink(&file.metadata()?) == 0 {
+        if file.metadata()?.nlink() == 0 {
             return Err(io::Error::other("its open file was removed"));
         }
         file.write_all(&sealed.bytes).inspect_err(|_| _ = file.set_len(stored.size))?;

@@ -36,7 +36,8 @@ impl Symbolizer {
     pub fn new(library: Arc<Library>) -> Self {
         Self {
             library,
-            pool: Pool::new("nsr-symbols", false, 100 * MILLISECOND),
+            // A large table can take seconds on a busy host, and a question that is dropped is never asked again.
+            pool: Pool::new("nsr-symbols", false, 100 * MILLISECOND, 60 * SECOND),
             replies: unbounded(),
             rounds: Vec::new(),
         }

@@ -95,6 +95,7 @@ pub struct Writer {
     file_size: u64,
     starts_file: bool,
     muted_since: Option<u64>,
+    unwritten_until: u64,
     needs_rescan: bool,
     busy_cgroups: BusyCgroups,
 }
@@ -120,6 +121,7 @@ impl Writer {
             file_size: 0,
             starts_file: true,
             muted_since: None,
+            unwritten_until: 0,
             needs_rescan: false,
             busy_cgroups,
         }
@@ -445,7 +447,9 @@ impl Writer {
     fn count_as_lost(&mut self, Tally { from, to, samples, losses, gaps }: Tally) {
         gaps.into_iter().for_each(|gap| self.transcriber.encoder.gap(gap));
         losses.into_iter().for_each(|loss| self.transcriber.encoder.loss(loss));
-        self.record_gap(Gap { from, to, cause: Cause::DISK, cpu: None });
+        // Frames that fail one after another each cover the gaps of those before.
+        self.record_gap(Gap { from: from.max(self.unwritten_until).min(to), to, cause: Cause::DISK, cpu: None });
+        self.unwritten_until = self.unwritten_until.max(to);
         for (event, count) in samples {
             self.record_loss(Loss { from, to, cause: Cause::DISK, cpu: None, event: Some(event), count });
         }

@@ -35,7 +35,7 @@ pub struct Held {
     recorded_as: FileId,
     pub(super) unwind_table: TableSlot,
     /// Read when a sample first hits it.
-    pub(super) headers: OnceLock<Box<Elf>>,
+    pub(super) headers: OnceLock<Arc<Elf>>,
     /// The last segment in which no debug file was found for it.
     pub(super) lacked_debug_file: AtomicU64,
 }

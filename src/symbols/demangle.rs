@@ -23,7 +23,8 @@ fn rust_or_cpp(name: &str) -> Option<String> {
             .structured_demangle(&mut bare, &cpp_demangle::DemangleOptions::new().no_params().no_return_type())
             .ok()?,
     }
-    Some(bare.0)
+    // An empty parameter pack leaves its comma behind.
+    Some(bare.0.replace(", >", ">"))
 }
 
 /// A symbol of an ELF file or the kernel, without parameters, hash or version.

@@ -2,6 +2,7 @@
 
 use super::Named;
 use super::table::{Binding, MOST_SYMBOLS, Symbol};
+use crate::clock::{self, SECOND};
 use crate::format::ReadAt;
 use crate::format::entries::{Load, Unnamed};
 use crate::sys::{self, Status};
@@ -44,9 +45,16 @@ impl OpenFile {
         Ok(Self { status: sys::cached_status(&file, "").map_err(reason)?, file })
     }
 
-    /// Whether its contents are still those that `status` was taken of. Deleting it changes only its ctime.
+    /// Whether its contents are still those that `status` was taken of.
+    ///
+    /// A new ctime alone may be a `cp -p` of as many bytes. It is harmless if a deletion explains it, or if it is
+    /// older than the samples that are being named.
     pub fn is_still(&self, status: &Status) -> bool {
-        sys::cached_status(&self.file, "").is_ok_and(|now| (now.size, now.modified) == (status.size, status.modified))
+        let before_the_samples = clock::now().saturating_sub(3 * SECOND) as i64 + clock::wall_offset();
+        sys::cached_status(&self.file, "").is_ok_and(|now| {
+            (now.size, now.modified) == (status.size, status.modified)
+                && (now.changed == status.changed || now.links != status.links || now.changed < before_the_samples)
+        })
     }
 }
 

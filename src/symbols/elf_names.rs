@@ -17,6 +17,7 @@ const LARGEST_DICTIONARY_KIB: u32 = 66 << 10;
 pub struct ElfNames {
     /// The best first.
     tables: Vec<Table>,
+    slots: plt::Slots,
     /// What kept a table from being read.
     pub fault: Option<Unnamed>,
 }
@@ -50,7 +51,7 @@ fn mini_debug_info(elf: &Elf, file: &dyn ReadAt) -> Option<Named<Table>> {
 
 impl ElfNames {
     pub fn load(elf: &Elf, file: &dyn ReadAt) -> Self {
-        let mut names = Self { tables: Vec::new(), fault: elf.fault };
+        let mut names = Self { tables: Vec::new(), slots: plt::Slots::load(elf, file), fault: elf.fault };
         names.add(symbol_table(elf, file, SHT_SYMTAB, false));
         if names.tables.is_empty() {
             names.add(go::table(elf, file));
@@ -75,13 +76,13 @@ impl ElfNames {
     /// `address` and the function's start are addresses of the file's own.
     pub fn function_at(&self, elf: &Elf, file: &dyn ReadAt, address: u64) -> Option<Function> {
         let in_tables = |address: u64| self.tables.iter().find_map(|table| table.function_at(address, file));
-        in_tables(address).or_else(|| plt::stub_at(elf, file, address, in_tables))
+        in_tables(address).or_else(|| plt::stub_at(elf, file, &self.slots, address, in_tables))
     }
 }
 
 impl Weighed for ElfNames {
     fn memory(&self) -> usize {
-        self.tables.iter().map(Table::memory).sum()
+        self.tables.iter().map(Table::memory).sum::<usize>() + self.slots.memory()
     }
 }
 

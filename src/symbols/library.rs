@@ -103,7 +103,12 @@ impl Answer {
 
     fn of_elf(elf: &Elf, fault: Option<Unnamed>) -> Self {
         let unnamed = fault.unwrap_or(Unnamed::NO_FUNCTION);
-        let details = BinaryDetails { binary: 0, build_id: elf.build_id.clone(), loads: elf.loads.clone(), unnamed };
+        let details = BinaryDetails {
+            build_id: elf.build_id.clone(),
+            loads: elf.loads.clone(),
+            unnamed,
+            ..BinaryDetails::default()
+        };
         Self { details, ..Self::default() }
     }
 }
@@ -167,24 +172,25 @@ impl Library {
         Ok(answer.fill(offsets, |offset| kernel.function_at(!offset).map(inverted)))
     }
 
-    fn open(held: &Held) -> Named<(&Elf, OpenFile)> {
+    fn open(held: &Held) -> Named<(Arc<Elf>, OpenFile)> {
         let file =
             Some(OpenFile::new(&held.pinned)?).filter(|file| file.is_still(&held.status)).ok_or(Unnamed::CHANGED)?;
-        let elf = held
-            .headers
-            .get()
-            .map_or_else(|| Elf::parse(&file).map(|elf| held.headers.get_or_init(|| elf.into())), Ok)?;
+        let elf = held.headers.get().cloned().map_or_else(|| Elf::parse(&file).map(Arc::new), Ok)?;
+        // They are outside the caches' budgets, so only those of the usual size are kept.
+        if elf.sections.len() <= 64 {
+            held.headers.get_or_init(|| elf.clone());
+        }
         Ok((elf, file))
     }
 
     fn of_file(&self, held: &Held, path: &[u8], segment: u64, offsets: &[u64]) -> Named<Answer> {
         let (elf, file) = Self::open(held)?;
         let names =
-            self.names.get_or_load(Contents::new(elf, &held.status, held.contents), || ElfNames::load(elf, &file));
+            self.names.get_or_load(Contents::new(&elf, &held.status, held.contents), || ElfNames::load(&elf, &file));
         let debug = std::cell::LazyCell::new(|| {
             let path = path.strip_suffix(b" (deleted)").unwrap_or(path);
             let is_worth_a_search = elf.section(".symtab").is_none() && held.lacked_debug_file.load(Relaxed) != segment;
-            let found = is_worth_a_search.then(|| debug_files::find_beneath(&held.root.pinned, path, elf, &file))?;
+            let found = is_worth_a_search.then(|| debug_files::find_beneath(&held.root.pinned, path, &elf, &file))?;
             held.lacked_debug_file.store(if found.is_some() { 0 } else { segment }, Relaxed);
             let (debug, file, checksum) = found?;
             // It is only as trustworthy as its container, so no other container shares its table.
@@ -197,12 +203,12 @@ impl Library {
         });
         let names = names.get();
         let find = |address: u64| {
-            names.function_at(elf, &file, address).or_else(|| {
+            names.function_at(&elf, &file, address).or_else(|| {
                 debug.as_ref().and_then(|(names, debug, file)| names.get().function_at(debug, file, address))
             })
         };
         let answer =
-            Answer::of_elf(elf, names.fault).fill(offsets, |offset| function_at_offset(&elf.loads, offset, find));
+            Answer::of_elf(&elf, names.fault).fill(offsets, |offset| function_at_offset(&elf.loads, offset, find));
         if file.is_still(&held.status) { Ok(answer) } else { Err(Unnamed::CHANGED) }
     }
 
@@ -210,8 +216,8 @@ impl Library {
     pub fn load_unwind_table(&self, held: &Held) {
         match Self::open(held) {
             Ok((elf, file)) => {
-                let key = Contents::new(elf, &held.status, held.contents);
-                held.unwind_table.lend(&self.unwind_tables.get_or_load(key, || Cfi::load(elf, &file)));
+                let key = Contents::new(&elf, &held.status, held.contents);
+                held.unwind_table.lend(&self.unwind_tables.get_or_load(key, || Cfi::load(&elf, &file)));
             }
             Err(_) => held.unwind_table.keep(Cached::new(Cfi::default())),
         }

@@ -44,6 +44,7 @@ pub struct PerfMap {
     /// How far the file has been read, and the bytes just before that.
     position: u64,
     last_bytes: Vec<u8>,
+    was_rewritten: bool,
     /// What changed hands in this reading and in the one before, since samples are asked about with a delay.
     doubtful: [BTreeMap<u64, u64>; 2],
     /// What changed hands after its name had been given out.
@@ -87,7 +88,7 @@ impl PerfMap {
         self.doubtful = [BTreeMap::new(), std::mem::take(&mut self.doubtful[0])];
         let known = self.last_bytes.len() as u64;
         if elf::read(file, self.position - known, known, CHUNK).ok().as_ref() != Some(&self.last_bytes) {
-            (self.position, self.last_bytes) = (0, Vec::new());
+            (self.position, self.last_bytes, self.was_rewritten) = (0, Vec::new(), true);
         }
         if file.size().saturating_sub(self.position) > LARGEST_READING {
             return Err(Unnamed::TOO_LARGE);
@@ -109,9 +110,10 @@ impl PerfMap {
             self.last_bytes = chunk[last.saturating_sub(255)..=last].into();
             let count = self.entries.len() + self.doubtful[0].len();
             let change = count.wrapping_sub(std::mem::replace(&mut self.counted, count));
-            if ENTRIES_IN_ALL.fetch_add(change, Relaxed).wrapping_add(change) > MOST_ENTRIES_IN_ALL
-                || count > MOST_ENTRIES
-            {
+            let in_all = ENTRIES_IN_ALL.fetch_add(change, Relaxed).wrapping_add(change);
+            // A few large maps must leave room for small ones.
+            let room = if count > MOST_ENTRIES / 10 { MOST_ENTRIES_IN_ALL } else { 2 * MOST_ENTRIES_IN_ALL };
+            if in_all > room || count > MOST_ENTRIES {
                 return Err(Unnamed::TOO_LARGE);
             }
         }
@@ -190,6 +192,7 @@ impl JitCode {
             Ok(file) => file,
             Err(failure) => return Answer::failed(failure),
         };
+        let before = map.position;
         let has_grown = status.replace(file.status) != Some(file.status);
         if let Err(fault) = map.follow(&file) {
             // A file that is cut while it is read is being written anew.
@@ -198,10 +201,16 @@ impl JitCode {
             }
             return Answer { has_changed: true, ..Answer::failed(fault) };
         }
+        let is_whole_map = before == 0 || std::mem::take(&mut map.was_rewritten);
         let mut answer = Answer::failed(Unnamed::NO_FUNCTION);
-        for address in waiting.1.split_off(if has_grown { 0 } else { known }) {
+        let first = if has_grown { 0 } else { known };
+        for (place, address) in (first..).zip(waiting.1.split_off(first)) {
             match map.function_at(address, &file) {
-                Some(function) => answer.add(function),
+                Some(function) => {
+                    // A runtime that appends can be a moment behind. One that writes a whole map can be minutes.
+                    answer.details.has_late_names |= place < known && is_whole_map;
+                    answer.add(function);
+                }
                 None => waiting.1.push(address),
             }
         }

@@ -12,6 +12,38 @@ use object::elf::{EM_AARCH64, EM_X86_64, Rela64, SHT_RELA, Sym64};
 /// A stub's start and size, and the address of its GOT slot.
 type Stub = (u64, u64, u64);
 
+/// The relocations that can fill a stub's slot, by that slot, each with its section of symbols.
+#[derive(Debug, Default)]
+pub struct Slots(Vec<(u32, Rela64<Endianness>)>);
+
+impl Slots {
+    pub fn load(elf: &Elf, file: &dyn ReadAt) -> Self {
+        const MOST_SLOTS: usize = 1 << 17;
+        let others = elf.section(".plt.got").or(elf.section(".iplt")).and(elf.section(".rela.dyn"));
+        let lists =
+            elf.section(".rela.plt").map(|list| (list, true)).into_iter().chain(others.map(|list| (list, false)));
+        let mut slots = Vec::new();
+        for (list, is_all_stubs) in
+            lists.filter(|(list, _)| elf.is_64_bit && list.kind == SHT_RELA && list.size <= 16 << 20)
+        {
+            let _ = elf::each(file, list.range(), |entry: &Rela64<Endianness>| {
+                // GLOB_DAT and IRELATIVE, on x86-64 and on arm64.
+                if (is_all_stubs || [6, 37, 1025, 1032].contains(&(entry.r_info.get(ENDIAN) as u32)))
+                    && slots.len() < MOST_SLOTS
+                {
+                    slots.push((list.link, *entry));
+                }
+            });
+        }
+        slots.sort_by_key(|entry| entry.1.r_offset.get(ENDIAN));
+        Self(slots)
+    }
+
+    pub fn memory(&self) -> usize {
+        size_of_val(&*self.0)
+    }
+}
+
 fn code(file: &dyn ReadAt, section: &Section, address: u64, size: u64) -> Option<Vec<u8>> {
     let offset = section.offset.checked_add(address.checked_sub(section.address)?)?;
     elf::read(file, offset, size, size).ok()
@@ -48,6 +80,7 @@ fn arm_stub(file: &dyn ReadAt, section: &Section, address: u64) -> Option<Stub> 
 pub fn stub_at(
     elf: &Elf,
     file: &dyn ReadAt,
+    slots: &Slots,
     address: u64,
     function_at: impl Fn(u64) -> Option<Function>,
 ) -> Option<Function> {
@@ -58,18 +91,12 @@ pub fn stub_at(
         EM_AARCH64 => arm_stub(file, section, address)?,
         _ => return None,
     };
-    let lists = [".rela.plt", ".rela.dyn"].into_iter().filter_map(|name| elf.section(name));
-    let (list, relocation) = lists.filter(|list| list.kind == SHT_RELA && list.size <= 16 << 20).find_map(|list| {
-        let mut found = None;
-        let visit =
-            |entry: &Rela64<Endianness>| found = found.or((entry.r_offset.get(ENDIAN) == slot).then_some(*entry));
-        elf::each(file, list.range(), visit).ok()?;
-        Some((list, found?))
-    })?;
+    let (list, relocation) =
+        slots.0.get(slots.0.binary_search_by_key(&slot, |entry| entry.1.r_offset.get(ENDIAN)).ok()?)?;
     let name = match relocation.r_info.get(ENDIAN) >> 32 {
         0 => function_at(relocation.r_addend.get(ENDIAN) as u64)?.name,
         index => {
-            let (symbols, entry) = (elf.sections.get(list.link as usize)?, size_of::<Sym64<Endianness>>() as u64);
+            let (symbols, entry) = (elf.sections.get(*list as usize)?, size_of::<Sym64<Endianness>>() as u64);
             let name = elf::read(file, symbols.offset.checked_add(index * entry)?, 4, 4).ok()?;
             let strings = elf.sections.get(symbols.link as usize).filter(|_| index * entry < symbols.size)?;
             Names::InFile { offset: strings.offset, size: strings.size }

@@ -6,6 +6,7 @@ use super::cache::Cached;
 use super::cfi::{REGISTERS, Recover, Rule};
 use super::library::VDSO;
 use super::{Cfi, Held, ImageRef, Source};
+use crate::clock::{self, SECOND};
 use crate::format::root;
 use crate::records::words;
 use crate::ring::STACK_REGISTERS;
@@ -16,6 +17,7 @@ use gimli::{EndianSlice, EvaluationResult, LittleEndian, UnwindContext, Value};
 use std::collections::hash_map::Entry;
 use std::sync::{Arc, LazyLock, Mutex, Weak};
 
+const RETRY: u64 = 90 * SECOND;
 const DEEPEST_STACK: usize = 512;
 /// Just below a size at which the table doubles.
 const MOST_RULES: usize = 14_000;
@@ -40,7 +42,8 @@ enum TableState {
     /// The cache owns it, and may have dropped it.
     Lent(Weak<Cached<Cfi>>),
     Kept(Arc<Cached<Cfi>>),
-    Loading,
+    /// Since then. A job that was refused never ends it.
+    Loading(u64),
 }
 
 /// A held binary's table.
@@ -217,12 +220,13 @@ impl Unwinder {
         };
         let mut state = lock(&held.unwind_table.0);
         let table = match &*state {
-            TableState::Loading => return Err(Unwound::Waiting),
+            TableState::Loading(since) if clock::now() < since + RETRY => return Err(Unwound::Waiting),
+            TableState::Loading(_) => None,
             TableState::Kept(table) => Some(table.clone()),
             TableState::Lent(table) => table.upgrade(),
         };
         let Some(table) = table else {
-            *state = TableState::Loading;
+            *state = TableState::Loading(clock::now());
             return Err(Unwound::Needs(held.clone()));
         };
         Ok(vacancy.insert(look_up(table.get())))

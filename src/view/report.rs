@@ -155,7 +155,12 @@ impl Report<'_> {
                 Align::Right,
                 Box::new(|row| format!("{:.2}%", percent(row.period, table.period))),
             ),
-            (is_clock, "cores", Align::Right, Box::new(|row| format!("{:.3}", self.cores(row)))),
+            (
+                is_clock && self.findings.duration() > 0,
+                "cores",
+                Align::Right,
+                Box::new(|row| format!("{:.3}", self.cores(row))),
+            ),
             (self.columns.samples, "samples", Align::Right, Box::new(|row| row.samples.to_string())),
             (self.columns.period, "period", Align::Right, Box::new(|row| row.period.to_string())),
             (self.buckets.is_some(), "timeline", Align::Fixed, Box::new(|row| sparkline(&row.timeline, highest(row)))),
@@ -178,7 +183,7 @@ impl Report<'_> {
             ("samples", json!(row.samples)),
             ("period", json!(row.period)),
             ("percent", json!(percent(row.period, table.period))),
-            ("cores", json!(is_clock.then(|| self.cores(row)))),
+            ("cores", json!((is_clock && self.findings.duration() > 0).then(|| self.cores(row)))),
         ];
         if self.columns.totals {
             let (samples, period) = row.total;

@@ -63,7 +63,7 @@ fn kmalloc_counts_match_perf() {
                 .unwrap()
                 .split_whitespace()
                 .skip(1)
-                .map(String::from)
+                .map(|word| word.split('#').next().unwrap().to_owned())
                 .collect();
             words.sort();
             words

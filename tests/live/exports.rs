@@ -8,6 +8,7 @@ crate::tests![Kernel;
     pprof_gives_our_counts: "go",
     duckdb_gives_our_counts_for_several_hosts: "duckdb",
     exporting_again_adds_only_what_is_new: "duckdb",
+    an_intact_copy_fills_in_what_damage_took,
     a_failed_export_leaves_no_file,
     the_daemon_sets_container_names_its_neighbours: "podman" "runc",
 ];
@@ -187,6 +188,24 @@ fn exporting_again_adds_only_what_is_new() {
         scene.rows("comm", "-i store")
     );
     scene.sh("nsrecord export -i store --format parquet -o fleet --comm round-1").fails(2, &["other filters"]);
+}
+
+fn an_intact_copy_fills_in_what_damage_took() {
+    let scene = Scene::new();
+    scene.sh(&format!("nsrecord -e {RARE} -- workload repeat 3 \\( storm 1000 sleep 1000 \\)")).ok();
+    let whole = std::fs::read(scene.path("out.bin")).unwrap();
+    let mut timelines = (0..whole.len()).filter(|&at| whole[at..].starts_with(b"\x89NSREC") && whole[at + 11] == 4);
+    let middle = timelines.nth(2).unwrap();
+    for place in [20, 70] {
+        let mut damaged = whole.clone();
+        damaged[middle + place] ^= 1;
+        scene.write("damaged.bin", damaged);
+        let added =
+            |input: &str| scene.sh(&format!("nsrecord export --format parquet -o fleet-{place} -i {input}")).ok().err;
+        assert_has(&added("damaged.bin"), &["added 2,000 samples"]);
+        assert_has(&added("out.bin"), &["added 1,000 samples"]);
+    }
+    assert_has(&scene.sh("nsrecord report -i out.bin -i out.bin").out, &["6,000 samples", "more than once"]);
 }
 
 fn a_failed_export_leaves_no_file() {

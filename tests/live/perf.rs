@@ -134,8 +134,10 @@ fn names_come_only_from_a_binary_with_the_recorded_build_id() {
 
     // perf lists the id of the host's file for a container's at the same path.
     scene.write("contained", "mount --bind kept/x x; ./x burn 100");
-    scene.sh("perf record -q -N -e cpu-clock -o data -- unshare -m sh -e contained").ok();
-    assert!(!own("").contains(&"own_other".into()));
+    scene
+        .sh("perf record -q -N --namespaces -e cpu-clock -o data -- unshare -m sh -e contained; mkdir host; mv x host")
+        .ok();
+    assert!(!own("--debug-dir host").contains(&"own_other".into()));
 }
 
 fn what_is_unsupported_is_named() {
@@ -146,6 +148,14 @@ fn what_is_unsupported_is_named() {
     assert_has(&scene.sh("nsrecord report -i data").ok().out, &["not unwound", "no wall clock", "burn_cycles"]);
     assert_has(&scene.sh("nsrecord report -i cut").ok().err, &["cut is unfinished"]);
     assert_eq!(scene.sh("nsrecord info --verify -i cut").status, 1);
+    scene.sh("nsrecord export --format parquet -o fleet -i cut").fails(1, &["unfinished or cut"]);
+    assert_has(
+        &scene
+            .sh("perf record -q -z -e cpu-clock,cpu-clock -o twice -- workload burn 20; nsrecord report -i twice")
+            .ok()
+            .out,
+        &["cpu-clock#2", "--buildid-mmap"],
+    );
     scene.sh("printf 2ELIFREP00000000 >swapped; nsrecord report -i swapped").fails(1, &["big-endian"]);
     scene.sh("head -c 60 data >stub; nsrecord report -i stub").fails(1, &["cut or damaged"]);
     let whole = std::fs::read(scene.path("data")).unwrap();

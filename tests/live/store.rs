@@ -146,12 +146,16 @@ fn keeps_its_budget_and_outlives_a_full_disk() {
     std::fs::remove_file(format!("{disk}/filler")).unwrap();
     std::thread::sleep(Duration::from_secs(3));
     scene.work(&format!("join {} name after storm 777", top.folder));
-    assert_has(&recorder.stop().err, &["No space left", "writing works again"]);
+    let summary = recorder.stop().err;
+    assert_has(&summary, &["No space left", "writing works again"]);
 
     let report = scene.sh(&format!("nsrecord report {input} -s comm --since {since} --format json")).json();
     let (rows, lost) = (rows_of(&report["events"][0], "comm"), report["events"][0]["losses"]["disk"].as_u64().unwrap());
     assert_eq!((rows["after"], rows.get("during").unwrap_or(&0) + lost), (777, 60_000));
     assert_eq!(tally(report["gaps"].as_array().unwrap(), "cause").into_keys().collect::<Vec<_>>(), ["disk"]);
+    let gap = |end: &str| report["gaps"][0][end].as_str().unwrap().parse::<jiff::Timestamp>().unwrap().as_millisecond();
+    let summed: f64 = summary.split("Gaps of ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap();
+    assert!((summed - (gap("to") - gap("from")) as f64 / 1e3).abs() < 2.5, "{summary}");
     scene.sh(&format!("nsrecord info --verify {input}")).ok();
 }
 

@@ -15,6 +15,7 @@ crate::tests![Kernel;
     two_containers_with_pid_1_keep_their_own_perf_maps,
     replaced_jit_code_never_takes_another_name,
     node_keeps_its_jit_names_after_its_namespaces_have_gone: "node",
+    a_map_that_comes_after_its_samples_is_noted,
     nothing_of_a_container_is_held_after_it_ends,
 ];
 
@@ -80,6 +81,10 @@ fn a_binary_that_is_rewritten_in_place_gets_its_new_names() {
     assert_own_names(&rows, &["a"], 0.9);
     // It was overwritten before it was read, so it may have no name, but never the other's.
     assert_own_names(&rows, &["b"], 0.0);
+    scene
+        .sh("touch -d @1700000000 a b; cp -p a x; nsrecord -F 999 -- sh -c './x name a burn 100; cp -p b x; sleep 1.2'")
+        .ok();
+    assert_own_names(&scene.rows("comm,sym", ""), &["a"], 0.0);
 }
 
 fn stripped_binaries_resolve_through_each_source() {
@@ -210,6 +215,18 @@ fn node_keeps_its_jit_names_after_its_namespaces_have_gone() {
         scene.rows("sym", "")
     );
     assert!(share(spins, |stack| stack.iter().any(|name| name == "node::Start")) > 0.9);
+}
+
+fn a_map_that_comes_after_its_samples_is_noted() {
+    let scene = Scene::new();
+    // The map is hidden until long after the code has run.
+    let steps = format!(
+        "mount -t tmpfs none /tmp; (sleep 0.1; mv /tmp/perf-1.map /tmp/kept; : >/tmp/perf-1.map; sleep 2.4; cat /tmp/kept >/tmp/perf-1.map) & exec {} name a jit own_a 300 sleep 3500",
+        workload()
+    );
+    scene.sh(&format!("nsrecord -F 999 -- unshare -mpf sh -c '{steps}'")).ok();
+    assert_own_names(&scene.rows("comm,sym", ""), &["a"], 0.8);
+    assert_has(&scene.sh("nsrecord report").out, &["written after its samples"]);
 }
 
 fn nothing_of_a_container_is_held_after_it_ends() {

@@ -13,6 +13,7 @@ crate::tests![Kernel Consent;
     a_step_of_the_wall_clock_is_followed,
     a_filesystem_that_hangs_costs_only_its_own_names,
     modules_and_bpf_programs_have_names,
+    exiting_tasks_keep_their_cgroup_beside_a_copy_of_the_stack,
     cpus_that_return_or_first_appear_are_sampled_within_two_seconds,
 ];
 
@@ -111,6 +112,14 @@ fn a_filesystem_that_hangs_costs_only_its_own_names() {
     crate::symbols::assert_own_names(&scene.rows("comm,sym", ""), &["good"], 0.8);
     crate::hostile::assert_unnamed(&scene, &["stuck"]);
     assert_has(&scene.sh("nsrecord info").out, &["could not be read in time: stuck", "kept the kernel's stack"]);
+}
+
+fn exiting_tasks_keep_their_cgroup_beside_a_copy_of_the_stack() {
+    let scene = Scene::new();
+    let script = "mkdir /sys/fs/cgroup/a
+        nsrecord -G a -e sched:sched_process_exit --call-graph dwarf -- workload join /sys/fs/cgroup/a repeat 9 \\( fork \\( \\) \\)";
+    in_vm(&scene, "", script);
+    assert_eq!(scene.rows("cgroup", "--event sched:*"), counts([("/a", 10)]));
 }
 
 fn modules_and_bpf_programs_have_names() {

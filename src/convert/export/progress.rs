@@ -66,6 +66,10 @@ impl<V: Visitor> Visitor for Progress<'_, V> {
         self.inner.item(segment, header, item);
     }
 
+    fn end_frame(&mut self, header: &FrameHeader) {
+        self.inner.end_frame(header);
+    }
+
     fn end_segment(&mut self, segment: &Segment) -> Result<()> {
         self.inner.end_segment(segment)
     }

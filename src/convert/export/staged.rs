@@ -50,6 +50,8 @@ impl Staged {
                 .map(|file| staged(file, path, None, false))
                 .map_err(|error| unwritable(path, error));
         }
+        // A link stays one, and `/dev/fd/3` leads to its file.
+        let path = &path.canonicalize().unwrap_or_else(|_| path.into());
         let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let draft = folder.join(format!(".nsrecord-{:016x}.part", sys::random()));
         // A file without a name cannot be left behind even by SIGKILL, but giving it one needs /proc.

@@ -9,7 +9,7 @@ use crate::host::MapsLine;
 use crate::records::FileId;
 use crate::symbols::{Answer, Image, ImageRef, KernelNames, Library, Source, Subject, inode_and_build_id};
 use crate::track::Mapping;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
@@ -20,9 +20,11 @@ pub struct Binaries {
     pub listed: HashMap<Vec<u8>, Vec<Vec<u8>>>,
     /// Whether the recording is from the reader's own host.
     pub is_local: bool,
+    /// The processes that had gone when perf ended.
+    pub exited: HashSet<u32>,
     /// The file at each path, or `None` if there were several.
     files: HashMap<Vec<u8>, Option<FileId>>,
-    decided: HashMap<(Vec<u8>, FileId), Vec<u8>>,
+    decided: HashMap<(Vec<u8>, FileId, bool), Vec<u8>>,
     /// What turns the recording's kernel addresses into those of the running kernel, if that is the same build.
     kernel_shift: Option<u64>,
     kernel: KernelNames,
@@ -38,11 +40,12 @@ impl Binaries {
         }
     }
 
-    fn decide(&self, path: &[u8], file: FileId) -> Option<Vec<u8>> {
+    fn decide(&self, path: &[u8], file: FileId, was_out_of_reach: bool) -> Option<Vec<u8>> {
         let listed = self.listed.get(path)?;
         match (inode_and_build_id(OsStr::from_bytes(path).as_ref()).filter(|(_, id)| listed.contains(id)), &listed[..])
         {
             (Some((inode, id)), _) if inode == file.inode => Some(id),
+            _ if was_out_of_reach => None,
             (Some(_), _) if self.is_local && file.inode != 0 => None,
             (_, [only]) if self.files.get(path) == Some(&Some(file)) => Some(only.clone()),
             _ => None,
@@ -50,14 +53,19 @@ impl Binaries {
     }
 
     /// `own_id` is one that the record itself carries.
-    pub fn mapping(&mut self, pid: u32, line: MapsLine<'_>, own_id: Option<&[u8]>) -> Mapping<ImageRef> {
+    pub fn mapping(
+        &mut self,
+        (pid, is_contained): (u32, bool),
+        line: MapsLine<'_>,
+        own_id: Option<&[u8]>,
+    ) -> Mapping<ImageRef> {
         let mapping = Image::mapping(pid, line);
         if mapping.image.kind() == binary_kind::JIT {
             return mapping;
         }
-        let key = (line.path.to_vec(), line.file);
+        let key = (line.path.to_vec(), line.file, is_contained && self.exited.contains(&pid));
         let id = own_id.map(Vec::from).or_else(|| self.decided.get(&key).cloned()).unwrap_or_else(|| {
-            let id = self.decide(line.path, line.file).unwrap_or_default();
+            let id = self.decide(line.path, line.file, key.2).unwrap_or_default();
             self.decided.extend((self.decided.len() < MOST_PATHS).then(|| (key, id.clone())));
             id
         });

@@ -14,6 +14,7 @@ pub struct PerfEvent {
     pub layout: Layout,
     /// Whether its mappings carry build ids.
     pub maps_build_ids: bool,
+    pub overwrites: bool,
 }
 
 impl PerfEvent {
@@ -57,7 +58,23 @@ impl Events {
         };
         if self.list.len() < MOST_EVENTS {
             self.by_id.extend(words(ids).take(MOST_IDS - self.by_id.len()).map(|id| (id, self.list.len())));
-            self.list.push(PerfEvent { info, layout, maps_build_ids: flags & flag::BUILD_ID != 0 });
+            self.list.push(PerfEvent {
+                info,
+                layout,
+                maps_build_ids: flags & flag::BUILD_ID != 0,
+                overwrites: flags & flag::WRITE_BACKWARD != 0,
+            });
+        }
+    }
+
+    /// Readers take events of one name for one event.
+    pub fn make_names_unique(&mut self) {
+        let mut counts: HashMap<String, u32> = HashMap::default();
+        for PerfEvent { info, .. } in &mut self.list {
+            let count = counts.entry(info.name.clone()).and_modify(|count| *count += 1).or_insert(1);
+            if *count > 1 {
+                info.name += &format!("#{count}");
+            }
         }
     }
 

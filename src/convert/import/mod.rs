@@ -24,6 +24,7 @@ use stream::Stream;
 
 /// The records of a file are taken this many at a time.
 const CHUNK: usize = 4096;
+const MOST_PIDS: u32 = 1 << 22;
 const LARGEST_BACKLOG: usize = 512 << 20;
 
 /// What the first pass finds, beside the [`Session`].
@@ -34,6 +35,7 @@ struct Survey {
     horizons: Vec<Vec<u64>>,
     span: Option<(u64, u64)>,
     has_loss_totals: bool,
+    own_mounts: Option<u64>,
     is_broken: bool,
     checksum: crc32fast::Hasher,
 }
@@ -41,7 +43,12 @@ struct Survey {
 impl Survey {
     fn sideband(&mut self, session: &mut Session, header: Header, body: &[u8]) -> Option<()> {
         let record = session.events.of_record(header, body)?.layout.sideband(header, body)?;
+        // The first task that perf lists is pid 1, or else the command that it started.
+        if let (Event::Namespaces { .. }, 0, None) = (record.event, record.time, self.own_mounts) {
+            self.own_mounts = links(record.bytes).nth(Namespace::MOUNT as usize).map(|link| link.inode);
+        }
         match record.event {
+            Event::Exit { pid, tid, .. } if pid == tid && pid <= MOST_PIDS => _ = self.binaries.exited.insert(pid),
             Event::Map { file, .. } => self.binaries.note(record.bytes, file),
             Event::LostSamples { .. } => self.has_loss_totals |= record.time == 0,
             Event::Lost { .. } => session.notice(
@@ -92,8 +99,21 @@ fn note_limits(session: &mut Session) {
     let any = |fields: u64| session.events.list.iter().any(|event| !event.is_dummy() && event.layout.has(fields));
     let notices = [
         (session.is_unfinished, "perf did not finish this file, so it has no build ids and no names of tracepoints"),
+        (session.is_unfinished, "the unfinished file has no wall clock, so its times count from 1970 at the boot"),
         (
-            !session.origin.has_wall_clock,
+            !session.is_unfinished
+                && session.build_ids.is_empty()
+                && !session.events.list.iter().any(|event| event.maps_build_ids),
+            "this perf.data has no build ids, so functions stay unknown; with -z or a pipe, add --buildid-mmap",
+        ),
+        (!any(field::CGROUP), "this perf.data has no cgroups; record with --all-cgroups --namespaces"),
+        (!any(field::TIME), "its samples have no times, so some may have the wrong command"),
+        (
+            session.events.list.iter().any(|event| event.overwrites),
+            "perf ran with --overwrite, so an unknown number of samples are missing",
+        ),
+        (
+            !session.is_unfinished && !session.origin.has_wall_clock,
             "this perf.data has no wall clock, so its times count from 1970 at the boot; `perf record -k mono` stores one",
         ),
         (
@@ -173,9 +193,10 @@ pub fn convert(name: &str, parts: &[&dyn ReadAt], out: &mut dyn Write) -> Result
         );
     }
     note_limits(&mut session);
+    session.events.make_names_unique();
 
     let Session { events, mut origin, wall_offset, build_ids, is_unfinished } = session;
-    let Survey { mut binaries, horizons, span, has_loss_totals, is_broken, checksum } = survey;
+    let Survey { mut binaries, horizons, span, has_loss_totals, own_mounts, is_broken, checksum } = survey;
     let (start, end) = span.unwrap_or_default();
     binaries.is_local = nix::sys::utsname::uname().is_ok_and(|names| *names.nodename() == *origin.host);
     binaries.listed = build_ids;
@@ -187,8 +208,16 @@ pub fn convert(name: &str, parts: &[&dyn ReadAt], out: &mut dyn Write) -> Result
     (transcriber.next_segment, transcriber.tracker.finds_reaped) = (first_segment, false);
     transcriber.encoder.set_wall_offset(wall_offset);
     transcriber.begin_segment(start);
-    let mut replay =
-        Replay { events: &events, binaries, transcriber, out, has_loss_totals, start, state: State::default() };
+    let mut replay = Replay {
+        events: &events,
+        binaries,
+        transcriber,
+        out,
+        has_loss_totals,
+        own_mounts,
+        start,
+        state: State::default(),
+    };
     play(&mut replay, streams().collect(), horizons)?;
     // An unfinished or a cut file gives an unfinished or a cut recording, of which readers warn.
     replay.seal(end, !is_unfinished && !is_broken)?;

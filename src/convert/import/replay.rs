@@ -5,7 +5,7 @@ use super::events::Events;
 use crate::clock::SECOND;
 use crate::convert::perf_data::MISC_MMAP_BUILD_ID;
 use crate::format::Encoder;
-use crate::format::entries::{Cause, Gap, Loss};
+use crate::format::entries::{Cause, Gap, Loss, Namespace};
 use crate::host::MapsLine;
 use crate::records::{Event, Header, NO_TASK, RawSample, SampleBatch, Sideband, kind, misc};
 use crate::sink::{Transcriber, change_of};
@@ -25,6 +25,8 @@ pub struct Replay<'a> {
     pub out: &'a mut dyn Write,
     /// Whether perf summed each event's losses at the end, which then include those of the LOST records.
     pub has_loss_totals: bool,
+    /// The mount namespace that perf itself was in.
+    pub own_mounts: Option<u64>,
     pub start: u64,
     pub state: State,
 }
@@ -54,7 +56,7 @@ impl Replay<'_> {
                 let batch = &mut self.state.batch;
                 batch.clear();
                 batch.push(index, header.misc, &RawSample { time, registers: &[], ..sample });
-                self.transcriber.samples(sample.cpu, &batch.stamps, batch);
+                self.transcriber.samples(sample.cpu.filter(|&cpu| cpu != u32::MAX), &batch.stamps, batch);
             }
         } else if let Some(record) = event.layout.sideband(header, body) {
             let has_id = header.kind == kind::MMAP2 && header.misc & MISC_MMAP_BUILD_ID != 0 && event.maps_build_ids;
@@ -108,7 +110,15 @@ impl Replay<'_> {
                 if let Event::Namespaces { forked, .. } = other {
                     *forked &= !is_found;
                 }
-                change_of(record, cpu, |pid, _, line| self.binaries.mapping(pid, line, own_id))
+                change_of(record, cpu, |pid, tid, line| {
+                    let mounts = self
+                        .transcriber
+                        .tracker
+                        .task(tid)
+                        .and_then(|task| task.namespaces.as_ref()?.get(Namespace::MOUNT));
+                    let is_contained = mounts.is_some_and(|mounts| Some(mounts.inode) != self.own_mounts);
+                    self.binaries.mapping((pid, is_contained), line, own_id)
+                })
             }
         };
         change.into_iter().for_each(|change| self.transcriber.change(Timed::new(time, change), &VecDeque::new()));

@@ -28,6 +28,13 @@ struct Draft {
     size: usize,
 }
 
+fn unwritable(folder: &Path, error: &parquet::errors::ParquetError) -> Error {
+    let cause = std::error::Error::source(error).map_or_else(|| error.to_string(), ToString::to_string);
+    let cause = cause.lines().next().and_then(|line| line.rsplit(": ").next()).unwrap_or_default();
+    Error::new(format!("cannot write to {}: {cause}", folder.display()))
+        .remedy("Make room and export again, which goes on where this stopped.")
+}
+
 impl Draft {
     fn new(folder: PathBuf) -> Result<Self> {
         std::fs::create_dir_all(&folder).context(format_args!("cannot make {}", folder.display()))?;
@@ -38,7 +45,8 @@ impl Draft {
     fn flush(&mut self, segment: &Segment) -> Result<()> {
         if std::mem::take(&mut self.size) > 0 {
             self.rows.sort_by_key(|row| row.wall);
-            columns::write_group(&mut self.file, segment, &self.rows).map_err(Error::new)?;
+            columns::write_group(&mut self.file, segment, &self.rows)
+                .map_err(|error| unwritable(&self.folder, &error))?;
             self.rows.clear();
         }
         Ok(())
@@ -52,6 +60,9 @@ struct Exporter<'a> {
     drafts: BTreeMap<i64, Draft>,
     /// The segment's frames that have been looked at.
     seen: Option<RangeInclusive<u32>>,
+    /// The frame that has been asked for and has not come, and those that are missing or damaged.
+    unread: Option<u32>,
+    holes: Vec<u32>,
     /// The days and windows of the frame that the folder already has.
     done: Vec<(i64, Window)>,
     added: u64,
@@ -59,14 +70,27 @@ struct Exporter<'a> {
 
 impl Visitor for Exporter<'_> {
     fn wants_segment(&mut self, index: &SegmentIndex) -> bool {
+        let sequences = || index.frames.iter().map(|frame| frame.header.sequence);
+        self.holes =
+            sequences().zip(sequences().skip(1)).filter(|(one, next)| next - one > 1).map(|(one, _)| one + 1).collect();
+        self.unread = None;
         !index.of_kind(FrameKind::TIMELINE).all(|frame| self.ledger.has_whole(&frame.header))
     }
 
-    fn begin_frame(&mut self, _: &Segment, header: &FrameHeader, _: u64) -> Result<bool> {
+    fn begin_frame(&mut self, segment: &Segment, header: &FrameHeader, _: u64) -> Result<bool> {
+        // A part must not span damage, or an intact copy could never fill that in.
+        self.holes.extend(self.unread.take());
+        if self
+            .seen
+            .as_ref()
+            .is_some_and(|seen| self.holes.iter().any(|hole| (*seen.end()..header.sequence).contains(hole)))
+        {
+            self.end_segment(segment)?;
+        }
         if self.ledger.has_whole(header) {
             return Ok(false);
         }
-        self.seen = Some(self.seen.take().map_or(header.sequence, |seen| *seen.start())..=header.sequence);
+        self.unread = Some(header.sequence);
         self.done = self.ledger.parts_with(header).map(|part| (part.day, part.window)).collect();
         Ok(true)
     }
@@ -92,12 +116,21 @@ impl Visitor for Exporter<'_> {
         if draft.size >= GROUP_SIZE { draft.flush(segment) } else { Ok(()) }
     }
 
+    fn end_frame(&mut self, header: &FrameHeader) {
+        self.unread = None;
+        self.seen = Some(self.seen.take().map_or(header.sequence, |seen| *seen.start())..=header.sequence);
+    }
+
     fn end_segment(&mut self, segment: &Segment) -> Result<()> {
         let Some(frames) = self.seen.take() else { return Ok(()) };
         for (day, mut draft) in std::mem::take(&mut self.drafts) {
             draft.flush(segment)?;
             let part = Part { day, frames: frames.clone(), window: self.window };
-            draft.file.into_inner().map_err(Error::new)?.commit_as(&draft.folder.join(part.file_name(segment.id)))?;
+            draft
+                .file
+                .into_inner()
+                .map_err(|error| unwritable(&draft.folder, &error))?
+                .commit_as(&draft.folder.join(part.file_name(segment.id)))?;
             self.ledger.add(segment.id, part);
         }
         Ok(())
@@ -111,9 +144,24 @@ pub fn write_parquet(selection: Selection<'_>, folder: &Path) -> Result<(Finding
             Error::usage("Parquet is a folder of files, and cannot go to standard output").remedy("Give -o a folder.")
         );
     }
+    // Its segments would get other ids once it has grown, and its samples would be exported again.
+    if selection.inputs.has_converted && !selection.outline(|_| ())?.unfinished.is_empty() {
+        return Err(Error::new("a perf.data that is unfinished or cut cannot be added to a Parquet folder").remedy(
+            "Wait until perf has ended. If it was killed, first make a whole file of it with `export --format perf`.",
+        ));
+    }
     let (window, ledger) =
         (selection.filter.window, Ledger::open(folder, selection.filter, selection.inputs.span().unwrap_or_default())?);
-    let mut exporter =
-        Exporter { folder, window, ledger, drafts: BTreeMap::new(), seen: None, done: Vec::new(), added: 0 };
+    let mut exporter = Exporter {
+        folder,
+        window,
+        ledger,
+        drafts: BTreeMap::new(),
+        seen: None,
+        unread: None,
+        holes: Vec::new(),
+        done: Vec::new(),
+        added: 0,
+    };
     selection.scan(&mut exporter).map(|findings| (findings, exporter.added))
 }

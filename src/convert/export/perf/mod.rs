@@ -5,6 +5,7 @@ mod records;
 mod teller;
 
 use super::{Selection, Staged};
+use crate::clock::SECOND;
 use crate::convert::perf_data::KERNEL_NAME;
 use crate::error::{Error, Result};
 use crate::format::entries::{BinaryDetails, Context};
@@ -27,8 +28,11 @@ struct Exporter<'a> {
     filter: &'a Filter,
     description: &'a Description,
     teller: Teller,
-    /// Each with its Unix time.
-    waiting: Backlog<(i64, Pending)>,
+    waiting: Backlog<Pending>,
+    /// The recorder's run, and what moves its clock to that of the first.
+    run: (u64, i64),
+    /// The records that came after later ones.
+    delayed: u64,
     /// The places of the segment's events in the description.
     events: HashMap<u32, usize>,
     /// The processes that the filter wants.
@@ -39,9 +43,10 @@ struct Exporter<'a> {
 
 impl Exporter<'_> {
     /// perf needs one clock that never goes back, through reboots too.
-    fn reach(&mut self, wall: i64) {
-        let time = wall.saturating_sub(self.description.wall_offset).max(1) as u64;
-        self.teller.records.time = self.teller.records.time.max(time);
+    fn reach(&mut self, time: u64) {
+        let (time, reached) = (time.saturating_add_signed(self.run.1).max(1), &mut self.teller.records.time);
+        self.delayed += u64::from(time.saturating_add(SECOND) < *reached);
+        *reached = time.max(*reached);
     }
 
     fn write(&mut self, segment: &Segment, pending: Pending) {
@@ -59,8 +64,14 @@ impl Exporter<'_> {
                 self.teller.chain(segment, (task, context), stack, &mut self.chain);
                 let mode = if self.chain.first() == Some(&context::KERNEL) { misc::KERNEL } else { misc::USER };
                 let (address, records) = (self.chain.get(1).copied().unwrap_or(0), &mut self.teller.records);
-                let head =
-                    [place as u64 + 1, address, pair(task.0, task.1), records.time, cpu.unwrap_or(0).into(), period];
+                let head = [
+                    place as u64 + 1,
+                    address,
+                    pair(task.0, task.1),
+                    records.time,
+                    cpu.unwrap_or(u32::MAX).into(),
+                    period,
+                ];
                 let (chain, payload) = (
                     (fields & field::CALLCHAIN != 0).then_some(&*self.chain),
                     (fields & field::RAW != 0).then_some(&*payload),
@@ -79,8 +90,8 @@ impl Exporter<'_> {
     }
 
     fn release(&mut self, segment: &Segment, horizon: u64) -> Result<()> {
-        while let Some((_, (wall, pending))) = self.waiting.pop_before(horizon) {
-            self.reach(wall);
+        while let Some((time, pending)) = self.waiting.pop_before(horizon) {
+            self.reach(time);
             self.write(segment, pending);
             if self.teller.records.bytes.len() > 1 << 16 {
                 self.flush()?;
@@ -101,6 +112,14 @@ impl Visitor for Exporter<'_> {
             dictionary.events.items().iter().filter_map(|event| Some((event.id, place(&event.name)?))).collect();
         let wanted = dictionary.contexts.items().iter().filter(|context| filter.wants_context(segment, context));
         self.pids = wanted.filter_map(|context| context.pid).collect();
+        if self.run.0 != segment.origin.run {
+            let is_first_boot =
+                segment.origin.boot_id == self.description.origin.boot_id && !segment.origin.boot_id.is_empty();
+            self.run = (
+                segment.origin.run,
+                if is_first_boot { 0 } else { segment.wall_offset.saturating_sub(self.description.wall_offset) },
+            );
+        }
         self.teller.begin_segment();
         for cgroup in dictionary.cgroups.items() {
             if filter.wants_context(segment, &Context { cgroup: cgroup.id, ..Context::default() }) {
@@ -115,7 +134,7 @@ impl Visitor for Exporter<'_> {
             .map(|()| segment.origin.host == self.description.origin.host || segment.origin.writer.is_empty())
     }
 
-    fn sample(&mut self, _: &Segment, &Hit { event, cpu, wall, row, .. }: &Hit<'_>) -> Result<()> {
+    fn sample(&mut self, _: &Segment, &Hit { event, cpu, row, .. }: &Hit<'_>) -> Result<()> {
         let sample = Pending::Sample {
             event,
             cpu,
@@ -124,13 +143,13 @@ impl Visitor for Exporter<'_> {
             period: row.period,
             payload: row.payload.into(),
         };
-        self.waiting.push(row.time, (wall, sample));
+        self.waiting.push(row.time, sample);
         Ok(())
     }
 
-    fn item(&mut self, _: &Segment, header: &FrameHeader, item: &Item) {
+    fn item(&mut self, _: &Segment, _: &FrameHeader, item: &Item) {
         if !matches!(item, Item::Task(entry) if self.filter.tests_tasks() && !self.pids.contains(&entry.pid)) {
-            self.waiting.push(item.time(), (header.wall(item.time()), Pending::Item(item.clone())));
+            self.waiting.push(item.time(), Pending::Item(item.clone()));
         }
     }
 
@@ -184,13 +203,15 @@ pub fn write_perf(selection: Selection<'_>, out: &mut Staged) -> Result<Findings
         if is_pipe { [description.pipe_head(), Vec::new()] } else { description.file_ends(0, &teller.binaries) };
     out.write_all(&head)?;
     teller.kernel(kernel.as_ref());
-    let (waiting, events, pids, chain) = Default::default();
+    let (waiting, run, events, pids, chain) = Default::default();
     let mut exporter = Exporter {
         out,
         filter: selection.filter,
         description: &description,
         teller,
         waiting,
+        run,
+        delayed: 0,
         events,
         pids,
         chain,
@@ -198,6 +219,12 @@ pub fn write_perf(selection: Selection<'_>, out: &mut Staged) -> Result<Findings
     };
     let findings = selection.scan(&mut exporter)?;
     exporter.flush()?;
+    if exporter.delayed > 0 {
+        log::warn!(
+            "the inputs overlap in time, so {} have a later time than their own\nExport them one by one.",
+            crate::text::counted(exporter.delayed, "record")
+        );
+    }
     if !is_pipe {
         let [head, tail] = description.file_ends(exporter.written, &exporter.teller.binaries);
         out.write_all(&tail)?;

@@ -166,7 +166,8 @@ impl Teller {
     /// The path and the build id under which perf gets a binary.
     fn identity(&mut self, segment: &Segment, binary: Option<&Binary>, is_contained: bool) -> (Vec<u8>, Vec<u8>) {
         let Some(binary) = binary.filter(|binary| binary.kind == binary_kind::FILE) else {
-            return (if binary.is_some() { "//anon" } else { "[unknown]" }.into(), Vec::new());
+            // For `//anon`, perf would take names from whatever map the reader has under that pid.
+            return (if binary.is_some() { "[jit]" } else { "[unknown]" }.into(), Vec::new());
         };
         let known = segment
             .dictionary
