@@ -1,6 +1,23 @@
 //! Holds things until nothing earlier can come.
 
+use super::Hit;
 use std::collections::VecDeque;
+
+/// A sample that outlives its frame.
+pub struct KeptSample {
+    pub event: u32,
+    pub cpu: Option<u32>,
+    pub context: u32,
+    pub stack: u32,
+    pub period: u64,
+    pub payload: Box<[u8]>,
+}
+
+impl From<&Hit<'_>> for KeptSample {
+    fn from(&Hit { event, cpu, row, .. }: &Hit<'_>) -> Self {
+        Self { event, cpu, context: row.context, stack: row.stack, period: row.period, payload: row.payload.into() }
+    }
+}
 
 /// At equal times, things leave in the order in which they came.
 pub struct Backlog<T> {

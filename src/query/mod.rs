@@ -15,7 +15,7 @@ mod table;
 mod tracepoint;
 mod when;
 
-pub use backlog::Backlog;
+pub use backlog::{Backlog, KeptSample};
 pub use filter::{Filter, NamespacePattern, Window, names};
 pub use findings::{EventFindings, Findings, GapEntry};
 pub use identity::Identity;

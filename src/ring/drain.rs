@@ -79,6 +79,12 @@ impl Pools {
         self.held.store(bytes, Relaxed);
     }
 
+    /// Frees the empty batches that a burst has left.
+    pub fn drop_spares(&self) {
+        self.samples.1.try_iter().for_each(drop);
+        self.sideband.1.try_iter().for_each(drop);
+    }
+
     pub fn recycle_samples(&self, mut batch: SampleBatch) {
         self.queued.fetch_sub(batch.size(), Relaxed);
         batch.clear();

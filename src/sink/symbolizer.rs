@@ -92,8 +92,8 @@ impl Symbolizer {
     }
 
     /// The work of each second: lets go of the files and tables that nothing uses.
-    pub fn tend(&self) {
-        match (self.library.holdings.take_unused(), self.library.expire(clock::now())) {
+    pub fn tend(&self, trims: bool) {
+        match (self.library.holdings.take_unused(), self.library.expire(clock::now()) || trims) {
             (None, false) => self.nudge(),
             (unused, has_freed) => self.pool.run(move || {
                 drop(unused);

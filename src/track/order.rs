@@ -65,6 +65,10 @@ impl<I> Sequencer<I> {
         self.changes.push_back(change);
     }
 
+    pub fn shrink(&mut self) {
+        self.changes.shrink_to_fit();
+    }
+
     pub fn waiting_changes(&self) -> usize {
         self.changes.len()
     }

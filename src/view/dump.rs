@@ -5,7 +5,7 @@ use super::{ABSENT, Zone, write_json};
 use crate::error::Result;
 use crate::format::entries::{Cgroup, Context, Namespace, call_graph};
 use crate::format::{FrameHeader, Item, Step, TaskEntry};
-use crate::query::{Backlog, Filter, Hit, Key, Segment, TracepointFormat, Visitor};
+use crate::query::{Backlog, Filter, Hit, KeptSample, Key, Segment, TracepointFormat, Visitor};
 use crate::text;
 use foldhash::{HashMap, HashSet};
 use serde_json::{Map, Value, json};
@@ -22,7 +22,7 @@ enum Record {
     Cgroup(u32),
     CgroupRemoved(u32),
     Item(Item),
-    Sample { event: u32, cpu: Option<u32>, context: u32, stack: u32, period: u64, payload: Box<[u8]> },
+    Sample(KeptSample),
 }
 
 pub struct Dumper<'a> {
@@ -131,7 +131,7 @@ impl<'a> Dumper<'a> {
             Record::Item(Item::Gap(gap)) => {
                 ("gap", json!({"cause": gap.cause.label(), "cpu": gap.cpu, "from": time(gap.from)}))
             }
-            Record::Sample { event, cpu, context, stack, period, payload } => {
+            Record::Sample(KeptSample { event, cpu, context, stack, period, payload }) => {
                 let context = segment.context(*context);
                 let value = |key: Key| key.of_sample(segment, context, *cpu, 0);
                 let mut fields = json!({"event": segment.event_name(*event), "cpu": cpu, "pid": context.pid, "tid": context.tid(), "comm": value(Key::Comm), "period": period, "cgroup": value(Key::Cgroup), "container": value(Key::Container)});
@@ -224,21 +224,8 @@ impl Visitor for Dumper<'_> {
         self.release(segment, horizon).map(|()| true)
     }
 
-    fn sample(&mut self, _: &Segment, &Hit { event, cpu, wall, row, .. }: &Hit<'_>) -> Result<()> {
-        self.waiting.push(
-            row.time,
-            (
-                wall,
-                Record::Sample {
-                    event,
-                    cpu,
-                    context: row.context,
-                    stack: row.stack,
-                    period: row.period,
-                    payload: row.payload.into(),
-                },
-            ),
-        );
+    fn sample(&mut self, _: &Segment, hit: &Hit<'_>) -> Result<()> {
+        self.waiting.push(hit.row.time, (hit.wall, Record::Sample(hit.into())));
         Ok(())
     }
 

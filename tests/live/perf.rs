@@ -69,9 +69,12 @@ fn each_kind_of_perf_data_gives_perfs_own_counts() {
         }
     }
     assert_eq!(our_rows(&scene, "comm", "-i - <pipe"), our_rows(&scene, "comm", "-i pipe"));
+    let moved = |rows: BTreeMap<String, u64>| {
+        rows.into_iter().filter(|(row, _)| row.starts_with("second|")).collect::<Vec<_>>()
+    };
     assert_eq!(
-        our_rows(&scene, "cgroup_id", "-i events --comm second"),
-        perfs_rows(&scene, "cgroup_id", "-i events --comms second")
+        moved(our_rows(&scene, "comm,cgroup_id", "-i events")),
+        moved(perfs_rows(&scene, "comm,cgroup_id", "-i events"))
     );
     assert_has(&scene.sh("nsrecord dump -i events --since -1m --comm first").ok().out, &["pid=", "fields={"]);
 

@@ -364,6 +364,13 @@ impl<I: Clone> Tracker<I> {
         self.ended_processes.clear();
     }
 
+    pub fn shrink(&mut self) {
+        self.tasks.shrink_to_fit();
+        self.processes.shrink_to_fit();
+        self.exits.shrink_to_fit();
+        self.ended_processes.shrink_to_fit();
+    }
+
     /// Lets go of what ended long enough before `time`.
     pub fn evict(&mut self, time: u64) {
         self.time = self.time.max(time);

@@ -10,7 +10,7 @@ use crate::convert::perf_data::KERNEL_NAME;
 use crate::error::{Error, Result};
 use crate::format::entries::{BinaryDetails, Context};
 use crate::format::{FrameHeader, Item};
-use crate::query::{self, Backlog, Filter, Findings, Hit, Key, Segment, Visitor};
+use crate::query::{self, Backlog, Filter, Findings, Hit, KeptSample, Key, Segment, Visitor};
 use crate::records::{context, field, misc};
 use foldhash::{HashMap, HashSet};
 use header::{Description, pair, sample_fields};
@@ -20,7 +20,7 @@ use teller::Teller;
 
 enum Pending {
     Item(Item),
-    Sample { event: u32, cpu: Option<u32>, context: u32, stack: u32, period: u64, payload: Box<[u8]> },
+    Sample(KeptSample),
 }
 
 struct Exporter<'a> {
@@ -57,7 +57,7 @@ impl Exporter<'_> {
                 self.teller.records.lost(event.map_or(1, |&place| place as u64 + 1), loss.count);
             }
             Pending::Item(_) => {}
-            Pending::Sample { event, cpu, context, stack, period, payload } => {
+            Pending::Sample(KeptSample { event, cpu, context, stack, period, payload }) => {
                 let Some(&place) = self.events.get(&event) else { return };
                 let (context, fields) = (segment.context(context), sample_fields(&self.description.events[place]));
                 let (task, cgroup) = (self.teller.task(segment, context), self.teller.cgroup(segment, context.cgroup));
@@ -134,16 +134,8 @@ impl Visitor for Exporter<'_> {
             .map(|()| segment.origin.host == self.description.origin.host || segment.origin.writer.is_empty())
     }
 
-    fn sample(&mut self, _: &Segment, &Hit { event, cpu, row, .. }: &Hit<'_>) -> Result<()> {
-        let sample = Pending::Sample {
-            event,
-            cpu,
-            context: row.context,
-            stack: row.stack,
-            period: row.period,
-            payload: row.payload.into(),
-        };
-        self.waiting.push(row.time, sample);
+    fn sample(&mut self, _: &Segment, hit: &Hit<'_>) -> Result<()> {
+        self.waiting.push(hit.row.time, Pending::Sample(hit.into()));
         Ok(())
     }
 

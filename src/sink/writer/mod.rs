@@ -2,6 +2,8 @@
 //!
 //! It does no I/O. It gives workers a moment for names and unwind tables, and goes on receiving meanwhile.
 
+mod bad_disk;
+
 use super::disk::Unwritten;
 use super::health::BusyCgroups;
 use super::lanes::Lanes;
@@ -35,6 +37,7 @@ const PATIENCE: u64 = 500 * MILLISECOND;
 /// Names that are later than this go into the next frame.
 const PATIENCE_FOR_NAMES: u64 = 200 * MILLISECOND;
 const PATIENCE_AT_THE_END: u64 = 5 * SECOND;
+const MINUTE: u64 = 60 * SECOND;
 const MOST_WAITING_CHANGES: usize = 8192;
 /// About what a change takes in memory, with what it points to.
 const CHANGE_SIZE: usize = 200;
@@ -360,7 +363,14 @@ impl Writer {
             self.end_frame(time);
         }
         self.transcriber.evict(time);
-        self.io.symbolizer.tend();
+        // Once a minute, what a burst has taken goes back to the host.
+        let shrinks = time / MINUTE != self.io.health.totals().progress / MINUTE;
+        if shrinks {
+            self.io.pools.drop_spares();
+            self.sequencer.shrink();
+            self.transcriber.tracker.shrink();
+        }
+        self.io.symbolizer.tend(shrinks);
         if self.stopped_at.is_none() {
             self.patience = PATIENCE;
         }
@@ -411,48 +421,6 @@ impl Writer {
         let abandoned = self.transcriber.begin_segment(time);
         self.transcriber.introduce_containers();
         abandoned
-    }
-
-    /// Stops encoding while the disk is behind. Encoded frames are never dropped, since later ones need their definitions.
-    fn follow_disk_queue(&mut self) {
-        let time = self.transcriber.time;
-        match (self.muted_since, self.io.disk.is_backed_up()) {
-            (None, true) => {
-                log::warn!("the disk is not keeping up, so samples are dropped and counted until it does");
-                self.close_segment(time);
-                self.transcriber.is_muted = true;
-                self.begin_segment(time, false);
-                self.muted_since = Some(time);
-            }
-            (Some(from), false) => {
-                (self.muted_since, self.transcriber.is_muted) = (None, false);
-                self.transcriber.introduce_containers();
-                self.record_gap(Gap { from, to: time, cause: Cause::DISK, cpu: None });
-            }
-            _ => {}
-        }
-    }
-
-    /// After a write error the segment is abandoned, and the next one says what went with it.
-    fn recover_from_disk_errors(&mut self) {
-        while let Ok(Unwritten { segment, tally }) = self.io.disk.unwritten.try_recv() {
-            if segment == self.transcriber.encoder.segment() {
-                let abandoned = self.begin_segment(self.transcriber.time.max(self.last_seal), true);
-                self.count_as_lost(abandoned);
-            }
-            self.count_as_lost(tally);
-        }
-    }
-
-    fn count_as_lost(&mut self, Tally { from, to, samples, losses, gaps }: Tally) {
-        gaps.into_iter().for_each(|gap| self.transcriber.encoder.gap(gap));
-        losses.into_iter().for_each(|loss| self.transcriber.encoder.loss(loss));
-        // Frames that fail one after another each cover the gaps of those before.
-        self.record_gap(Gap { from: from.max(self.unwritten_until).min(to), to, cause: Cause::DISK, cpu: None });
-        self.unwritten_until = self.unwritten_until.max(to);
-        for (event, count) in samples {
-            self.record_loss(Loss { from, to, cause: Cause::DISK, cpu: None, event: Some(event), count });
-        }
     }
 
     fn report_health(&mut self, time: u64) {
