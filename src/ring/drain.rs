@@ -62,7 +62,7 @@ impl Pools {
 
     /// With the budget for this many sample rings of `ring_size` bytes.
     pub fn for_rings(count: usize, ring_size: usize) -> nix::Result<Self> {
-        Self::new((20 << 20) + (count * ring_size.max(1 << 20) * 2).min(492 << 20))
+        Self::new((20 << 20) + (count * ring_size.max(1 << 20) * 2).min(236 << 20))
     }
 
     pub fn budget(&self) -> usize {
