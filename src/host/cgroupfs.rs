@@ -156,7 +156,7 @@ impl Hierarchy {
         })
     }
 
-    /// Whether it is certain that the cgroup no longer exists.
+    /// Whether it is certain that the cgroup is gone.
     pub fn is_removed(&self, id: u64, path: &[u8]) -> bool {
         let Some((mount, relative)) = self.locate(path) else { return false };
         // A path that leads elsewhere may have been cut by the kernel, or renamed on v1, so the handle decides.

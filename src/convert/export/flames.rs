@@ -6,7 +6,7 @@ use crate::query::{Findings, Frames, Hit, Key, Profile, Segment, Visitor};
 use crate::text;
 use crate::view::Zone;
 use inferno::flamegraph::color::{MultiPalette, Palette};
-use inferno::flamegraph::{self, Options, TextTruncateDirection};
+use inferno::flamegraph::{self, Direction, Options, TextTruncateDirection};
 use std::io::Write;
 
 /// With more stacks than this, folded output is written in parts, so one stack can have several lines.
@@ -100,6 +100,8 @@ pub fn write_flame_graph(
         Some(format!("{}, {} lost", text::counted(findings.samples(), "sample"), text::count(findings.lost_samples())));
     // This palette goes by the marks of kernel and JIT frames.
     (options.colors, options.deterministic, options.min_width) = (Palette::Multi(MultiPalette::Java), true, NARROWEST);
+    // With the roots at the bottom, one deep stack would push all that matters off the first screen.
+    options.direction = Direction::Inverted;
     options.text_truncate_direction = TextTruncateDirection::Right;
     flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), out)?;
     Ok(findings)
