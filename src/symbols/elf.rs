@@ -116,7 +116,7 @@ impl Section {
     }
 
     pub fn contains(&self, address: u64) -> bool {
-        address.wrapping_sub(self.address) < self.size
+        address.checked_sub(self.address).is_some_and(|distance| distance < self.size)
     }
 
     pub fn read(&self, file: &dyn ReadAt, limit: u64) -> Named<Vec<u8>> {
@@ -264,5 +264,18 @@ impl Elf {
             }
         })?;
         if found.len() > MOST_SYMBOLS { Err(Unnamed::TOO_LARGE) } else { Ok(found) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_section_does_not_wrap_around_the_address_space() {
+        let (name, kind) = (Box::default(), elf::SHT_PROGBITS);
+        let section =
+            Section { name, kind, is_code: true, address: u64::MAX - 7, offset: 0, size: 64, link: 0, entry_size: 0 };
+        assert_eq!([u64::MAX - 8, u64::MAX, 0].map(|address| section.contains(address)), [false, true, false]);
     }
 }
