@@ -36,8 +36,13 @@ fn decode(field: &PerfFieldFormat, bytes: &[u8]) -> Value {
 
 impl TracepointFormat {
     pub fn of(event: &EventInfo) -> Option<Self> {
-        // The format comes from the file, and the parser was written for the kernel's.
-        std::panic::catch_unwind(|| PerfEventFormat::parse(true, "", &event.format)).ok().flatten().map(Self)
+        // The format comes from the file, and the parser was written for the kernel's: a second list of fields trips it.
+        let (text, is_list) =
+            (event.format.split("\nprint fmt:").next()?, |line: &&str| line.trim_start().starts_with("format:"));
+        if text.split(['\n', '\r']).filter(is_list).count() != 1 {
+            return None;
+        }
+        std::panic::catch_unwind(|| PerfEventFormat::parse(true, "", text)).ok().flatten().map(Self)
     }
 
     /// The event's own fields, in their order. One that the payload does not hold is null.
