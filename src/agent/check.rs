@@ -59,7 +59,7 @@ fn processes(proc: &Proc) -> [Check; 2] {
     let pins_binary = folders.iter().any(|folder| {
         let mut pinned = false;
         let _ = Proc::each_mapping(folder, |line| {
-            pinned = pinned || sys::pin_at(folder, &format!("map_files/{:x}-{:x}", line.start, line.end)).is_ok();
+            pinned = pinned || sys::pin_at(folder, &Proc::mapped_file(line.start, line.end)).is_ok();
         });
         pinned
     });

@@ -3,7 +3,6 @@
 pub const MAGIC: &[u8; 8] = b"PERFILE2";
 pub const PIPE_HEADER_SIZE: u64 = 16;
 pub const TRACING_MAGIC: &[u8] = b"\x17\x08\x44tracing";
-pub const KERNEL_NAME: &[u8] = b"[kernel.kallsyms]";
 pub const MISC_MMAP_BUILD_ID: u16 = 1 << 14;
 pub const MISC_BUILD_ID_SIZE: u16 = 1 << 15;
 pub const EVENT_UPDATE_NAME: u64 = 2;

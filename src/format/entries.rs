@@ -81,6 +81,9 @@ codes! {
     }
 }
 
+/// The path of the kernel's own [`Binary`], which is perf's name for it.
+pub const KERNEL_NAME: &[u8] = b"[kernel.kallsyms]";
+
 /// What a [`Binary`] is.
 pub mod binary_kind {
     /// An ELF file or the vDSO. Offsets are file offsets.

@@ -249,6 +249,11 @@ impl Proc {
         managed_cgroup(&lines).map(Box::from)
     }
 
+    /// The link, in a process's folder, to the file that is mapped at exactly this range.
+    pub fn mapped_file(start: u64, end: u64) -> String {
+        format!("map_files/{start:x}-{end:x}")
+    }
+
     /// Visits the executable mappings of a process. Lines are not kept, so a huge process costs no memory.
     pub fn each_mapping(folder: impl AsFd, mut visit: impl FnMut(MapsLine<'_>)) -> io::Result<()> {
         let (mut lines, mut line) = (BufReader::new(open_in(folder, "maps")?), Vec::new());

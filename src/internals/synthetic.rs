@@ -1,6 +1,6 @@
 //! Records as the kernel would write them.
 
-use crate::records::{Header, Layout, context, field, kind, misc};
+use crate::records::{Header, Layout, bytes_of, context, field, kind, misc, pair};
 
 /// What the recorder asks for with one clock event and frame-pointer stacks.
 pub const LAYOUT: Layout = Layout {
@@ -13,25 +13,17 @@ pub const LAYOUT: Layout = Layout {
     period: 10_101_010,
 };
 
-fn bytes(words: impl IntoIterator<Item = u64>) -> Vec<u8> {
-    words.into_iter().flat_map(u64::to_ne_bytes).collect()
-}
-
-fn pair(low: u32, high: u32) -> u64 {
-    u64::from(high) << 32 | u64::from(low)
-}
-
 /// A sample in user code. `stack` is innermost first.
 pub fn sample(time: u64, pid: u32, cgroup: u64, stack: &[u64]) -> Vec<u8> {
     let head = [stack[0], pair(pid, pid), time, stack.len() as u64 + 1, context::USER];
-    Header::wrap(kind::SAMPLE, misc::USER, &bytes(head.into_iter().chain(stack.iter().copied()).chain([cgroup])))
+    Header::wrap(kind::SAMPLE, misc::USER, &bytes_of(head.into_iter().chain(stack.iter().copied()).chain([cgroup])))
 }
 
 fn sideband(kind: u32, misc: u16, (time, actor): (u64, u32), fields: &[u64], text: Option<&str>) -> Vec<u8> {
-    let mut body = bytes(fields.iter().copied());
+    let mut body = bytes_of(fields.iter().copied());
     body.extend(text.into_iter().flat_map(|text| text.bytes().chain([0])));
     body.resize(body.len().next_multiple_of(8), 0);
-    body.extend(bytes([pair(actor, actor), time]));
+    body.extend(bytes_of([pair(actor, actor), time]));
     Header::wrap(kind, misc, &body)
 }
 

@@ -108,7 +108,7 @@ impl Key {
             Self::IpcNs => inode(2),
             Self::PidNs => inode(Namespace::PID),
             Self::UserNs => inode(4),
-            Self::MntNs => inode(5),
+            Self::MntNs => inode(Namespace::MOUNT),
             Self::CgroupNs => inode(Namespace::CGROUP),
             Self::TimeNs => inode(Namespace::TIME),
             Self::Namespaces => {

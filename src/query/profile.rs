@@ -127,7 +127,7 @@ impl Profile {
     fn frame(&mut self, segment: &Segment, location: u32) -> u32 {
         let name = || -> Value {
             match self.detail {
-                Frames::ByAddress => segment.sym(location).or_else(|| segment.address(location)),
+                Frames::ByAddress => Some(segment.frame_name(location)),
                 #[cfg(feature = "export")]
                 Frames::ByBinary => {
                     let binary = || Some(format!("[{}]", segment.dso(location)?.trim_matches(['[', ']'])).into());

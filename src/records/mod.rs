@@ -8,7 +8,7 @@ mod sideband;
 mod tests;
 
 pub use batch::{Sample, SampleBatch, SidebandBatch, Stamp, is_same};
-pub use cursor::{Cursor, words};
+pub use cursor::{Cursor, bytes_of, pair, words};
 pub use sample::{Layout, RawSample, context, field};
 pub use sideband::{Event, FileId, Link, Sideband, links};
 

@@ -21,4 +21,4 @@ pub use scout::Scout;
 pub use store::{Retention, Store};
 pub use symbolizer::Symbolizer;
 pub use transcriber::Transcriber;
-pub use writer::{Message, Writer, WriterSetup};
+pub use writer::{LONGEST_SEGMENT, Message, Writer, WriterSetup};

@@ -102,10 +102,6 @@ fn is_recorded_as(status: &Status, file: FileId) -> bool {
     (status.device, status.inode) == ((file.major, file.minor), file.inode)
 }
 
-fn mapped_file(start: u64, end: u64) -> String {
-    format!("map_files/{start:x}-{end:x}")
-}
-
 pub struct Holdings {
     proc: Arc<Proc>,
     /// Mounts that are never unmounted.
@@ -250,12 +246,12 @@ impl Holdings {
             let mut name = None;
             let _ = Proc::each_mapping(&view.process, |line| {
                 if line.file == mapped.file && line.start < mapped.end && mapped.start < line.end {
-                    name = Some(mapped_file(line.start, line.end));
+                    name = Some(Proc::mapped_file(line.start, line.end));
                 }
             });
             self.through_mapping(view, &name.ok_or(failure)?, mapped.file, true)
         };
-        self.through_mapping(view, &mapped_file(mapped.start, mapped.end), mapped.file, false)
+        self.through_mapping(view, &Proc::mapped_file(mapped.start, mapped.end), mapped.file, false)
             .or_else(through_maps)
             .or_else(|failure| self.through_path(view, mapped).map_err(|_| failure))
     }
@@ -290,7 +286,7 @@ impl Holdings {
                 let (image, MapsLine { start, end, file, .. }) = (mapping.image.clone(), line);
                 let _ = capture.set(root.and_then(|root| {
                     let view = View { process, root };
-                    self.through_mapping(&view, &mapped_file(start, end), file, true).or_else(|failure| {
+                    self.through_mapping(&view, &Proc::mapped_file(start, end), file, true).or_else(|failure| {
                         self.through_path(&view, &Mapped { image, start, end, file, time: clock::now() })
                             .map_err(|_| failure)
                     })

@@ -3,7 +3,7 @@
 use super::capture::JitHome;
 use super::{Capture, ImageRef};
 use crate::format::BinaryKey;
-use crate::format::entries::binary_kind;
+use crate::format::entries::{KERNEL_NAME, binary_kind};
 use crate::host::MapsLine;
 use crate::track::Mapping;
 use std::hash::{BuildHasher, Hash, RandomState};
@@ -53,7 +53,7 @@ impl Image {
     }
 
     pub fn kernel() -> ImageRef {
-        Self::new(b"[kernel.kallsyms]", Source::Kernel { module: None }, 0)
+        Self::new(KERNEL_NAME, Source::Kernel { module: None }, 0)
     }
 
     pub fn generated(name: &[u8], start: u64, size: u64) -> Mapping<ImageRef> {

@@ -3,8 +3,7 @@
 //! perf lists build ids by path, and reads them when it ends. For a container that has gone by then, it takes
 //! those of the host's files at the same paths. So an id counts only where nothing speaks against it.
 
-use crate::convert::perf_data::KERNEL_NAME;
-use crate::format::entries::{Unnamed, binary_kind};
+use crate::format::entries::{KERNEL_NAME, Unnamed, binary_kind};
 use crate::host::MapsLine;
 use crate::records::FileId;
 use crate::symbols::{Answer, Image, ImageRef, KernelNames, Library, Source, Subject, inode_and_build_id};

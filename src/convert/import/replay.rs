@@ -8,13 +8,12 @@ use crate::format::Encoder;
 use crate::format::entries::{Cause, Gap, Loss, Namespace};
 use crate::host::MapsLine;
 use crate::records::{Event, Header, NO_TASK, RawSample, SampleBatch, Sideband, kind, misc};
-use crate::sink::{Transcriber, change_of};
+use crate::sink::{LONGEST_SEGMENT, Transcriber, change_of};
 use crate::track::{Change, Timed};
 use foldhash::HashMap;
 use std::collections::VecDeque;
 use std::io::{self, Write};
 
-const LONGEST_SEGMENT: u64 = 300 * SECOND;
 /// In a LOST_SAMPLES record, it means that a filter dropped them on purpose.
 const MISC_FILTERED: u16 = 1 << 15;
 

@@ -29,7 +29,7 @@ const HOLD_BACK: u64 = 50 * MILLISECOND;
 /// How long after their deadline the readers have usually all delivered.
 const DELIVERY_TIME: u64 = 3 * MILLISECOND;
 /// A seek reads a segment's definitions, so even one file's segments are kept short.
-const LONGEST_SEGMENT: u64 = 300 * SECOND;
+pub const LONGEST_SEGMENT: u64 = 300 * SECOND;
 /// An idle host still gets a frame this often, which tells idleness from an outage.
 const HEARTBEAT: u64 = 10 * SECOND;
 /// How much of each second may go to waiting for workers, which keeps a frame within 2 s of its samples.

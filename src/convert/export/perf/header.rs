@@ -4,7 +4,7 @@ use crate::convert::perf_data::{
     EVENT_UPDATE_NAME, MAGIC, MISC_BUILD_ID_SIZE, PIPE_HEADER_SIZE, TRACING_MAGIC, feature, flag, user_kind,
 };
 use crate::format::entries::{EventInfo, Origin, call_graph};
-use crate::records::{Header, field};
+use crate::records::{Header, bytes_of, field, pair};
 use std::collections::BTreeMap;
 
 const FILE_HEADER_SIZE: u64 = 104;
@@ -17,14 +17,6 @@ const HEADER_PAGE: &str = "\tfield: u64 timestamp;\toffset:0;\tsize:8;\tsigned:0
     \tfield: local_t commit;\toffset:8;\tsize:8;\tsigned:1;\n\
     \tfield: int overwrite;\toffset:8;\tsize:1;\tsigned:1;\n\
     \tfield: char data;\toffset:16;\tsize:4080;\tsigned:0;\n";
-
-pub fn bytes_of(words: impl IntoIterator<Item = u64>) -> Vec<u8> {
-    words.into_iter().flat_map(u64::to_ne_bytes).collect()
-}
-
-pub fn pair(first: u32, second: u32) -> u64 {
-    u64::from(second) << 32 | u64::from(first)
-}
 
 /// With a zero at its end, in whole words.
 pub fn padded(text: &[u8]) -> Vec<u8> {

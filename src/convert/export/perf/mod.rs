@@ -6,14 +6,13 @@ mod teller;
 
 use super::{Selection, Staged};
 use crate::clock::SECOND;
-use crate::convert::perf_data::KERNEL_NAME;
 use crate::error::{Error, Result};
-use crate::format::entries::{BinaryDetails, Context};
+use crate::format::entries::{BinaryDetails, Context, KERNEL_NAME};
 use crate::format::{FrameHeader, Item};
 use crate::query::{self, Backlog, Filter, Findings, Hit, KeptSample, Key, Segment, Visitor};
-use crate::records::{context, field, misc};
+use crate::records::{context, field, misc, pair};
 use foldhash::{HashMap, HashSet};
-use header::{Description, pair, sample_fields};
+use header::{Description, sample_fields};
 use std::collections::BTreeSet;
 use std::io::{Seek, Write};
 use teller::Teller;

@@ -1,9 +1,9 @@
 //! The kernel's records, as perf expects them.
 
-use super::header::{bytes_of, padded, pair};
+use super::header::padded;
 use crate::convert::perf_data::MISC_MMAP_BUILD_ID;
 use crate::format::entries::Namespace;
-use crate::records::{Header, kind, misc};
+use crate::records::{Header, bytes_of, kind, misc, pair};
 use crate::track::Mapping;
 
 /// In a FORK, it keeps perf from copying the parent's mappings.

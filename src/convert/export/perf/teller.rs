@@ -3,8 +3,7 @@
 //! So a filter or a time window never leaves a sample without its task, cgroup or mappings.
 
 use super::records::{Records, TaskId};
-use crate::convert::perf_data::KERNEL_NAME;
-use crate::format::entries::{Binary, BinaryDetails, Context, Load, binary_kind};
+use crate::format::entries::{Binary, BinaryDetails, Context, KERNEL_NAME, Load, binary_kind};
 use crate::format::{Step, TaskEntry};
 use crate::query::Segment;
 use crate::records::{NO_TASK, context, misc};
