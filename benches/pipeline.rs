@@ -1,17 +1,18 @@
 //! The cost of a sample in each stage: `cargo bench --bench pipeline`.
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use nsrecord::internals::stages::{Decoded, Encoding, MemoryRing};
-use nsrecord::internals::synthetic::{Dice, Shape};
+use nsrecord::testing::stages::{Decoded, Encoding, MemoryRing};
+use nsrecord::testing::synthetic::{Rng, SyntheticHost};
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 const SAMPLES: u64 = 10_000;
 
 fn stages(criterion: &mut Criterion) {
-    let mut dice = Dice(1);
-    let records: Vec<Vec<u8>> =
-        (0..SAMPLES).map(|index| Shape::TYPICAL.sample(index * 100_000 + dice.below(4000), &mut dice)).collect();
+    let mut rng = Rng(1);
+    let records: Vec<Vec<u8>> = (0..SAMPLES)
+        .map(|index| SyntheticHost::TYPICAL.sample(index * 100_000 + rng.below(4000), &mut rng))
+        .collect();
     let mut group = criterion.benchmark_group("sample");
     group.throughput(Throughput::Elements(SAMPLES));
 
@@ -31,7 +32,7 @@ fn stages(criterion: &mut Criterion) {
 
     decoded.decode(&records);
     let mut encoding = Encoding::new("bench", 0);
-    encoding.apply(&Shape::TYPICAL.setup(0));
+    encoding.apply(&SyntheticHost::TYPICAL.setup(0));
     group.bench_function("encode", |bencher| {
         bencher.iter(|| {
             encoding.add(0, &decoded);

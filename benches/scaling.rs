@@ -1,7 +1,7 @@
 //! How the writer's cost grows, and where it saturates: `cargo bench --bench scaling`. It needs no privilege.
 
-use nsrecord::internals::rig::{Cpu, Rig, now};
-use nsrecord::internals::synthetic::{Dice, Shape};
+use nsrecord::testing::harness::{Cpu, PipelineHarness, now};
+use nsrecord::testing::synthetic::{Rng, SyntheticHost};
 
 const SECOND: u64 = 1_000_000_000;
 const SECONDS: u64 = 5;
@@ -12,14 +12,15 @@ const TIME_AT: usize = 24;
 fn feed(mut cpu: Cpu, records: &[Vec<u8>], rate: u64, seed: u64) -> u64 {
     // A reader wakes when its ring is a quarter full.
     let (interval, quarter) = (SECOND / rate, (256 << 10) / records[0].len() as u64);
-    let (mut dice, mut next, mut made) = (Dice(seed), now(), 0);
+    let (mut rng, mut next, mut made) = (Rng(seed), now(), 0);
     let (end, mut record) = (next + SECONDS * SECOND, records[0].clone());
     while now() < end {
         cpu.turn(end.min(next + quarter * interval), |ring, time| {
             next = next.max(time.saturating_sub(3 * quarter * interval));
             while next < time {
-                record.copy_from_slice(&records[dice.below(records.len() as u64) as usize]);
-                record[TIME_AT..TIME_AT + 8].copy_from_slice(&(next + dice.below(interval.min(4000))).to_ne_bytes());
+                record.copy_from_slice(&records[rng.below(records.len() as u64) as usize]);
+                record[TIME_AT..TIME_AT + 8]
+                    .copy_from_slice(&(next + rng.below(interval.min(4000))).to_ne_bytes());
                 made += u64::from(ring.push(&record));
                 next += interval;
             }
@@ -30,21 +31,34 @@ fn feed(mut cpu: Cpu, records: &[Vec<u8>], rate: u64, seed: u64) -> u64 {
 
 fn peak_mib() -> u64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse::<u64>().ok()).unwrap()
+    status
+        .lines()
+        .find_map(|line| {
+            line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse::<u64>().ok()
+        })
+        .unwrap()
         / 1024
 }
 
-fn run(label: &str, readers: u32, rate: u64, shape: Shape) {
-    let (folder, mut dice) = (tempfile::tempdir().unwrap(), Dice(1));
-    let records: Vec<Vec<u8>> = (0..100_000).map(|_| shape.sample(0, &mut dice)).collect();
-    let (rig, mut cpus) = Rig::start(readers, &folder.path().join("out.bin")).unwrap();
+fn run(label: &str, readers: u32, rate: u64, shape: SyntheticHost) {
+    let (folder, mut rng) = (tempfile::tempdir().unwrap(), Rng(1));
+    let records: Vec<Vec<u8>> = (0..100_000).map(|_| shape.sample(0, &mut rng)).collect();
+    let (rig, mut cpus) = PipelineHarness::start(readers, &folder.path().join("out.bin")).unwrap();
     for record in shape.setup(now()) {
         assert!(cpus[0].sideband.push(&record));
     }
     let made: u64 = std::thread::scope(|scope| {
         let records = &records;
-        let start = |(seed, cpu): (u64, Cpu)| scope.spawn(move || feed(cpu, records, rate / u64::from(readers), seed));
-        (0..).zip(cpus).map(start).collect::<Vec<_>>().into_iter().map(|thread| thread.join().unwrap()).sum()
+        let start = |(seed, cpu): (u64, Cpu)| {
+            scope.spawn(move || feed(cpu, records, rate / u64::from(readers), seed))
+        };
+        (0..)
+            .zip(cpus)
+            .map(start)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .sum()
     });
     let outcome = rig.stop().unwrap();
     assert_eq!(outcome.written + outcome.lost, made, "every sample is written or counted");
@@ -59,13 +73,18 @@ fn run(label: &str, readers: u32, rate: u64, shape: Shape) {
 }
 
 fn main() {
-    let base = Shape::TYPICAL;
+    let base = SyntheticHost::TYPICAL;
     let cases = [
         ("100 processes, 20 cgroups, 2,000 stacks", 2, 50_000, base),
         ("10× samples", 2, 500_000, base),
-        ("10× processes", 2, 50_000, Shape { processes: 1000, ..base }),
-        ("10× cgroups, on those processes", 2, 50_000, Shape { processes: 1000, cgroups: 200, ..base }),
-        ("10× stacks", 2, 50_000, Shape { stacks: 20_000, ..base }),
+        ("10× processes", 2, 50_000, SyntheticHost { processes: 1000, ..base }),
+        (
+            "10× cgroups, on those processes",
+            2,
+            50_000,
+            SyntheticHost { processes: 1000, cgroups: 200, ..base },
+        ),
+        ("10× stacks", 2, 50_000, SyntheticHost { stacks: 20_000, ..base }),
         ("99 Hz each", 256, 256 * 99, base),
         ("999 Hz each", 256, 256 * 999, base),
         ("9,999 Hz each", 256, 256 * 9999, base),

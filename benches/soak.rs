@@ -14,7 +14,8 @@ fn main() {
     let minutes = option("--minutes", 30);
     let containers = option("--containers", 3400 * minutes);
     let (scene, top) = (Scene::new(), Cgroup::new());
-    let recorder = scene.record(&format!("{} -G {} --docker-root $PWD/docker", service_flags(), top.path));
+    let recorder =
+        scene.record(&format!("{} -G {} --docker-root $PWD/docker", service_flags(), top.path));
     println!("minute  resident MiB  open files  threads");
     let minute = |number: u64| {
         let look = |_: u8| {
@@ -26,7 +27,8 @@ fn main() {
             ]
         };
         let looks: Vec<[f64; 3]> = (0..60).map(look).collect();
-        let medians = [0, 1, 2].map(|column| median(&looks.iter().map(|look| look[column]).collect::<Vec<_>>()));
+        let medians = [0, 1, 2]
+            .map(|column| median(&looks.iter().map(|look| look[column]).collect::<Vec<_>>()));
         println!("{number:6}  {:12.1}  {:10}  {:7}", medians[0], medians[1], medians[2]);
         medians
     };
@@ -46,7 +48,9 @@ fn main() {
         named * 100.0,
         info["bytes"]
     );
-    let is_flat = |later: &[f64; 3]| (0..3).all(|column| later[column] <= medians[1][column] + GROWTH[column]);
+    let is_flat = |later: &[f64; 3]| {
+        (0..3).all(|column| later[column] <= medians[1][column] + GROWTH[column])
+    };
     assert!(medians.iter().skip(2).all(is_flat), "something grew");
     assert!(peak < 64.0 || cpus() > 2, "memory passed 64 MiB");
     assert!(info["events"][0]["lost"] == 0 && info["gaps"] == serde_json::json!([]), "{info}");

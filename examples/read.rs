@@ -8,7 +8,9 @@ fn main() -> Result<(), Error> {
     let mut counts: BTreeMap<[String; 2], u64> = BTreeMap::new();
     let missing = Recording::open(path)?.for_each_sample(|sample| {
         *counts
-            .entry([Key::Cgroup, Key::Comm].map(|key| sample.get(key).unwrap_or_else(|| "-".into())))
+            .entry(
+                [Key::Cgroup, Key::Comm].map(|key| sample.get(key).unwrap_or_else(|| "-".into())),
+            )
             .or_default() += 1;
     })?;
     for ([cgroup, comm], count) in counts {

@@ -8,6 +8,9 @@ fn main() -> Result<(), Error> {
     let recorder = RecordOptions::new().frequency(499).start(&path)?;
     std::thread::sleep(Duration::from_secs(3));
     let summary = recorder.stop()?;
-    println!("{path}: {} samples in {} bytes, {} lost", summary.samples, summary.bytes, summary.lost);
+    println!(
+        "{path}: {} samples in {} bytes, {} lost",
+        summary.samples, summary.bytes, summary.lost
+    );
     Ok(())
 }

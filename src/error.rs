@@ -54,7 +54,11 @@ impl std::error::Error for Error {}
 
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
-        let class = if error.kind() == std::io::ErrorKind::BrokenPipe { Class::ClosedPipe } else { Class::Failure };
+        let class = if error.kind() == std::io::ErrorKind::BrokenPipe {
+            Class::ClosedPipe
+        } else {
+            Class::Failure
+        };
         Self { class, ..Self::new(error) }
     }
 }

@@ -8,7 +8,6 @@
 #![deny(missing_docs, clippy::undocumented_unsafe_blocks)]
 
 mod agent;
-mod cli;
 mod clock;
 mod convert;
 mod error;
@@ -21,8 +20,6 @@ mod ring;
 mod sink;
 mod symbols;
 mod sys;
-#[cfg(test)]
-mod testing;
 mod text;
 mod track;
 mod view;
@@ -34,4 +31,7 @@ pub use recording::{Missing, Recording, Sample};
 pub use ring::CallGraph;
 
 #[doc(hidden)]
-pub mod internals;
+pub mod cli;
+#[cfg(feature = "testing")]
+#[doc(hidden)]
+pub mod testing;

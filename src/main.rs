@@ -1,5 +1,5 @@
 //! The `nsrecord` program.
 
 fn main() -> std::process::ExitCode {
-    nsrecord::internals::main()
+    nsrecord::cli::main()
 }

@@ -59,13 +59,21 @@ impl Sample<'_> {
     /// The value that `report -s` shows for `key`, or `None` where that is unknown or does not apply.
     pub fn get(&self, key: Key) -> Option<String> {
         let Self { segment, hit } = *self;
-        key.of_sample(segment, segment.context(hit.row.context), hit.cpu, segment.leaf(hit.row.stack))
-            .map(|value| value.to_string())
+        key.of_sample(
+            segment,
+            segment.context(hit.row.context),
+            hit.cpu,
+            segment.leaf(hit.row.stack),
+        )
+        .map(|value| value.to_string())
     }
 
     /// Its stack, innermost first: each function's name, or its binary and offset where that is unknown.
     pub fn stack(&self) -> Vec<String> {
-        self.segment.frames(self.hit.row.stack).map(|location| self.segment.frame_name(location).to_string()).collect()
+        self.segment
+            .frames(self.hit.row.stack)
+            .map(|location| self.segment.frame_name(location).to_string())
+            .collect()
     }
 }
 

@@ -84,7 +84,8 @@ pub fn namespace_id(namespace: impl AsFd) -> Option<u64> {
     const NS_GET_ID: u32 = 0x8008_b70d;
     let mut id = 0_u64;
     // SAFETY: the request writes one u64, and `id` is one.
-    (unsafe { libc::ioctl(namespace.as_fd().as_raw_fd(), NS_GET_ID as _, &raw mut id) } == 0).then_some(id)
+    (unsafe { libc::ioctl(namespace.as_fd().as_raw_fd(), NS_GET_ID as _, &raw mut id) } == 0)
+        .then_some(id)
 }
 
 /// A descriptor that becomes readable when the process has exited.
@@ -100,7 +101,8 @@ pub fn raise_thread_priority() -> bool {
     let tid = gettid().as_raw() as libc::id_t;
     // SAFETY: neither call takes a pointer.
     unsafe {
-        libc::getpriority(libc::PRIO_PROCESS, tid) <= NICE || libc::setpriority(libc::PRIO_PROCESS, tid, NICE) == 0
+        libc::getpriority(libc::PRIO_PROCESS, tid) <= NICE
+            || libc::setpriority(libc::PRIO_PROCESS, tid, NICE) == 0
     }
 }
 
@@ -120,22 +122,33 @@ pub fn is_ignored(signal: nix::sys::signal::Signal) -> bool {
     // SAFETY: all zeroes are a valid `sigaction`, and with no new action the call only writes the old one there.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal as i32, std::ptr::null(), &raw mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+        libc::sigaction(signal as i32, std::ptr::null(), &raw mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
     }
 }
 
 /// Pins what `path` leads to without opening it, so that a FIFO, a device or a FUSE server cannot notice.
 pub fn pin(path: impl AsRef<Path>) -> io::Result<OwnedFd> {
-    Ok(nix::fcntl::open(path.as_ref(), OFlag::O_PATH | OFlag::O_CLOEXEC, nix::sys::stat::Mode::empty())?)
+    Ok(nix::fcntl::open(
+        path.as_ref(),
+        OFlag::O_PATH | OFlag::O_CLOEXEC,
+        nix::sys::stat::Mode::empty(),
+    )?)
 }
 
 pub fn pin_at(folder: impl AsFd, name: &str) -> io::Result<OwnedFd> {
-    Ok(nix::fcntl::openat(folder, name, OFlag::O_PATH | OFlag::O_CLOEXEC, nix::sys::stat::Mode::empty())?)
+    Ok(nix::fcntl::openat(
+        folder,
+        name,
+        OFlag::O_PATH | OFlag::O_CLOEXEC,
+        nix::sys::stat::Mode::empty(),
+    )?)
 }
 
 /// Like [`pin`], but follows no link and asks no filesystem. Fails before Linux 5.12.
 pub fn pin_if_cached(path: impl AsRef<Path>) -> io::Result<OwnedFd> {
-    let resolve = ResolveFlag::RESOLVE_NO_SYMLINKS | ResolveFlag::from_bits_retain(libc::RESOLVE_CACHED);
+    let resolve =
+        ResolveFlag::RESOLVE_NO_SYMLINKS | ResolveFlag::from_bits_retain(libc::RESOLVE_CACHED);
     let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(resolve);
     Ok(openat2(nix::fcntl::AT_FDCWD, path.as_ref(), how)?)
 }
@@ -145,7 +158,9 @@ pub fn copy_mount(pinned: impl AsFd) -> nix::Result<OwnedFd> {
     const OPEN_TREE_CLONE: i32 = 1;
     let flags = OPEN_TREE_CLONE | libc::O_CLOEXEC | libc::AT_EMPTY_PATH;
     // SAFETY: the path is a static string, and the result is a new descriptor.
-    unsafe { adopt(libc::syscall(libc::SYS_open_tree, pinned.as_fd().as_raw_fd(), c"".as_ptr(), flags)) }
+    unsafe {
+        adopt(libc::syscall(libc::SYS_open_tree, pinned.as_fd().as_raw_fd(), c"".as_ptr(), flags))
+    }
 }
 
 /// Like [`pin`], with `root` as the root: no link and no `..` leads out of it.
@@ -157,7 +172,9 @@ pub fn pin_beneath(root: impl AsFd, path: impl AsRef<Path>) -> io::Result<OwnedF
     };
     // A mount or a rename anywhere on the host can make the kernel give up on `..` and ask for another try.
     let mut attempts = (0..8).map(|_| openat2(&root, path.as_ref(), how()));
-    Ok(attempts.find(|result| !matches!(result, Err(Errno::EAGAIN))).unwrap_or(Err(Errno::EAGAIN))?)
+    Ok(attempts
+        .find(|result| !matches!(result, Err(Errno::EAGAIN)))
+        .unwrap_or(Err(Errno::EAGAIN))?)
 }
 
 /// What identifies a file and its contents.
@@ -180,13 +197,24 @@ pub struct Status {
 pub fn cached_status<P: NixPath + ?Sized>(folder: impl AsFd, path: &P) -> io::Result<Status> {
     // SAFETY: all zeroes are a valid `statx`.
     let mut status: libc::statx = unsafe { std::mem::zeroed() };
-    let (flags, mask) = (libc::AT_EMPTY_PATH | libc::AT_STATX_DONT_SYNC, libc::STATX_BASIC_STATS | libc::STATX_MNT_ID);
+    let (flags, mask) = (
+        libc::AT_EMPTY_PATH | libc::AT_STATX_DONT_SYNC,
+        libc::STATX_BASIC_STATS | libc::STATX_MNT_ID,
+    );
     // SAFETY: both pointers outlive the call, which writes one `statx`.
     Errno::result(path.with_nix_path(|path| unsafe {
-        libc::syscall(libc::SYS_statx, folder.as_fd().as_raw_fd(), path.as_ptr(), flags, mask, &raw mut status)
+        libc::syscall(
+            libc::SYS_statx,
+            folder.as_fd().as_raw_fd(),
+            path.as_ptr(),
+            flags,
+            mask,
+            &raw mut status,
+        )
     })?)?;
-    let nanos =
-        |time: libc::statx_timestamp| time.tv_sec.saturating_mul(1_000_000_000).saturating_add(time.tv_nsec.into());
+    let nanos = |time: libc::statx_timestamp| {
+        time.tv_sec.saturating_mul(1_000_000_000).saturating_add(time.tv_nsec.into())
+    };
     Ok(Status {
         mount: status.stx_mnt_id,
         device: (status.stx_dev_major, status.stx_dev_minor),

@@ -56,7 +56,11 @@ pub fn nearest<'a>(wanted: &str, known: impl IntoIterator<Item = &'a str>) -> Ve
         .into_iter()
         .map(|name| {
             let last_part = name.rsplit(':').next().unwrap_or(name);
-            (strsim::damerau_levenshtein(wanted, name).min(strsim::damerau_levenshtein(wanted, last_part)), name)
+            (
+                strsim::damerau_levenshtein(wanted, name)
+                    .min(strsim::damerau_levenshtein(wanted, last_part)),
+                name,
+            )
         })
         .collect();
     scored.sort_unstable();
@@ -102,12 +106,15 @@ pub fn duration(nanos: u64) -> String {
 
 /// Reads a decimal number, or a hexadecimal one after `0x`.
 pub fn parse_number(text: &str) -> Option<u64> {
-    text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| u64::from_str_radix(digits, 16)).ok()
+    text.strip_prefix("0x")
+        .map_or_else(|| text.parse(), |digits| u64::from_str_radix(digits, 16))
+        .ok()
 }
 
 fn split_number(text: &str) -> Option<(f64, &str)> {
     let text = text.trim_start();
-    let (number, rest) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let (number, rest) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
     Some((number.parse().ok()?, rest.trim_start()))
 }
 
@@ -133,7 +140,8 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let (mut rest, mut seconds) = (text.trim(), 0.0);
     loop {
         let (number, tail) = split_number(rest).ok_or_else(wrong)?;
-        let (unit, tail) = tail.split_at(tail.find(|c: char| !c.is_ascii_alphabetic()).unwrap_or(tail.len()));
+        let (unit, tail) =
+            tail.split_at(tail.find(|c: char| !c.is_ascii_alphabetic()).unwrap_or(tail.len()));
         seconds += number
             * match unit {
                 "ms" => 0.001,
@@ -147,7 +155,11 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
             };
         rest = tail.trim_start();
         if rest.is_empty() {
-            return if seconds <= CENTURY { Ok(Duration::from_secs_f64(seconds)) } else { Err(wrong()) };
+            return if seconds <= CENTURY {
+                Ok(Duration::from_secs_f64(seconds))
+            } else {
+                Err(wrong())
+            };
         }
     }
 }
@@ -169,8 +181,13 @@ pub fn parse_cpu_list(text: &str) -> Result<Vec<u32>, String> {
 
 /// The reverse of [`parse_cpu_list`].
 pub fn cpu_list(cpus: &[u32]) -> String {
-    let range =
-        |run: &[u32]| if run.len() == 1 { run[0].to_string() } else { format!("{}-{}", run[0], run[run.len() - 1]) };
+    let range = |run: &[u32]| {
+        if run.len() == 1 {
+            run[0].to_string()
+        } else {
+            format!("{}-{}", run[0], run[run.len() - 1])
+        }
+    };
     cpus.chunk_by(|a, b| a.wrapping_add(1) == *b).map(range).collect::<Vec<_>>().join(",")
 }
 
@@ -192,7 +209,10 @@ mod tests {
     #[test]
     fn cpu_lists_may_have_holes() {
         assert_eq!(parse_cpu_list("0-2,5,7\n").unwrap(), [0, 1, 2, 5, 7]);
-        assert_eq!(parse_cpu_list("0-63,72-127").unwrap(), (0..64).chain(72..128).collect::<Vec<_>>());
+        assert_eq!(
+            parse_cpu_list("0-63,72-127").unwrap(),
+            (0..64).chain(72..128).collect::<Vec<_>>()
+        );
         for wrong in ["", "3-1", "a", "0-4000000000", "1,,2"] {
             assert!(parse_cpu_list(wrong).is_err(), "{wrong}");
         }

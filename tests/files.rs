@@ -2,9 +2,9 @@
 
 mod support;
 
-use nsrecord::internals::fuzz::frame;
-use nsrecord::internals::stages::{Decoded, Encoding};
-use nsrecord::internals::synthetic::{Dice, Shape};
+use nsrecord::testing::fuzz::frame;
+use nsrecord::testing::stages::{Decoded, Encoding};
+use nsrecord::testing::synthetic::{Rng, SyntheticHost};
 use nsrecord::{Key, Missing, Recording};
 use serde_json::Value;
 use std::collections::BTreeMap;
@@ -19,13 +19,16 @@ type Samples = BTreeMap<SystemTime, [Option<String>; 5]>;
 
 /// Two segments of three seconds. Every second brings new processes, so each has definitions of its own.
 fn small_recording() -> Vec<u8> {
-    let (mut encoding, mut decoded, mut dice, mut bytes) =
-        (Encoding::new("test", 0), Decoded::default(), Dice(2), Vec::new());
+    let (mut encoding, mut decoded, mut rng, mut bytes) =
+        (Encoding::new("test", 0), Decoded::default(), Rng(2), Vec::new());
     for second in 0..6 {
-        let (shape, time) =
-            (Shape { processes: second as u32 + 1, cgroups: second + 1, stacks: 3 }, second * 1_000_000_000);
+        let (shape, time) = (
+            SyntheticHost { processes: second as u32 + 1, cgroups: second + 1, stacks: 3 },
+            second * 1_000_000_000,
+        );
         encoding.apply(&shape.setup(time));
-        decoded.decode(&(1..6).map(|index| shape.sample(time + index, &mut dice)).collect::<Vec<_>>());
+        decoded
+            .decode(&(1..6).map(|index| shape.sample(time + index, &mut rng)).collect::<Vec<_>>());
         encoding.add(0, &decoded);
         bytes.extend(if second % 3 == 2 {
             encoding.close(time + 1_000_000_000)
@@ -40,7 +43,8 @@ fn small_recording() -> Vec<u8> {
 fn frames(bytes: &[u8]) -> Vec<(Range<usize>, usize)> {
     let (mut frames, mut at) = (Vec::new(), 0);
     while at < bytes.len() {
-        let end = at + 68 + u32::from_le_bytes(bytes[at + 28..at + 32].try_into().unwrap()) as usize;
+        let end =
+            at + 68 + u32::from_le_bytes(bytes[at + 28..at + 32].try_into().unwrap()) as usize;
         frames.push((at..end, if bytes[at + 11] == 4 { 5 } else { 0 }));
         at = end;
     }
@@ -52,7 +56,9 @@ fn read(scene: &Scene, bytes: &[u8]) -> (Samples, Missing) {
     let mut samples = Samples::new();
     let missing = Recording::open(scene.path("file"))
         .unwrap()
-        .for_each_sample(|sample| _ = samples.insert(sample.time(), KEYS.map(|key| sample.get(key))))
+        .for_each_sample(|sample| {
+            _ = samples.insert(sample.time(), KEYS.map(|key| sample.get(key)))
+        })
         .unwrap();
     (samples, missing)
 }
@@ -74,7 +80,8 @@ fn a_file_cut_at_any_byte_gives_its_whole_frames() {
     let (truth, frames) = (read(&scene, &bytes).0, frames(&bytes));
     assert!(truth.len() == 30 && truth.values().flatten().all(Option::is_some));
     for cut in 0..bytes.len() {
-        let whole: usize = frames.iter().filter(|(range, _)| range.end <= cut).map(|(_, samples)| samples).sum();
+        let whole: usize =
+            frames.iter().filter(|(range, _)| range.end <= cut).map(|(_, samples)| samples).sum();
         let (found, missing) = read(&scene, &bytes[..cut]);
         assert_eq!(
             (found, missing.damaged_parts),
@@ -93,7 +100,11 @@ fn a_damaged_byte_costs_its_frame_and_gives_no_wrong_name() {
             let mut damaged = bytes.clone();
             damaged[at] ^= 1 << (at % 8);
             let (found, missing) = read(&scene, &damaged);
-            assert_eq!((found.len(), missing.damaged_parts), (truth.len() - samples, 1), "byte {at}");
+            assert_eq!(
+                (found.len(), missing.damaged_parts),
+                (truth.len() - samples, 1),
+                "byte {at}"
+            );
             assert_no_wrong_name(&found, &truth);
         }
     }
@@ -101,13 +112,16 @@ fn a_damaged_byte_costs_its_frame_and_gives_no_wrong_name() {
 
 #[test]
 fn bytes_taken_out_anywhere_cost_only_the_frames_that_they_were_in() {
-    let (scene, bytes, mut dice) = (Scene::new(), small_recording(), Dice(3));
+    let (scene, bytes, mut rng) = (Scene::new(), small_recording(), Rng(3));
     let (truth, frames) = (read(&scene, &bytes).0, frames(&bytes));
     for _ in 0..1000 {
-        let from = dice.below(bytes.len() as u64 - 700) as usize;
-        let to = from + 1 + dice.below(600) as usize;
-        let intact: usize =
-            frames.iter().filter(|(range, _)| range.end <= from || range.start >= to).map(|(_, samples)| samples).sum();
+        let from = rng.below(bytes.len() as u64 - 700) as usize;
+        let to = from + 1 + rng.below(600) as usize;
+        let intact: usize = frames
+            .iter()
+            .filter(|(range, _)| range.end <= from || range.start >= to)
+            .map(|(_, samples)| samples)
+            .sum();
         let (found, missing) = read(&scene, &[&bytes[..from], &bytes[to..]].concat());
         assert!(found.len() >= intact && missing != Missing::default(), "{from}..{to}");
         assert_no_wrong_name(&found, &truth);
@@ -134,7 +148,9 @@ fn all_inputs_count() {
     scene.write("store/b.bin", small_recording());
     scene.write("store/notes.txt", "not a recording");
     scene.sh("cat store/*.bin >both").ok();
-    for inputs in ["-i store/a.bin -i store/b.bin", "-i both", "-i store", "-i - <both", "-i <(cat both)"] {
+    for inputs in
+        ["-i store/a.bin -i store/b.bin", "-i both", "-i store", "-i - <both", "-i <(cat both)"]
+    {
         assert_eq!(scene.rows("host", inputs), counts([("test", 60)]), "{inputs}");
     }
 }
@@ -184,7 +200,10 @@ fn forged_lengths_and_bombs_are_refused_under_a_memory_cap() {
         ("malformed", frame(2, 0, &[&[8, 10, 1][..], &huge].concat())),
         ("malformed", frame(4, 0, &[&[32, 10, 0][..], &huge].concat())),
         ("newer nsrecord", frame(9, 0, b"")),
-        ("damaged", (0..30_000).flat_map(|sequence| forged(sequence * 2, b"", 0, [1 << 20; 2])).collect()),
+        (
+            "damaged",
+            (0..30_000).flat_map(|sequence| forged(sequence * 2, b"", 0, [1 << 20; 2])).collect(),
+        ),
         ("size limits", (0..40).flat_map(|sequence| frame(2, sequence, &many_locations)).collect()),
     ];
     let scene = Scene::new();
@@ -202,26 +221,36 @@ fn forged_lengths_and_bombs_are_refused_under_a_memory_cap() {
 
 #[test]
 fn ten_million_samples_are_read_under_a_memory_cap() {
-    let (mut encoding, mut decoded, mut dice, shape) =
-        (Encoding::new("test", 0), Decoded::default(), Dice(4), Shape { processes: 1, cgroups: 1, stacks: 1 });
+    let (mut encoding, mut decoded, mut rng, shape) = (
+        Encoding::new("test", 0),
+        Decoded::default(),
+        Rng(4),
+        SyntheticHost { processes: 1, cgroups: 1, stacks: 1 },
+    );
     encoding.apply(&shape.setup(0));
-    decoded
-        .decode(&(0..100_000).map(|index| shape.sample(index * 1000 + dice.below(50), &mut dice)).collect::<Vec<_>>());
+    decoded.decode(
+        &(0..100_000)
+            .map(|index| shape.sample(index * 1000 + rng.below(50), &mut rng))
+            .collect::<Vec<_>>(),
+    );
     let second = |_| {
         encoding.add(0, &decoded);
         encoding.seal(0)
     };
     let scene = Scene::new();
     scene.write("out.bin", (0..100).flat_map(second).collect::<Vec<_>>());
-    assert_has(&scene.sh("ulimit -d 32768; nsrecord report -s comm --format csv").ok().out, &["app-0,10000000,"]);
+    assert_has(
+        &scene.sh("ulimit -d 32768; nsrecord report -s comm --format csv").ok().out,
+        &["app-0,10000000,"],
+    );
 }
 
 /// Whether `found` has all that `expected` has. Later releases may add fields.
 fn holds(found: &Value, expected: &Value) -> bool {
     match (found, expected) {
-        (Value::Object(found), Value::Object(expected)) => {
-            expected.iter().all(|(name, value)| found.get(name).is_some_and(|other| holds(other, value)))
-        }
+        (Value::Object(found), Value::Object(expected)) => expected
+            .iter()
+            .all(|(name, value)| found.get(name).is_some_and(|other| holds(other, value))),
         (Value::Array(found), Value::Array(expected)) => {
             found.len() == expected.len() && found.iter().zip(expected).all(|(a, b)| holds(a, b))
         }
@@ -241,16 +270,19 @@ fn golden_files_of_every_format_version_open_whole() {
     for file in files {
         let input = format!("-i {}", file.display());
         scene.sh(&format!("nsrecord info --verify {input}")).ok();
-        let expected =
-            String::from_utf8(zstd::decode_all(fs::File::open(file.with_extension("jsonl.zst")).unwrap()).unwrap())
-                .unwrap();
-        let mut found = scene.sh(&format!("nsrecord dump --format jsonl {input}")).json_lines().into_iter();
+        let expected = String::from_utf8(
+            zstd::decode_all(fs::File::open(file.with_extension("jsonl.zst")).unwrap()).unwrap(),
+        )
+        .unwrap();
+        let mut found =
+            scene.sh(&format!("nsrecord dump --format jsonl {input}")).json_lines().into_iter();
         for line in expected.lines() {
             let record = serde_json::from_str(line).unwrap();
             assert!(found.any(|other| holds(&other, &record)), "{line}");
         }
         // These are the counts that tests/lab/make-golden fires.
-        let hits = &scene.sh(&format!("nsrecord report -s comm --format json {input}")).json()["events"][1];
+        let hits = &scene.sh(&format!("nsrecord report -s comm --format json {input}")).json()["events"]
+            [1];
         let flood = 1000 - hits["lost"].as_u64().unwrap();
         assert_eq!(rows_of(hits, "comm"), counts([("cron", 11), ("web", 22), ("flood", flood)]));
     }

@@ -91,8 +91,21 @@ fn segments(file: &[u8]) -> Vec<Vec<Frame>> {
         let mut header = Input(input.take(Input(&input.0[8..]).le(2) - 4));
         assert_eq!(u64::from(crc32fast::hash(header.0)), input.le(4), "header checksum");
         assert_eq!(header.take(8), b"\x89NSREC\r\n");
-        let [_size, version, kind, codec, _zero, id, sequence, stored, unpacked, crc, start, _end, _wall] =
-            [2, 1, 1, 1, 3, 8, 4, 4, 4, 4, 8, 8, 8].map(|size| header.le(size));
+        let [
+            _size,
+            version,
+            kind,
+            codec,
+            _zero,
+            id,
+            sequence,
+            stored,
+            unpacked,
+            crc,
+            start,
+            _end,
+            _wall,
+        ] = [2, 1, 1, 1, 3, 8, 4, 4, 4, 4, 8, 8, 8].map(|size| header.le(size));
         assert!(version == 1 && codec <= 1);
         let stored = input.take(stored);
         assert_eq!(u64::from(crc32fast::hash(stored)), crc, "payload checksum");
@@ -142,16 +155,20 @@ impl Segment {
     fn define(&mut self, kind: u64, mut r: Input) {
         match kind {
             2 => {
-                let (_run, _texts, _cpus) = (r.num(), [(); 6].map(|()| r.text()), r.list(Input::num));
-                let (_namespaces, _has_wall, _notices) = (r.list(Input::namespace), r.flag(), r.list(Input::text));
+                let (_run, _texts, _cpus) =
+                    (r.num(), [(); 6].map(|()| r.text()), r.list(Input::num));
+                let (_namespaces, _has_wall, _notices) =
+                    (r.list(Input::namespace), r.flag(), r.list(Input::text));
             }
             4 => {
                 self.events.insert(r.num(), r.text());
-                let (_numbers, _call_graph, _format) = ([(); 4].map(|()| r.num()), r.le(1), r.text());
+                let (_numbers, _call_graph, _format) =
+                    ([(); 4].map(|()| r.num()), r.le(1), r.text());
             }
             6 => _ = self.comms.insert(r.num(), r.text()),
             8 => {
-                let (first, count, [mut shapes, _details, _generations, mut inodes]) = (r.num(), r.num(), r.columns());
+                let (first, count, [mut shapes, _details, _generations, mut inodes]) =
+                    (r.num(), r.num(), r.columns());
                 let (mut last_of_kind, mut inode) = (std::collections::HashMap::new(), 0);
                 for id in first..first + count {
                     let members = (0..shapes.varint()).map(|_| {
@@ -166,18 +183,23 @@ impl Segment {
                 }
             }
             10 => {
-                let (count, [mut paths, mut numbers, _times, mut ids], mut last) = (r.num(), r.columns(), [0; 3]);
+                let (count, [mut paths, mut numbers, _times, mut ids], mut last) =
+                    (r.num(), r.columns(), [0; 3]);
                 for _ in 0..count {
                     let mut path = String::from_utf8_lossy(paths.column().0).into_owned();
                     if path.contains('\0') {
                         path = path.replacen(
                             '\0',
-                            &ids.take(32).iter().map(|byte| format!("{byte:02x}")).collect::<String>(),
+                            &ids.take(32)
+                                .iter()
+                                .map(|byte| format!("{byte:02x}"))
+                                .collect::<String>(),
                             1,
                         );
                     }
                     last = last.map(|before| add_zigzag(before, numbers.varint()));
-                    self.cgroups.insert(last[0], (last[1], Some(path).filter(|path| !path.is_empty())));
+                    self.cgroups
+                        .insert(last[0], (last[1], Some(path).filter(|path| !path.is_empty())));
                 }
             }
             12 => _ = (r.num(), r.num()),
@@ -189,22 +211,32 @@ impl Segment {
             16 => {
                 let (id, pid) = (r.num(), r.opt(|r| r.num() as u32));
                 let tid = r.opt(|r| pid.unwrap_or(0).wrapping_add(r.num() as u32));
-                self.contexts.insert(id, Context { pid, tid, comm: r.num(), namespaces: r.num(), cgroup: r.num() });
+                self.contexts.insert(
+                    id,
+                    Context { pid, tid, comm: r.num(), namespaces: r.num(), cgroup: r.num() },
+                );
                 let _is_kernel_thread = r.flag();
             }
             18 => _ = self.binaries.insert(r.num(), (r.le(1), r.text())),
-            20 => _ = (r.num(), r.text(), r.list(|r| [r.num(), r.num(), r.num()]), r.le(1), r.flag()),
+            20 => {
+                _ = (r.num(), r.text(), r.list(|r| [r.num(), r.num(), r.num()]), r.le(1), r.flag())
+            }
             22 => {
                 let (binary, count, [mut ranges, names]) = (r.num(), r.num(), r.columns());
                 let (mut names, mut end) = (names.0.split(|&byte| byte == 0), 0);
                 for _ in 0..count {
                     let start = add_zigzag(end, ranges.varint());
                     end = start.wrapping_add(ranges.varint());
-                    self.functions.push((binary, start..end, String::from_utf8_lossy(names.next().unwrap()).into()));
+                    self.functions.push((
+                        binary,
+                        start..end,
+                        String::from_utf8_lossy(names.next().unwrap()).into(),
+                    ));
                 }
             }
             24 => {
-                let (first, count, [mut binaries, mut high, mut low]) = (r.num(), r.num(), r.columns());
+                let (first, count, [mut binaries, mut high, mut low]) =
+                    (r.num(), r.num(), r.columns());
                 for id in first..first + count {
                     self.locations.insert(id, (binaries.varint(), high.varint() << 8 | low.le(1)));
                 }
@@ -226,8 +258,14 @@ impl Segment {
         while id > 2 && frames.len() < 1024 {
             let (caller, location) = self.stacks[&id];
             let (binary, offset) = self.locations[&location];
-            let mut names = self.functions.iter().filter(|f| f.0 == binary && f.1.contains(&offset)).map(|f| &f.2);
-            let name = names.next().filter(|&first| !first.is_empty() && names.all(|other| other == first));
+            let mut names = self
+                .functions
+                .iter()
+                .filter(|f| f.0 == binary && f.1.contains(&offset))
+                .map(|f| &f.2);
+            let name = names
+                .next()
+                .filter(|&first| !first.is_empty() && names.all(|other| other == first));
             let is_kernel = self.binaries.get(&binary).is_some_and(|binary| binary.0 == 1);
             frames.push(json!({"offset": format!("{:#x}", if is_kernel { !offset } else { offset }), "sym": name}));
             id = caller;
@@ -237,21 +275,27 @@ impl Segment {
 
     fn samples(&self, start: u64, mut r: Input, out: &mut Vec<Value>) {
         let known = r.num();
-        let runs = r.list(|r| (r.num(), r.opt(Input::num), r.num(), r.num(), r.num(), r.opt(Input::num), r.flag()));
-        let [mut low, mut high, mut contexts, mut stacks, mut periods, mut sizes, mut payloads] = r.columns();
+        let runs = r.list(|r| {
+            (r.num(), r.opt(Input::num), r.num(), r.num(), r.num(), r.opt(Input::num), r.flag())
+        });
+        let [mut low, mut high, mut contexts, mut stacks, mut periods, mut sizes, mut payloads] =
+            r.columns();
         for (event, cpu, count, first, step, period, has_payloads) in runs {
-            let (mut time, mut context, mut stack, mut highest) = (start.wrapping_add(first), 0, 0, known);
+            let (mut time, mut context, mut stack, mut highest) =
+                (start.wrapping_add(first), 0, 0, known);
             for index in 0..count {
                 if index > 0 {
                     time = add_zigzag(time.wrapping_add(step), high.varint() << 8 | low.le(1));
                 }
                 context = contexts.varint().checked_sub(1).unwrap_or(context);
-                stack = stacks.varint().checked_sub(1).map_or(stack, |code| rising(code, &mut highest));
+                stack =
+                    stacks.varint().checked_sub(1).map_or(stack, |code| rising(code, &mut highest));
                 if has_payloads {
                     payloads.take(sizes.varint().saturating_sub(1));
                 }
                 let task = self.contexts.get(&context).copied().unwrap_or_default();
-                let mut ancestry = successors(Some(task.cgroup), |id| Some(self.cgroups.get(id)?.0));
+                let mut ancestry =
+                    successors(Some(task.cgroup), |id| Some(self.cgroups.get(id)?.0));
                 out.push(json!({
                     "type": "sample", "monotonic_ns": time, "event": self.events[&event], "cpu": cpu,
                     "pid": task.pid, "tid": task.tid, "comm": self.comms.get(&task.comm),
@@ -262,11 +306,16 @@ impl Segment {
                 }));
             }
         }
-        assert!([low, high, contexts, stacks, periods, sizes, payloads].iter().all(|column| column.0.is_empty()));
+        assert!(
+            [low, high, contexts, stacks, periods, sizes, payloads]
+                .iter()
+                .all(|column| column.0.is_empty())
+        );
     }
 
     fn tasks(&self, mut time: u64, mut r: Input, out: &mut Vec<Value>) {
-        let (count, [mut steps, mut tasks, mut arguments, mut high, mut low]) = (r.num(), r.columns());
+        let (count, [mut steps, mut tasks, mut arguments, mut high, mut low]) =
+            (r.num(), r.columns());
         let (mut pid, mut mapping, mut set) = (0, 0, 0);
         let add_pid = |base: u32, code| add_zigzag(base.into(), code) as u32;
         for _ in 0..count {
@@ -296,7 +345,8 @@ impl Segment {
                 }),
                 6 => {
                     mapping = add_zigzag(mapping, args[3]);
-                    let [size, offset, start] = [args[1], args[2], mapping].map(|value| value.rotate_left(12));
+                    let [size, offset, start] =
+                        [args[1], args[2], mapping].map(|value| value.rotate_left(12));
                     json!({
                         "type": "mmap", "path": self.binaries.get(&args[0]).map(|binary| &binary.1),
                         "start": format!("{start:#x}"), "size": size, "offset": format!("{offset:#x}"),
@@ -365,8 +415,13 @@ fn comparable<'a>(lines: &'a [Value], kind: &str, fields: &str) -> Vec<(String, 
         "ring" => (line[name] == true || line["cause"] == "ring").into(),
         _ => line[name].clone(),
     };
-    let key = |line| Value::from_iter(["monotonic_ns"].into_iter().chain(fields.split(' ')).map(|f| field(line, f)));
-    let mut keyed: Vec<_> = lines.iter().filter(|l| l["type"] == kind).map(|l| (key(l).to_string(), l)).collect();
+    let key = |line| {
+        Value::from_iter(
+            ["monotonic_ns"].into_iter().chain(fields.split(' ')).map(|f| field(line, f)),
+        )
+    };
+    let mut keyed: Vec<_> =
+        lines.iter().filter(|l| l["type"] == kind).map(|l| (key(l).to_string(), l)).collect();
     keyed.sort_by(|a, b| a.0.cmp(&b.0));
     keyed
 }
@@ -375,9 +430,11 @@ fn check(path: &Path) {
     let decoded = decode(&fs::read(path).unwrap());
     assert!(decoded.iter().any(|line| line["type"] == "sample"), "{path:?} has no samples");
     let dump = zstd::decode_all(fs::File::open(path.with_extension("jsonl.zst")).unwrap()).unwrap();
-    let dump: Vec<Value> = serde_json::Deserializer::from_slice(&dump).into_iter().map(Result::unwrap).collect();
+    let dump: Vec<Value> =
+        serde_json::Deserializer::from_slice(&dump).into_iter().map(Result::unwrap).collect();
     // The dump demangles other names, and the file does not.
-    let is_plain = |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    let is_plain =
+        |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
     for (kind, fields) in [
         ("sample", "event cpu pid tid comm period cgroup namespaces stack"),
         ("fork", "pid tid parent_pid parent_tid"),
@@ -396,7 +453,9 @@ fn check(path: &Path) {
                 assert_eq!(ours["container"], "web", "{path:?}: {key}");
             }
             for (ours, theirs) in frames(ours).zip(frames(theirs)) {
-                if let Some(name) = theirs.get("sym").filter(|sym| sym.is_null() || sym.as_str().is_some_and(is_plain))
+                if let Some(name) = theirs
+                    .get("sym")
+                    .filter(|sym| sym.is_null() || sym.as_str().is_some_and(is_plain))
                 {
                     assert_eq!(&ours["sym"], name, "{path:?}: {theirs}");
                 }
@@ -409,7 +468,10 @@ fn check(path: &Path) {
 fn the_format_page_is_enough_to_decode_the_golden_files() {
     let folder = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/golden")).unwrap();
     let is_golden = |name: &str| name.starts_with('v') && name.ends_with(".bin");
-    let files: Vec<_> = folder.map(Result::unwrap).filter(|f| f.file_name().to_str().is_some_and(is_golden)).collect();
+    let files: Vec<_> = folder
+        .map(Result::unwrap)
+        .filter(|f| f.file_name().to_str().is_some_and(is_golden))
+        .collect();
     assert!(!files.is_empty());
     files.iter().for_each(|file| check(&file.path()));
 }

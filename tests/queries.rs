@@ -2,8 +2,8 @@
 
 mod support;
 
-use nsrecord::internals::stages::{Decoded, Encoding};
-use nsrecord::internals::synthetic;
+use nsrecord::testing::stages::{Decoded, Encoding};
+use nsrecord::testing::synthetic;
 use support::*;
 
 const SECOND: u64 = 1_000_000_000;
@@ -13,7 +13,8 @@ const GOLDEN: &str = "-i $PROJECT/tests/golden/v1.bin --event 'syscalls:*'";
 
 /// Ten samples a second from `steady`, and in second 130 ninety more from `spike`. The clock can be set back once.
 fn recording(seconds: std::ops::Range<u64>, set_back_at: u64) -> Vec<u8> {
-    let (mut encoding, mut decoded, mut bytes) = (Encoding::new("test", START), Decoded::default(), Vec::new());
+    let (mut encoding, mut decoded, mut bytes) =
+        (Encoding::new("test", START), Decoded::default(), Vec::new());
     encoding.close(seconds.start * SECOND);
     let time = seconds.start * SECOND;
     encoding.apply(&[
@@ -62,11 +63,18 @@ fn a_spike_is_found_on_the_timeline_and_then_selected() {
             "Gap of 60.0 s, 2026-12-25 14:03:20 to 14:04:20 UTC: nsrecord was not running",
         ],
     );
-    let report =
-        scene.sh("nsrecord report -i store -s workload --since 14:02:10 --until 14:02:11 --format json").json();
-    assert_eq!(rows_of(&report["events"][0], "workload"), counts([("/spike", 90), ("steady.service", 10)]));
+    let report = scene
+        .sh("nsrecord report -i store -s workload --since 14:02:10 --until 14:02:11 --format json")
+        .json();
+    assert_eq!(
+        rows_of(&report["events"][0], "workload"),
+        counts([("/spike", 90), ("steady.service", 10)])
+    );
     assert!((report["events"][0]["rows"][0]["cores"].as_f64().unwrap() - 90.0 / 99.0).abs() < 1e-6);
-    assert_eq!(scene.rows("comm", "-i store --time 14:02,14:03 --cpu 1"), counts([("steady", 300)]));
+    assert_eq!(
+        scene.rows("comm", "-i store --time 14:02,14:03 --cpu 1"),
+        counts([("steady", 300)])
+    );
 }
 
 #[test]
@@ -86,7 +94,9 @@ fn a_clock_that_was_set_back_gets_a_message() {
     scene.write("out.bin", recording(0..20, 10));
     assert_eq!(scene.rows("comm", "--time 14:00:02,14:00:03"), counts([("steady", 10)]));
     assert_eq!(scene.rows("comm", "--time 14:00:12,14:00:13"), counts([("steady", 10)]));
-    assert!(!scene.sh("nsrecord report --time 14:00:12,14:00:13").ok().out.contains("clock was set"));
+    assert!(
+        !scene.sh("nsrecord report --time 14:00:12,14:00:13").ok().out.contains("clock was set")
+    );
     assert_has(
         &scene.sh("nsrecord report --time 14:00:07,14:00:08").ok().out,
         &["20 samples", "set from 2026-12-25T14:00:10Z to 2026-12-25T14:00:05Z", "ambiguous"],
@@ -96,7 +106,8 @@ fn a_clock_that_was_set_back_gets_a_message() {
 #[test]
 fn names_filter_by_exact_match_glob_or_id_prefix() {
     let scene = Scene::new();
-    let web = &scene.sh(&format!("nsrecord containers {GOLDEN} --format json")).json()["containers"][0];
+    let web =
+        &scene.sh(&format!("nsrecord containers {GOLDEN} --format json")).json()["containers"][0];
     let by_number = [
         format!("--cgroup {}", web["kernel_cgroup_id"]),
         format!("--ns net:{}", web["namespaces"]["net"].as_str().unwrap()),
@@ -113,14 +124,26 @@ fn names_filter_by_exact_match_glob_or_id_prefix() {
         "--workload web --host golden",
     ];
     for filter in by_name.into_iter().chain(by_number.iter().map(String::as_str)) {
-        assert_eq!(scene.rows("workload", &format!("{GOLDEN} {filter}")), counts([("web", 22)]), "{filter}");
+        assert_eq!(
+            scene.rows("workload", &format!("{GOLDEN} {filter}")),
+            counts([("web", 22)]),
+            "{filter}"
+        );
     }
-    assert_eq!(scene.rows("workload,container", &format!("{GOLDEN} --unit cron")), counts([("cron.service|-", 11)]));
-    for filter in ["--container we", "--container 4f", "--cgroup /dock", "--container web --comm cron"] {
+    assert_eq!(
+        scene.rows("workload,container", &format!("{GOLDEN} --unit cron")),
+        counts([("cron.service|-", 11)])
+    );
+    for filter in
+        ["--container we", "--container 4f", "--cgroup /dock", "--container web --comm cron"]
+    {
         assert!(scene.rows("workload", &format!("{GOLDEN} {filter}")).is_empty(), "{filter}");
     }
-    let perf_style = scene.rows("cgroup_id", &format!("{GOLDEN} --comm web")).pop_first().unwrap().0;
-    for question in [perf_style, web["kernel_cgroup_id"].to_string(), web["namespaces"]["uts"].to_string()] {
+    let perf_style =
+        scene.rows("cgroup_id", &format!("{GOLDEN} --comm web")).pop_first().unwrap().0;
+    for question in
+        [perf_style, web["kernel_cgroup_id"].to_string(), web["namespaces"]["uts"].to_string()]
+    {
         assert_has(
             &scene.sh(&format!("nsrecord containers {GOLDEN} {question}")).ok().out,
             &["web", "shop/web:1.4", "/docker/4f3a"],
@@ -137,7 +160,10 @@ fn a_filter_that_matches_nothing_says_what_there_is() {
     );
     assert_has(
         &scene.sh("nsrecord dump -i store --since 15:00").ok().err,
-        &["spans 2026-12-25 14:00:00", "From 2026-12-25 15:00:00 UTC to its end it holds 0 samples"],
+        &[
+            "spans 2026-12-25 14:00:00",
+            "From 2026-12-25 15:00:00 UTC to its end it holds 0 samples",
+        ],
     );
     assert_has(
         &scene.sh(&format!("nsrecord containers {GOLDEN} db")).ok().err,

@@ -28,7 +28,8 @@ pub fn option(flag: &str, default: u64) -> u64 {
 /// The flags of the packaged unit, with a store in the current folder.
 pub fn service_flags() -> String {
     let unit = include_str!("../../packaging/nsrecord.service");
-    let line = unit.lines().find_map(|line| line.strip_prefix("ExecStart=/usr/bin/nsrecord ")).unwrap();
+    let line =
+        unit.lines().find_map(|line| line.strip_prefix("ExecStart=/usr/bin/nsrecord ")).unwrap();
     line.replace("/var/lib/nsrecord", "store").replace("$NSRECORD_OPTIONS", "")
 }
 
@@ -41,27 +42,33 @@ pub fn cpus() -> usize {
 pub fn churn(scene: &Scene, top: &Cgroup, count: u64, duration: Duration) {
     let (next, began) = (AtomicU64::new(0), Instant::now());
     let id_of = |index: u64| -> String {
-        let mut dice = nsrecord::internals::synthetic::Dice(index);
-        (0..8).map(|_| format!("{:08x}", dice.below(1 << 32))).collect()
+        let mut rng = nsrecord::testing::synthetic::Rng(index);
+        (0..8).map(|_| format!("{:08x}", rng.below(1 << 32))).collect()
     };
     let run = |index: u64| {
-        std::thread::sleep(duration.mul_f64(index as f64 / count as f64).saturating_sub(began.elapsed()));
+        std::thread::sleep(
+            duration.mul_f64(index as f64 / count as f64).saturating_sub(began.elapsed()),
+        );
         let id = id_of(index);
-        let config = serde_json::json!({"Name": format!("/job-{index}"), "Config": {"Image": "shop/job:1"}});
+        let config =
+            serde_json::json!({"Name": format!("/job-{index}"), "Config": {"Image": "shop/job:1"}});
         scene.write(&format!("docker/containers/{id}/config.v2.json"), config.to_string());
         let folder = top.child(&format!("docker-{id}.scope"));
         let steps = ["join", &folder, "unshare", "uipmc", "fork", "(", "exec", "burn", "2", ")"];
         assert!(Command::new(workload()).args(steps).status().unwrap().success());
         wait_until("the cgroup is empty", || fs::remove_dir(&folder).is_ok());
         if let Some(earlier) = index.checked_sub(20) {
-            let _ = fs::remove_dir_all(scene.path(&format!("docker/containers/{}", id_of(earlier))));
+            let _ =
+                fs::remove_dir_all(scene.path(&format!("docker/containers/{}", id_of(earlier))));
         }
     };
     // A move between cgroups waits for the kernel's RCU, so several run at once.
     std::thread::scope(|scope| {
         for _ in 0..6 {
             scope.spawn(|| {
-                std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&index| index < count).for_each(run)
+                std::iter::repeat_with(|| next.fetch_add(1, Relaxed))
+                    .take_while(|&index| index < count)
+                    .for_each(run)
             });
         }
     });
@@ -75,5 +82,7 @@ pub fn median(values: &[f64]) -> f64 {
 
 /// The lowest and the highest.
 pub fn range(values: &[f64]) -> (f64, f64) {
-    values.iter().fold((f64::MAX, f64::MIN), |(low, high), &value| (low.min(value), high.max(value)))
+    values
+        .iter()
+        .fold((f64::MAX, f64::MIN), |(low, high), &value| (low.min(value), high.max(value)))
 }

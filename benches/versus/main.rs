@@ -32,9 +32,16 @@ const WORKS: [(&str, Work); 9] = [
 /// Python, Node, gcc and gzip, each in a cgroup of its own and once for every four CPUs.
 fn mixed_load(scene: &Scene) -> (Vec<Running>, Cgroup) {
     let top = Cgroup::new();
-    let start =
-        |part: &str| scene.spawn(&format!("workload join {} run $PROJECT/benches/load.sh {part}", top.child(part)));
-    let parts = (0..cpus().div_ceil(4)).flat_map(|_| ["python", "node", "gcc", "gzip"]).map(start).collect();
+    let start = |part: &str| {
+        scene.spawn(&format!(
+            "workload join {} run $PROJECT/benches/load.sh {part}",
+            top.child(part)
+        ))
+    };
+    let parts = (0..cpus().div_ceil(4))
+        .flat_map(|_| ["python", "node", "gcc", "gzip"])
+        .map(start)
+        .collect();
     sleep(Duration::from_secs(1));
     (parts, top)
 }
@@ -46,18 +53,30 @@ fn storm_steps(hits: u64) -> String {
 /// The samples and the losses of a recording.
 fn counts_in(scene: &Scene, path: &str) -> (f64, f64) {
     let info = scene.sh(&format!("nsrecord info --verify --format json -i {path}")).json();
-    let others: f64 = info["other_losses"].as_object().unwrap().values().map(|count| count.as_f64().unwrap()).sum();
-    (info["events"][0]["samples"].as_f64().unwrap(), info["events"][0]["lost"].as_f64().unwrap() + others)
+    let others: f64 = info["other_losses"]
+        .as_object()
+        .unwrap()
+        .values()
+        .map(|count| count.as_f64().unwrap())
+        .sum();
+    (
+        info["events"][0]["samples"].as_f64().unwrap(),
+        info["events"][0]["lost"].as_f64().unwrap() + others,
+    )
 }
 
 /// The three record at once, so they see the very same work.
 fn mixed(scene: &Scene, results: &mut Results, _: u64) {
     let _load = mixed_load(scene);
     let clock = "-e cpu-clock -F 999";
-    let recorders =
-        [format!("nsrecord -a -g {clock}"), format!("{PERF} {clock} -o plain"), format!("{PERF} {clock} -z -o packed")];
-    let [ours, plain, packed] =
-        recorders.map(|line| Measured::start(scene, &format!("{line} -- sleep 40"))).map(Measured::wait);
+    let recorders = [
+        format!("nsrecord -a -g {clock}"),
+        format!("{PERF} {clock} -o plain"),
+        format!("{PERF} {clock} -z -o packed"),
+    ];
+    let [ours, plain, packed] = recorders
+        .map(|line| Measured::start(scene, &format!("{line} -- sleep 40")))
+        .map(Measured::wait);
     let size = kib(scene, "out.bin");
     results.add("KiB, to `perf`", size, Some(kib(scene, "plain")), Some(0.1));
     results.add("KiB, to `perf -z`", size, Some(kib(scene, "packed")), Some(0.7));
@@ -75,9 +94,20 @@ fn storm(scene: &Scene, results: &mut Results, _: u64) {
         recorder.stop()
     };
     scene.sh("rm -rf threads*").ok();
-    let (ours, theirs) = (record("nsrecord -a -g"), record(&format!("{PERF} -z --threads -m 4M -o threads")));
-    results.add("Hits missing", cpus() as f64 * 1e6 - counts_in(scene, "out.bin").0, None, Some(0.0));
-    results.add("CPU ms, to `perf -z --threads -m 4M`", ours.cpu_ms, Some(theirs.cpu_ms), Some(0.5));
+    let (ours, theirs) =
+        (record("nsrecord -a -g"), record(&format!("{PERF} -z --threads -m 4M -o threads")));
+    results.add(
+        "Hits missing",
+        cpus() as f64 * 1e6 - counts_in(scene, "out.bin").0,
+        None,
+        Some(0.0),
+    );
+    results.add(
+        "CPU ms, to `perf -z --threads -m 4M`",
+        ours.cpu_ms,
+        Some(theirs.cpu_ms),
+        Some(0.5),
+    );
     results.add("KiB, to the same", kib(scene, "out.bin"), Some(kib(scene, "threads")), Some(0.4));
     results.add("Peak MiB, to the same", ours.peak_mib, Some(theirs.peak_mib), None);
 }
@@ -98,7 +128,12 @@ fn service(scene: &Scene, results: &mut Results, _: u64) {
     results.add("CPU ms in those first 10 s", at_start, None, None);
     let cost = recorder.stop();
     results.add("Peak MiB", cost.peak_mib, None, Some(64.0));
-    results.add("MiB a busy CPU-day", kib(scene, "store") / 1024.0 * 1440.0 / cpus() as f64, None, None);
+    results.add(
+        "MiB a busy CPU-day",
+        kib(scene, "store") / 1024.0 * 1440.0 / cpus() as f64,
+        None,
+        None,
+    );
 }
 
 fn idle(scene: &Scene, results: &mut Results, _: u64) {
@@ -121,13 +156,16 @@ fn idle(scene: &Scene, results: &mut Results, _: u64) {
 
 fn containers(scene: &Scene, results: &mut Results, _: u64) {
     let top = Cgroup::new();
-    let recorders =
-        ["nsrecord -a -g --docker-root $PWD/docker".into(), format!("{PERF} -e cpu-clock -F 99 -z -o packed")];
+    let recorders = [
+        "nsrecord -a -g --docker-root $PWD/docker".into(),
+        format!("{PERF} -e cpu-clock -F 99 -z -o packed"),
+    ];
     let recorders = recorders.map(|line: String| Measured::start(scene, &line));
     sleep(STARTUP);
     churn(scene, &top, 2000, Duration::from_secs(10));
     let [ours, theirs] = recorders.map(Measured::stop);
-    let listed = scene.sh(&format!("nsrecord containers --cgroup {} --format json", top.path)).json();
+    let listed =
+        scene.sh(&format!("nsrecord containers --cgroup {} --format json", top.path)).json();
     let listed = listed["containers"].as_array().unwrap();
     results.add(
         "Records lost, and containers missing",
@@ -157,18 +195,22 @@ fn fork(scene: &Scene, results: &mut Results, _: u64) {
         micros
     };
     let [alone, ours, theirs] =
-        [None, Some("nsrecord -a"), Some(&*format!("{PERF} -e cpu-clock -F 99 -z -o packed"))].map(micros);
+        [None, Some("nsrecord -a"), Some(&*format!("{PERF} -e cpu-clock -F 99 -z -o packed"))]
+            .map(micros);
     results.add("µs to fork, exit and wait, to no recorder", ours, Some(alone), None);
     results.add("The same, to `perf -z`", ours, Some(theirs), None);
 }
 
 fn start(scene: &Scene, results: &mut Results, _: u64) {
     let top = Cgroup::new();
-    let sleeper = |index: u32| format!("workload join {} run sleep 1000 &\n", top.child(&index.to_string()));
+    let sleeper =
+        |index: u32| format!("workload join {} run sleep 1000 &\n", top.child(&index.to_string()));
     scene.write("sleepers", (0..2000).map(sleeper).collect::<String>() + "wait");
     let _sleepers = scene.spawn("sh sleepers");
-    let is_there =
-        |index: u32| std::fs::read(format!("{}/{index}/cgroup.procs", top.folder)).is_ok_and(|pids| !pids.is_empty());
+    let is_there = |index: u32| {
+        std::fs::read(format!("{}/{index}/cgroup.procs", top.folder))
+            .is_ok_and(|pids| !pids.is_empty())
+    };
     wait_until("all have joined", || (0..2000).all(is_there));
     sleep(STARTUP);
     let [ours, theirs] = ["nsrecord -a", &format!("{PERF} -e cpu-clock -F 99 -o plain")]
@@ -185,19 +227,41 @@ fn report(scene: &Scene, results: &mut Results, run: u64) {
         scene.work(&storm_steps(2_000_000 / cpus() as u64));
         recorder.stop();
         let _load = mixed_load(scene);
-        Measured::start(scene, &format!("{line} -e cpu-clock -F {} -o {name}.mixed -- sleep 50", 40_000 / cpus()))
-            .wait();
-    }
-    for kind in ["storm", "mixed"] {
-        let ours = Measured::start(scene, &format!("nsrecord report -s cgroup,comm,sym -i ours.{kind}")).wait();
-        let theirs = Measured::start(
+        Measured::start(
             scene,
-            &format!("perf report --stdio --no-children -g none -s cgroup,comm,sym -i theirs.{kind}"),
+            &format!("{line} -e cpu-clock -F {} -o {name}.mixed -- sleep 50", 40_000 / cpus()),
         )
         .wait();
-        results.add(&format!("{kind}: million samples"), counts_in(scene, &format!("ours.{kind}")).0 / 1e6, None, None);
-        results.add(&format!("{kind}: ms, to `perf report`"), ours.wall_ms, Some(theirs.wall_ms), Some(0.2));
-        results.add(&format!("{kind}: peak MiB, to the same"), ours.peak_mib, Some(theirs.peak_mib), Some(0.25));
+    }
+    for kind in ["storm", "mixed"] {
+        let ours =
+            Measured::start(scene, &format!("nsrecord report -s cgroup,comm,sym -i ours.{kind}"))
+                .wait();
+        let theirs = Measured::start(
+            scene,
+            &format!(
+                "perf report --stdio --no-children -g none -s cgroup,comm,sym -i theirs.{kind}"
+            ),
+        )
+        .wait();
+        results.add(
+            &format!("{kind}: million samples"),
+            counts_in(scene, &format!("ours.{kind}")).0 / 1e6,
+            None,
+            None,
+        );
+        results.add(
+            &format!("{kind}: ms, to `perf report`"),
+            ours.wall_ms,
+            Some(theirs.wall_ms),
+            Some(0.2),
+        );
+        results.add(
+            &format!("{kind}: peak MiB, to the same"),
+            ours.peak_mib,
+            Some(theirs.peak_mib),
+            Some(0.25),
+        );
     }
 }
 
@@ -206,18 +270,27 @@ fn one_minute_of_a_day(scene: &Scene, results: &mut Results, run: u64) {
         day::write_store(scene);
         assert_eq!(scene.rows("host", "-i day --time 14:02,14:03")["big"], 64 * 49 * 60);
     }
-    let [minute, whole] = ["--time 14:02,14:03", ""]
-        .map(|window| Measured::start(scene, &format!("nsrecord report -s cgroup,comm -i day {window}")).wait());
-    results.add("ms for one minute, to the whole day", minute.wall_ms, Some(whole.wall_ms), Some(0.02));
+    let [minute, whole] = ["--time 14:02,14:03", ""].map(|window| {
+        Measured::start(scene, &format!("nsrecord report -s cgroup,comm -i day {window}")).wait()
+    });
+    results.add(
+        "ms for one minute, to the whole day",
+        minute.wall_ms,
+        Some(whole.wall_ms),
+        Some(0.02),
+    );
 }
 
 fn main() {
-    let asked: Vec<String> = arguments().into_iter().filter(|word| word.starts_with(char::is_alphabetic)).collect();
+    let asked: Vec<String> =
+        arguments().into_iter().filter(|word| word.starts_with(char::is_alphabetic)).collect();
     let names = WORKS.map(|work| work.0);
     assert!(asked.iter().all(|name| names.contains(&name.as_str())), "the works are {names:?}");
     workload();
     Results::print_head();
-    for (name, work) in WORKS.into_iter().filter(|(name, _)| asked.is_empty() || asked.contains(&name.to_string())) {
+    for (name, work) in
+        WORKS.into_iter().filter(|(name, _)| asked.is_empty() || asked.contains(&name.to_string()))
+    {
         let (scene, mut results) = (Scene::new(), Results::default());
         (0..option("--runs", 3)).for_each(|run| work(&scene, &mut results, run));
         results.print(name);

@@ -40,7 +40,10 @@ impl Measured {
             usage
         };
         // perf ends by the signal that stopped it.
-        assert!(status == 0 || status == libc::SIGINT, "a measured program failed with status {status:#x}");
+        assert!(
+            status == 0 || status == libc::SIGINT,
+            "a measured program failed with status {status:#x}"
+        );
         let millis = |time: libc::timeval| time.tv_sec as f64 * 1e3 + time.tv_usec as f64 / 1e3;
         let cost = Cost {
             cpu_ms: millis(usage.ru_utime) + millis(usage.ru_stime),
@@ -104,18 +107,26 @@ impl Results {
     }
 
     pub fn print_head() {
-        println!("| Work | Measure | nsrecord | Other | Ratio | Target |\n|---|---|---|---|---|---|");
+        println!(
+            "| Work | Measure | nsrecord | Other | Ratio | Target |\n|---|---|---|---|---|---|"
+        );
     }
 
     pub fn print(&self, work: &str) {
         for Line { what, limit, ours, theirs } in &self.0 {
-            let ratios: Vec<f64> = ours.iter().zip(theirs).map(|(ours, theirs)| ours / theirs).collect();
-            let [other, ratio] =
-                [theirs, &ratios].map(|values| if values.is_empty() { String::new() } else { spread(values) });
+            let ratios: Vec<f64> =
+                ours.iter().zip(theirs).map(|(ours, theirs)| ours / theirs).collect();
+            let [other, ratio] = [theirs, &ratios]
+                .map(|values| if values.is_empty() { String::new() } else { spread(values) });
             let reached = median(if ratios.is_empty() { ours } else { &ratios });
-            let target =
-                limit.map(|limit| format!("≤ {limit}: {}", if reached <= limit { "met" } else { "**missed**" }));
-            println!("| {work} | {what} | {} | {other} | {ratio} | {} |", spread(ours), target.unwrap_or_default());
+            let target = limit.map(|limit| {
+                format!("≤ {limit}: {}", if reached <= limit { "met" } else { "**missed**" })
+            });
+            println!(
+                "| {work} | {what} | {} | {other} | {ratio} | {} |",
+                spread(ours),
+                target.unwrap_or_default()
+            );
         }
     }
 }

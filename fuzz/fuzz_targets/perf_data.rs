@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|data: &[u8]| nsrecord::internals::fuzz::perf_data(data));
+libfuzzer_sys::fuzz_target!(|data: &[u8]| nsrecord::testing::fuzz::perf_data(data));

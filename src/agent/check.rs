@@ -42,24 +42,28 @@ fn either(holds: bool, good: &str, bad: &str, remedy: &str) -> Result<String, Er
 fn strangers(proc: &Proc) -> Vec<u32> {
     let is_user_process = |pid: &u32| {
         *pid != std::process::id()
-            && std::fs::read(proc.path(&format!("{pid}/statm"))).is_ok_and(|sizes| !sizes.starts_with(b"0 "))
+            && std::fs::read(proc.path(&format!("{pid}/statm")))
+                .is_ok_and(|sizes| !sizes.starts_with(b"0 "))
     };
     let is_ours = |pid: &u32| {
         std::fs::metadata(proc.path(&pid.to_string()))
             .is_ok_and(|status| status.uid() == nix::unistd::geteuid().as_raw())
     };
-    let (ours, others): (Vec<u32>, Vec<u32>) = proc.pids().into_iter().filter(is_user_process).partition(is_ours);
+    let (ours, others): (Vec<u32>, Vec<u32>) =
+        proc.pids().into_iter().filter(is_user_process).partition(is_ours);
     // A single one may be closed for reasons of its own.
     if others.len() > 1 { others } else { [others, ours, vec![std::process::id()]].concat() }
 }
 
 fn processes(proc: &Proc) -> [Check; 2] {
-    let folders: Vec<_> = strangers(proc).into_iter().filter_map(|pid| proc.folder(pid).ok()).take(20).collect();
+    let folders: Vec<_> =
+        strangers(proc).into_iter().filter_map(|pid| proc.folder(pid).ok()).take(20).collect();
     let sees_namespaces = folders.iter().any(|folder| sys::pin_at(folder, "ns/mnt").is_ok());
     let pins_binary = folders.iter().any(|folder| {
         let mut pinned = false;
         let _ = Proc::each_mapping(folder, |line| {
-            pinned = pinned || sys::pin_at(folder, &Proc::mapped_file(line.start, line.end)).is_ok();
+            pinned =
+                pinned || sys::pin_at(folder, &Proc::mapped_file(line.start, line.end)).is_ok();
         });
         pinned
     });
@@ -87,10 +91,15 @@ fn processes(proc: &Proc) -> [Check; 2] {
 
 fn cgroups(setup: &Setup) -> Result<String, Error> {
     match (setup.hierarchy.is_v1, setup.hierarchy.ids_may_be_useless) {
-        (true, _) => Ok("v1: containers come from the perf_event hierarchy, and host services from /proc".into()),
+        (true, _) => {
+            Ok("v1: containers come from the perf_event hierarchy, and host services from /proc"
+                .into())
+        }
         (false, false) => Ok("v2".into()),
-        (false, true) => Err(Error::new("v2 without a controller, so the kernel may give no ids and /proc stands in")
-            .remedy("Enable one: echo +pids >/sys/fs/cgroup/cgroup.subtree_control")),
+        (false, true) => Err(Error::new(
+            "v2 without a controller, so the kernel may give no ids and /proc stands in",
+        )
+        .remedy("Enable one: echo +pids >/sys/fs/cgroup/cgroup.subtree_control")),
     }
 }
 
@@ -112,7 +121,8 @@ pub fn check_host(roots: DataRoots) -> Vec<Check> {
     let mut checks = vec![Check { status, ..verdict("recording", recording) }];
     if let Ok(setup) = &opened {
         for notice in &setup.origin.notices {
-            let (cause, remedy) = notice.split_once("; ").unwrap_or((notice, "Mount the host's /proc."));
+            let (cause, remedy) =
+                notice.split_once("; ").unwrap_or((notice, "Mount the host's /proc."));
             checks.push(verdict("view", Err(Error::new(cause).remedy(remedy))));
         }
         checks.push(verdict("cgroups", cgroups(setup)));
@@ -125,10 +135,12 @@ pub fn check_host(roots: DataRoots) -> Vec<Check> {
                 "Linux 6.0 counts them for each event.",
             ),
         ));
-        let counters = Setup::open(&RecordOptions::default().event("cycles")).map(|_| "cycles can be sampled".into());
+        let counters = Setup::open(&RecordOptions::default().event("cycles"))
+            .map(|_| "cycles can be sampled".into());
         checks.push(verdict("counters", counters));
     }
-    let tracepoint = ring::parse_events(&["sched:sched_switch".into()], &Sampling::default(), Path::new("/"));
+    let tracepoint =
+        ring::parse_events(&["sched:sched_switch".into()], &Sampling::default(), Path::new("/"));
     checks.push(verdict("tracepoints", tracepoint.map(|_| "their formats can be read".into())));
     checks.extend(processes(&Proc::new(roots.host_root.as_deref().unwrap_or(Path::new("/")))));
     checks.push(verdict(
@@ -149,7 +161,8 @@ pub fn check_host(roots: DataRoots) -> Vec<Check> {
             "Add CAP_SYS_NICE, or set LimitNICE=-15.",
         ),
     ));
-    let found = Runtimes::new(roots).map(|runtimes| runtimes.present().join(", ")).unwrap_or_default();
+    let found =
+        Runtimes::new(roots).map(|runtimes| runtimes.present().join(", ")).unwrap_or_default();
     checks.push(verdict(
         "names",
         either(

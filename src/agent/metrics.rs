@@ -24,27 +24,46 @@ const INTERVAL: Duration = Duration::from_secs(5);
 type Labelled<M> = Family<[(&'static str, &'static str); 1], M>;
 
 fn render(totals: &Totals) -> String {
-    let (lost, gaps, queues) =
-        (Labelled::<Counter>::default(), Labelled::<Counter<f64, AtomicU64>>::default(), Labelled::<Gauge>::default());
+    let (lost, gaps, queues) = (
+        Labelled::<Counter>::default(),
+        Labelled::<Counter<f64, AtomicU64>>::default(),
+        Labelled::<Gauge>::default(),
+    );
     let count = |cause: Cause| totals.lost.get(&cause).copied().unwrap_or(0);
     for cause in [Cause::RING, Cause::QUEUE, Cause::DISK, Cause::HARDWARE] {
         lost.get_or_create(&[("cause", cause.label())]).inc_by(count(cause));
     }
-    for cause in [Cause::RING, Cause::DISK, Cause::METADATA, Cause::THROTTLED, Cause::OFFLINE, Cause::DETACHED] {
+    for cause in [
+        Cause::RING,
+        Cause::DISK,
+        Cause::METADATA,
+        Cause::THROTTLED,
+        Cause::OFFLINE,
+        Cause::DETACHED,
+    ] {
         gaps.get_or_create(&[("cause", cause.label())])
             .inc_by(totals.gaps.get(&cause).map_or(0.0, |&nanos| nanos as f64 / 1e9));
     }
-    for (queue, bytes) in [("writer", totals.reader_queue_bytes), ("disk", totals.disk_queue_bytes)] {
+    for (queue, bytes) in [("writer", totals.reader_queue_bytes), ("disk", totals.disk_queue_bytes)]
+    {
         queues.get_or_create(&[("queue", queue)]).set(bytes as i64);
     }
     let mut registry = Registry::with_prefix("nsrecord");
     registry.register("lost_samples", "Samples that were taken and not written", lost);
-    registry.register("gap_seconds", "Time in which an unknown amount is missing, summed over CPUs", gaps);
+    registry.register(
+        "gap_seconds",
+        "Time in which an unknown amount is missing, summed over CPUs",
+        gaps,
+    );
     registry.register("queue_bytes", "What waits for the writer or the disk", queues);
     for (name, help, value) in [
         ("samples", "Samples that were written", totals.samples),
         ("written_bytes", "Bytes that were written", totals.bytes),
-        ("lost_task_records", "Records of tasks and cgroups that were lost", count(Cause::METADATA)),
+        (
+            "lost_task_records",
+            "Records of tasks and cgroups that were lost",
+            count(Cause::METADATA),
+        ),
         (
             "unwind_fallbacks",
             "Samples that kept the kernel's stack because the unwinder was behind",
@@ -55,9 +74,17 @@ fn render(totals: &Totals) -> String {
     ] {
         registry.register(name, help, ConstCounter::new(value));
     }
-    let resolved = if totals.addresses == 0 { 1.0 } else { totals.named_addresses as f64 / totals.addresses as f64 };
+    let resolved = if totals.addresses == 0 {
+        1.0
+    } else {
+        totals.named_addresses as f64 / totals.addresses as f64
+    };
     for (name, help, value) in [
-        ("symbols_resolved_ratio", "The share of the places in code that got a function's name", resolved),
+        (
+            "symbols_resolved_ratio",
+            "The share of the places in code that got a function's name",
+            resolved,
+        ),
         ("store_bytes", "What the store takes of its disk", totals.store_bytes as f64),
         ("store_files", "Files in the store", totals.store_files as f64),
         ("write_failing", "1 if the last write failed", f64::from(u8::from(totals.is_failing))),
@@ -105,7 +132,9 @@ impl MetricsFile {
     /// Fails only for a path that can never work. A full disk may pass.
     pub fn start(path: PathBuf, health: Arc<Health>) -> Result<Self> {
         match replace(&path, &render(&Totals { progress: clock::now(), ..Totals::default() })) {
-            Err(error) if error.kind() != io::ErrorKind::StorageFull => return Err(unwritable(&path, &error)),
+            Err(error) if error.kind() != io::ErrorKind::StorageFull => {
+                return Err(unwritable(&path, &error));
+            }
             _ => {}
         }
         let ((stop, stopped), (alive, ended)) = (bounded(1), bounded(0));

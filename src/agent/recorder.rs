@@ -67,40 +67,45 @@ impl Recorder {
         open_output: impl FnOnce(&Arc<Health>) -> Result<Box<dyn Output>>,
     ) -> Result<Self> {
         let began = clock::now();
-        let runtimes = Runtimes::new(options.roots.clone()).context("cannot open the folder given as --host-root")?;
+        let runtimes = Runtimes::new(options.roots.clone())
+            .context("cannot open the folder given as --host-root")?;
         let (setup, cpus) = Setup::open(options)?;
         let new_kick = || Kick::new().map(Arc::new).map_err(|errno| ring::explain(errno, None));
         let (kick, failed) = (new_kick()?, new_kick()?);
         let (health, control, stopping) =
             (Arc::<Health>::default(), Arc::<Control>::default(), Arc::<AtomicBool>::default());
         health.totals().progress = began;
-        let pools =
-            Arc::new(Pools::for_rings(cpus.len(), setup.sizes.samples).map_err(|errno| ring::explain(errno, None))?);
+        let pools = Arc::new(
+            Pools::for_rings(cpus.len(), setup.sizes.samples)
+                .map_err(|errno| ring::explain(errno, None))?,
+        );
         let (to_writer, inbox) = crossbeam_channel::unbounded();
         let (scout, mailbox) = Scout::start(setup.proc.clone(), setup.hierarchy.clone(), runtimes)?;
         let (transcriber, notices) = (setup.transcriber_factory(), setup.origin.notices.clone());
         let placement_is_provisional = setup.hierarchy.ids_may_be_useless && !setup.hierarchy.is_v1;
 
         let mut supervisor = Supervisor::new(setup, control.clone(), pools.clone(), to_writer);
-        let writer = cpus.into_iter().try_for_each(|cpu| supervisor.add_reader(cpu, began)).and_then(|()| {
-            let alarm = failed.clone();
-            let disk = Disk::start(open_output(&health)?, health.clone(), move || alarm.kick())?;
-            let io = WriterSetup {
-                inbox,
-                mailbox,
-                intake: Intake::new(scout.clone()),
-                symbolizer: Symbolizer::new(scout.library.clone()),
-                disk,
-                pools,
-                control,
-                health: health.clone(),
-                placement_is_provisional,
-            };
-            spawn("nsr-writer", &failed, move || {
-                sys::raise_thread_priority();
-                Writer::new(io, transcriber()).run()
-            })
-        });
+        let writer =
+            cpus.into_iter().try_for_each(|cpu| supervisor.add_reader(cpu, began)).and_then(|()| {
+                let alarm = failed.clone();
+                let disk =
+                    Disk::start(open_output(&health)?, health.clone(), move || alarm.kick())?;
+                let io = WriterSetup {
+                    inbox,
+                    mailbox,
+                    intake: Intake::new(scout.clone()),
+                    symbolizer: Symbolizer::new(scout.library.clone()),
+                    disk,
+                    pools,
+                    control,
+                    health: health.clone(),
+                    placement_is_provisional,
+                };
+                spawn("nsr-writer", &failed, move || {
+                    sys::raise_thread_priority();
+                    Writer::new(io, transcriber()).run()
+                })
+            });
         let writer = match writer {
             Ok(writer) => writer,
             Err(error) => {
@@ -149,7 +154,12 @@ impl Recorder {
         let readers_ended_well = supervisor.join().unwrap_or(Ok(false));
         writer.join().map_err(|_| crashed())??;
         let readers_ended_well = readers_ended_well?;
-        self.health.totals().failure.take().or((!readers_ended_well).then(crashed)).map_or(Ok(()), Err)
+        self.health
+            .totals()
+            .failure
+            .take()
+            .or((!readers_ended_well).then(crashed))
+            .map_or(Ok(()), Err)
     }
 }
 

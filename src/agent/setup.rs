@@ -4,7 +4,9 @@ use super::RecordOptions;
 use crate::error::{Error, Result};
 use crate::format::entries::{EventInfo, Origin};
 use crate::host::{self, Hierarchy, Proc};
-use crate::ring::{self, CallGraph, CpuEvents, MappedRing, OpenError, Plan, RingSizes, Sampling, Scope};
+use crate::ring::{
+    self, CallGraph, CpuEvents, MappedRing, OpenError, Plan, RingSizes, Sampling, Scope,
+};
 use crate::sink::Transcriber;
 use crate::{sys, text};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -35,8 +37,13 @@ impl Setup {
             return Err(Error::usage(format!("CPU {cpu} is not online"))
                 .remedy(format!("Choose from {}.", text::cpu_list(&online))));
         }
-        let sampling = Sampling { call_graph: options.sampling.call_graph.checked()?, ..options.sampling };
-        let events = ring::parse_events(&options.events, &sampling, Path::new("/sys/bus/event_source/devices"))?;
+        let sampling =
+            Sampling { call_graph: options.sampling.call_graph.checked()?, ..options.sampling };
+        let events = ring::parse_events(
+            &options.events,
+            &sampling,
+            Path::new("/sys/bus/event_source/devices"),
+        )?;
         let mut plan = Plan::new(events, sampling, options.cpus.clone(), online[0])?;
         plan.counts_lost &= !options.without_lost_counters;
         let host_root = options.roots.host_root.as_deref().unwrap_or(Path::new("/"));
@@ -75,7 +82,9 @@ impl Setup {
         let mut attempts_left = 5;
         loop {
             let cpus = self.open_cpus(online, may_shrink)?;
-            let Scope::Threads { tids, from_exec: false } = &mut self.scope else { return Ok(cpus) };
+            let Scope::Threads { tids, from_exec: false } = &mut self.scope else {
+                return Ok(cpus);
+            };
             let before = std::mem::replace(tids, self.proc.family_threads(&self.pids));
             let new = tids.iter().filter(|tid| before.binary_search(tid).is_err()).count();
             attempts_left -= 1;
@@ -92,7 +101,10 @@ impl Setup {
     }
 
     pub fn smallest_sizes(&self) -> RingSizes {
-        RingSizes { samples: smallest_ring(self.plan.sampling.call_graph), sideband: (32 << 10).max(ring::page_size()) }
+        RingSizes {
+            samples: smallest_ring(self.plan.sampling.call_graph),
+            sideband: (32 << 10).max(ring::page_size()),
+        }
     }
 
     /// All CPUs get rings of one size, since those opened first would otherwise use up the limit.
@@ -108,11 +120,14 @@ impl Setup {
                 Ok(cpus) => return Ok(cpus),
                 Err(OpenError::Other(error)) => return Err(error),
                 Err(_)
-                    if sideband > smallest_sideband && (sideband >= samples || !may_shrink || samples <= smallest) =>
+                    if sideband > smallest_sideband
+                        && (sideband >= samples || !may_shrink || samples <= smallest) =>
                 {
                     RingSizes { samples, sideband: sideband / 2 }
                 }
-                Err(_) if may_shrink && samples > smallest => RingSizes { samples: samples / 2, sideband },
+                Err(_) if may_shrink && samples > smallest => {
+                    RingSizes { samples: samples / 2, sideband }
+                }
                 Err(_) => {
                     let limit = getrlimit(Resource::RLIMIT_MEMLOCK).map_or(0, |limits| limits.0);
                     let cause = format!(
@@ -128,11 +143,17 @@ impl Setup {
     }
 
     pub fn transcriber_factory(&self) -> impl FnOnce() -> Transcriber + Send + use<> {
-        let events: Vec<EventInfo> =
-            (0..).zip(&self.plan.events).map(|(id, event)| event.info(id, self.plan.sampling.call_graph)).collect();
+        let events: Vec<EventInfo> = (0..)
+            .zip(&self.plan.events)
+            .map(|(id, event)| event.info(id, self.plan.sampling.call_graph))
+            .collect();
         let scope = (!matches!(self.scope, Scope::Host)).then(|| self.cgroup_paths.clone());
-        let (origin, pids, sees_idle, uses_placement) =
-            (self.origin.clone(), self.pids.clone(), self.proc.sees_all_tasks, self.hierarchy.ids_may_be_useless);
+        let (origin, pids, sees_idle, uses_placement) = (
+            self.origin.clone(),
+            self.pids.clone(),
+            self.proc.sees_all_tasks,
+            self.hierarchy.ids_may_be_useless,
+        );
         move || {
             let mut transcriber = Transcriber::new(origin, events, scope, pids, sees_idle);
             transcriber.uses_placement = uses_placement;
@@ -141,21 +162,31 @@ impl Setup {
     }
 }
 
-fn choose_scope(options: &RecordOptions, proc: &Proc, hierarchy: &Hierarchy) -> Result<(Scope, Vec<Vec<u8>>)> {
+fn choose_scope(
+    options: &RecordOptions,
+    proc: &Proc,
+    hierarchy: &Hierarchy,
+) -> Result<(Scope, Vec<Vec<u8>>)> {
     if !options.pids.is_empty() {
         if !options.cgroups.is_empty() {
             return Err(Error::usage("a recording follows either cgroups or processes, not both"));
         }
-        if let Some(pid) = options.pids.iter().find(|&&pid| proc.matches_records && proc.folder(pid).is_err()) {
+        if let Some(pid) =
+            options.pids.iter().find(|&&pid| proc.matches_records && proc.folder(pid).is_err())
+        {
             return Err(Error::new(format!("there is no process {pid}"))
                 .remedy("Give the pid as the host sees it, not as its container does."));
         }
         return Ok((
-            Scope::Threads { tids: proc.family_threads(&options.pids), from_exec: options.from_exec },
+            Scope::Threads {
+                tids: proc.family_threads(&options.pids),
+                from_exec: options.from_exec,
+            },
             Vec::new(),
         ));
     }
-    let mut cgroups = options.cgroups.iter().map(|name| hierarchy.open(name)).collect::<Result<Vec<_>>>()?;
+    let mut cgroups =
+        options.cgroups.iter().map(|name| hierarchy.open(name)).collect::<Result<Vec<_>>>()?;
     // A cgroup below another would be sampled twice.
     cgroups.sort_by_key(|(_, path)| path.len());
     let (mut folders, mut paths) = (Vec::new(), Vec::<Vec<u8>>::new());
@@ -169,7 +200,8 @@ fn choose_scope(options: &RecordOptions, proc: &Proc, hierarchy: &Hierarchy) -> 
 }
 
 fn smallest_ring(call_graph: CallGraph) -> usize {
-    let largest_sample = if let CallGraph::Dwarf(bytes) = call_graph { bytes as usize + 2048 } else { 0 };
+    let largest_sample =
+        if let CallGraph::Dwarf(bytes) = call_graph { bytes as usize + 2048 } else { 0 };
     largest_sample.next_power_of_two().max(ring::page_size())
 }
 
@@ -178,7 +210,10 @@ fn ring_sizes(options: &RecordOptions, plan: &Plan, cpus: usize) -> Result<RingS
     let smallest = smallest_ring(plan.sampling.call_graph);
     // In a storm of tracepoints, 64 KiB lost 3% of the samples, 512 KiB 0.1% and 4 MiB none.
     let is_heavy = smallest > ring::page_size()
-        || plan.events.iter().any(|event| !event.is_clock() || event.fixed_period() < Some(500_000));
+        || plan
+            .events
+            .iter()
+            .any(|event| !event.is_clock() || event.fixed_period() < Some(500_000));
     let samples = match options.ring_size {
         Some(size) if size > LARGEST => {
             return Err(Error::usage(format!(
@@ -188,8 +223,11 @@ fn ring_sizes(options: &RecordOptions, plan: &Plan, cpus: usize) -> Result<RingS
             )));
         }
         Some(size) if size.next_power_of_two() < smallest && smallest > ring::page_size() => {
-            return Err(Error::usage(format!("a ring of {} cannot hold one copy of a stack", text::size(size as u64)))
-                .remedy(format!("Give -m at least {}.", text::size(smallest as u64))));
+            return Err(Error::usage(format!(
+                "a ring of {} cannot hold one copy of a stack",
+                text::size(size as u64)
+            ))
+            .remedy(format!("Give -m at least {}.", text::size(smallest as u64))));
         }
         Some(size) => size.next_power_of_two().max(smallest),
         None if is_heavy => 4 << 20,
@@ -209,14 +247,21 @@ fn describe(
     let name = |field: fn(&nix::sys::utsname::UtsName) -> &std::ffi::OsStr| {
         names.as_ref().map_or_else(String::new, |names| field(names).to_string_lossy().into_owned())
     };
-    let line_of = |path: &Path| std::fs::read_to_string(path).ok().map(|text| text.trim().to_owned());
-    let host_file = options.roots.host_root.as_ref().and_then(|root| line_of(&root.join("etc/hostname")));
+    let line_of =
+        |path: &Path| std::fs::read_to_string(path).ok().map(|text| text.trim().to_owned());
+    let host_file =
+        options.roots.host_root.as_ref().and_then(|root| line_of(&root.join("etc/hostname")));
     let target = match (&options.pids[..], cgroups) {
         ([], []) => "the whole host".into(),
         ([], paths) => {
-            format!("cgroup {}", paths.iter().map(|path| text::from_bytes(path)).collect::<Vec<_>>().join(", "))
+            format!(
+                "cgroup {}",
+                paths.iter().map(|path| text::from_bytes(path)).collect::<Vec<_>>().join(", ")
+            )
         }
-        (pids, _) => format!("process {}", pids.iter().map(u32::to_string).collect::<Vec<_>>().join(", ")),
+        (pids, _) => {
+            format!("process {}", pids.iter().map(u32::to_string).collect::<Vec<_>>().join(", "))
+        }
     };
     let notices = [
         (
@@ -235,7 +280,11 @@ fn describe(
     Origin {
         run: sys::random(),
         boot_id: line_of(&proc.path("sys/kernel/random/boot_id")).unwrap_or_default(),
-        host: options.host_name.clone().or(host_file).unwrap_or_else(|| name(|names| names.nodename())),
+        host: options
+            .host_name
+            .clone()
+            .or(host_file)
+            .unwrap_or_else(|| name(|names| names.nodename())),
         kernel: name(|names| names.release()),
         machine: name(|names| names.machine()),
         writer: concat!("nsrecord ", env!("CARGO_PKG_VERSION")).into(),
@@ -243,6 +292,10 @@ fn describe(
         cpus,
         host_namespaces: proc.host_namespaces(),
         has_wall_clock: true,
-        notices: notices.into_iter().filter(|(applies, _)| *applies).map(|(_, notice)| notice.into()).collect(),
+        notices: notices
+            .into_iter()
+            .filter(|(applies, _)| *applies)
+            .map(|(_, notice)| notice.into())
+            .collect(),
     }
 }

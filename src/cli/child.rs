@@ -28,7 +28,11 @@ fn can_run(program: &Path) -> bool {
 impl Child {
     /// Must be called before the process has threads, and before it changes limits or signal masks.
     /// With `keeps_off_stdout`, the command's output goes to standard error.
-    pub fn hold(program: &OsString, arguments: &[OsString], keeps_off_stdout: bool) -> Result<Self> {
+    pub fn hold(
+        program: &OsString,
+        arguments: &[OsString],
+        keeps_off_stdout: bool,
+    ) -> Result<Self> {
         if !can_run(Path::new(program)) {
             return Err(Error::new(format!(
                 "cannot run '{}': there is no such program, or it is not executable",
@@ -47,7 +51,11 @@ impl Child {
                     if keeps_off_stdout {
                         command.stdout(io::stderr());
                     }
-                    log::error!("cannot run '{}': {}", program.display(), command.args(arguments).exec());
+                    log::error!(
+                        "cannot run '{}': {}",
+                        program.display(),
+                        command.args(arguments).exec()
+                    );
                 }
                 std::process::exit(127)
             }

@@ -31,7 +31,13 @@ pub struct ExportArguments {
     #[arg(short = 'o', long, value_name = "PATH")]
     output: PathBuf,
     /// The sort keys whose values are the roots of folded stacks and flame graphs
-    #[arg(short = 's', long = "sort", value_name = "KEYS", value_delimiter = ',', default_value = "workload,comm")]
+    #[arg(
+        short = 's',
+        long = "sort",
+        value_name = "KEYS",
+        value_delimiter = ',',
+        default_value = "workload,comm"
+    )]
     roots: Vec<String>,
     #[command(flatten)]
     input: InputArguments,
@@ -39,8 +45,12 @@ pub struct ExportArguments {
 
 impl ExportArguments {
     pub fn run(self) -> Result<ExitCode> {
-        let roots =
-            self.roots.iter().filter(|name| !name.is_empty()).map(|name| name.parse()).collect::<Result<Vec<Key>>>()?;
+        let roots = self
+            .roots
+            .iter()
+            .filter(|name| !name.is_empty())
+            .map(|name| name.parse())
+            .collect::<Result<Vec<Key>>>()?;
         if let Some(key) = roots.iter().find(|key| key.is_of_code() || **key == Key::Cpu) {
             return Err(Error::usage(format!("stacks cannot be rooted at '{}'", key.name()))
                 .remedy("Give -s keys of the task, such as workload, pod, comm or pid."));
@@ -67,7 +77,9 @@ impl ExportArguments {
         let findings = match self.format {
             Format::Pprof => export::write_pprof(selection, &reading.zone, &mut file)?,
             Format::Perf => export::write_perf(selection, &mut file)?,
-            Format::Flamegraph => export::write_flame_graph(selection, &roots, &reading.zone, &mut file)?,
+            Format::Flamegraph => {
+                export::write_flame_graph(selection, &roots, &reading.zone, &mut file)?
+            }
             _ => export::write_folded(selection, &roots, &mut file)?,
         };
         reading.warn_of(&findings)?;
@@ -75,11 +87,20 @@ impl ExportArguments {
         if self.format == Format::Flamegraph && findings.samples() == 0 {
             return Err(Error::new("there are no samples to draw"));
         }
-        findings.events.iter().filter_map(view::stacks_hint).take(1).for_each(|hint| log::warn!("{hint}"));
+        findings
+            .events
+            .iter()
+            .filter_map(view::stacks_hint)
+            .take(1)
+            .for_each(|hint| log::warn!("{hint}"));
         let is_stream = file.is_stream();
         file.commit()?;
         if !is_stream {
-            log::info!("exported {} to {}", text::counted(findings.samples(), "sample"), self.output.display());
+            log::info!(
+                "exported {} to {}",
+                text::counted(findings.samples(), "sample"),
+                self.output.display()
+            );
         }
         Ok(ExitCode::SUCCESS)
     }

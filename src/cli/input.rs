@@ -4,7 +4,9 @@ use super::sampling::{CpuList, parse_cpus};
 use crate::clock;
 use crate::convert::import;
 use crate::error::{Error, Result};
-use crate::query::{self, Calendar, Filter, Findings, Inputs, Key, NamespacePattern, Tabulator, Visitor};
+use crate::query::{
+    self, Calendar, Filter, Findings, Inputs, Key, NamespacePattern, Tabulator, Visitor,
+};
 use crate::symbols::DebugFolders;
 use crate::text;
 use crate::view::{self, Zone};
@@ -98,8 +100,11 @@ impl InputArguments {
         };
         let is_given = |end: &&str| self.time.is_none() || !end.is_empty();
         let zone = Zone::local();
-        let calendar =
-            Calendar { zone: zone.0.clone(), now: clock::now() as i64 + clock::wall_offset(), span: inputs.span() };
+        let calendar = Calendar {
+            zone: zone.0.clone(),
+            now: clock::now() as i64 + clock::wall_offset(),
+            span: inputs.span(),
+        };
         let (window, notes) = calendar.window(since.filter(is_given), until.filter(is_given))?;
         notes.iter().for_each(|note| log::warn!("{note}"));
         let pids = self.pid.iter().map(u32::to_string).collect();
@@ -115,10 +120,18 @@ impl InputArguments {
             (Key::Pid, pids),
         ];
         let names = names.into_iter().filter(|(_, patterns)| !patterns.is_empty()).collect();
-        let cpus = (!self.cpu.is_empty()).then(|| self.cpu.into_iter().flat_map(|list| list.0).collect());
+        let cpus =
+            (!self.cpu.is_empty()).then(|| self.cpu.into_iter().flat_map(|list| list.0).collect());
         Ok(Reading {
             inputs,
-            filter: Filter { window, events: self.event, cpus, names, namespaces: self.ns, exact: Vec::new() },
+            filter: Filter {
+                window,
+                events: self.event,
+                cpus,
+                names,
+                namespaces: self.ns,
+                exact: Vec::new(),
+            },
             zone,
         })
     }
@@ -134,7 +147,9 @@ impl Reading {
     /// Warns of damage, and says so if the filters match no sample.
     pub fn warn_of(&self, findings: &Findings) -> Result<()> {
         self.warn_of_damage(findings);
-        if findings.samples() == 0 && (self.filter.is_selective() || self.filter.window != query::Window::default()) {
+        if findings.samples() == 0
+            && (self.filter.is_selective() || self.filter.window != query::Window::default())
+        {
             self.explain_no_match("no sample matches", None)?;
         }
         Ok(())
@@ -144,11 +159,14 @@ impl Reading {
     pub fn refuse_to_overwrite(&self, output: &Path) -> Result<()> {
         let target = output.canonicalize().ok();
         if target.is_some()
-            && self.inputs.files.iter().any(|input| Path::new(&input.name).canonicalize().ok() == target)
+            && self
+                .inputs
+                .files
+                .iter()
+                .any(|input| Path::new(&input.name).canonicalize().ok() == target)
         {
-            return Err(
-                Error::usage(format!("{} is one of the inputs", output.display())).remedy("Give -o another path.")
-            );
+            return Err(Error::usage(format!("{} is one of the inputs", output.display()))
+                .remedy("Give -o another path."));
         }
         Ok(())
     }
@@ -156,8 +174,11 @@ impl Reading {
     pub fn warn_of_damage(&self, findings: &Findings) {
         view::damage_warnings(findings).iter().for_each(|warning| log::warn!("{warning}"));
         // A store always has an open file, and has a gap for each crash.
-        for input in
-            self.inputs.files.iter().filter(|input| input.store.is_none() && findings.unfinished.contains(&input.name))
+        for input in self
+            .inputs
+            .files
+            .iter()
+            .filter(|input| input.store.is_none() && findings.unfinished.contains(&input.name))
         {
             log::warn!("{}", view::unfinished_warning(&input.name));
         }
@@ -174,25 +195,40 @@ impl Reading {
     pub fn explain_no_match(&self, complaint: &str, also: Option<Key>) -> Result<()> {
         const SHOWN: usize = 12;
         let Filter { window, events, cpus, names, namespaces, .. } = &self.filter;
-        let others = [also, cpus.as_ref().map(|_| Key::Cpu), namespaces.first().map(|_| Key::Namespaces)];
-        let mut keys: Vec<Key> = names.iter().map(|(key, _)| *key).chain(others.into_iter().flatten()).collect();
+        let others =
+            [also, cpus.as_ref().map(|_| Key::Cpu), namespaces.first().map(|_| Key::Namespaces)];
+        let mut keys: Vec<Key> =
+            names.iter().map(|(key, _)| *key).chain(others.into_iter().flatten()).collect();
         keys.dedup();
         let mut tabulator = Tabulator::new(&keys, None);
-        let findings = query::scan(&self.inputs, &Filter { window: *window, ..Filter::default() }, &mut tabulator)?;
+        let findings = query::scan(
+            &self.inputs,
+            &Filter { window: *window, ..Filter::default() },
+            &mut tabulator,
+        )?;
         let tables = tabulator.finish(findings.events.len());
         let list = |values: Vec<&str>| {
             let mut seen = std::collections::HashSet::new();
-            let distinct: Vec<_> =
-                values.into_iter().filter(|value| seen.insert(*value)).map(text::printable).collect();
+            let distinct: Vec<_> = values
+                .into_iter()
+                .filter(|value| seen.insert(*value))
+                .map(text::printable)
+                .collect();
             let more = distinct
                 .len()
                 .checked_sub(SHOWN + 1)
                 .map_or_else(String::new, |more| format!(" and {} more", more + 1));
-            if distinct.is_empty() { "none".into() } else { distinct[..distinct.len().min(SHOWN)].join(", ") + &more }
+            if distinct.is_empty() {
+                "none".into()
+            } else {
+                distinct[..distinct.len().min(SHOWN)].join(", ") + &more
+            }
         };
         let mut lines = vec![format!(
             "{complaint}. The recording {}.",
-            self.inputs.span().map_or("is empty".into(), |span| format!("spans {}", self.zone.span(span)))
+            self.inputs
+                .span()
+                .map_or("is empty".into(), |span| format!("spans {}", self.zone.span(span)))
         )];
         if *window != query::Window::default() {
             let end = |time: i64, open: i64, otherwise: &str| {
@@ -206,14 +242,19 @@ impl Reading {
             ));
         }
         if findings.samples() > 0 {
-            lines.extend(
-                events
-                    .first()
-                    .map(|_| format!("event: {}", list(findings.events.iter().map(|event| &*event.name).collect()))),
-            );
+            lines.extend(events.first().map(|_| {
+                format!(
+                    "event: {}",
+                    list(findings.events.iter().map(|event| &*event.name).collect())
+                )
+            }));
             let rows = || tables.iter().flat_map(|table| &table.rows);
             lines.extend(keys.iter().enumerate().map(|(place, key)| {
-                format!("{}: {}", key.name(), list(rows().filter_map(|row| row.values[place].as_deref()).collect()))
+                format!(
+                    "{}: {}",
+                    key.name(),
+                    list(rows().filter_map(|row| row.values[place].as_deref()).collect())
+                )
             }));
         }
         log::warn!("{}", lines.join("\n"));

@@ -8,8 +8,10 @@ struct Logger;
 
 /// systemd names its stream by device and inode, since a redirection would leave the variable set.
 fn is_journal() -> bool {
-    let stream = nix::sys::stat::fstat(io::stderr()).map(|status| format!("{}:{}", status.st_dev, status.st_ino));
-    stream.is_ok_and(|stream| std::env::var("JOURNAL_STREAM").is_ok_and(|journal| journal == stream))
+    let stream = nix::sys::stat::fstat(io::stderr())
+        .map(|status| format!("{}:{}", status.st_dev, status.st_ino));
+    stream
+        .is_ok_and(|stream| std::env::var("JOURNAL_STREAM").is_ok_and(|journal| journal == stream))
 }
 
 impl Log for Logger {
@@ -27,11 +29,12 @@ impl Log for Logger {
             _ => (6, ""),
         };
         // This wipes the status line, which is drawn again below.
-        let mut message = String::from(if io::stderr().is_terminal() && super::record::shows_status_line() {
-            "\r\x1b[K"
-        } else {
-            ""
-        });
+        let mut message =
+            String::from(if io::stderr().is_terminal() && super::record::shows_status_line() {
+                "\r\x1b[K"
+            } else {
+                ""
+            });
         for (index, line) in record.args().to_string().lines().enumerate() {
             let head = match index {
                 _ if is_journal() => format!("<{priority}>"),

@@ -19,11 +19,14 @@ pub fn with_stdout(write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<E
 }
 
 fn keys_help() -> String {
-    let keys = Key::ALL
-        .iter()
-        .map(|key| (key.name(), key.meaning()))
-        .chain([("sample", "Adds the column of sample counts"), ("period", "Adds the column of summed periods")]);
-    format!("Sort keys:{}", keys.map(|(name, meaning)| format!("\n  {name:<14}{meaning}")).collect::<String>())
+    let keys = Key::ALL.iter().map(|key| (key.name(), key.meaning())).chain([
+        ("sample", "Adds the column of sample counts"),
+        ("period", "Adds the column of summed periods"),
+    ]);
+    format!(
+        "Sort keys:{}",
+        keys.map(|(name, meaning)| format!("\n  {name:<14}{meaning}")).collect::<String>()
+    )
 }
 
 #[derive(clap::Args, Debug)]
@@ -60,16 +63,22 @@ impl ReportArguments {
     pub fn run(self) -> Result<ExitCode> {
         let mut columns = Columns::parse(&self.keys)?;
         columns.samples |= self.show_nr_samples;
-        (columns.totals, columns.trees) = (self.children || (self.trees && !self.no_children), self.trees);
+        (columns.totals, columns.trees) =
+            (self.children || (self.trees && !self.no_children), self.trees);
         if self.trees && self.format == TableFormat::Csv {
-            return Err(
-                Error::usage("CSV cannot hold a call tree").remedy("Use --format json, or `export --format folded`.")
-            );
+            return Err(Error::usage("CSV cannot hold a call tree")
+                .remedy("Use --format json, or `export --format folded`."));
         }
         let reading = self.input.open()?;
         let style = Style::of_stdout();
-        let span = reading.inputs.span().and_then(|span| reading.filter.window.clip(span)).filter(|_| self.timeline);
-        let buckets = span.map(|span| Buckets::over(span, style.width.map_or(60, |width| (width / 3).clamp(10, 60))));
+        let span = reading
+            .inputs
+            .span()
+            .and_then(|span| reading.filter.window.clip(span))
+            .filter(|_| self.timeline);
+        let buckets = span.map(|span| {
+            Buckets::over(span, style.width.map_or(60, |width| (width / 3).clamp(10, 60)))
+        });
         let (tables, findings) = if columns.totals || columns.trees {
             let mut profile = Profile::new(&columns.keys, Frames::ByAddress);
             let findings = reading.scan(&mut profile)?;
@@ -84,11 +93,14 @@ impl ReportArguments {
             reading.warn_of_missing(&findings);
         }
         with_stdout(|out| {
-            Report { columns: &columns, findings: &findings, tables: &tables, buckets, zone: &reading.zone }.write(
-                out,
-                self.format,
-                style,
-            )
+            Report {
+                columns: &columns,
+                findings: &findings,
+                tables: &tables,
+                buckets,
+                zone: &reading.zone,
+            }
+            .write(out, self.format, style)
         })
     }
 }
@@ -170,6 +182,8 @@ impl ContainersArguments {
             reading.explain_no_match("no container matches", Some(Key::Container))?;
         }
         reading.warn_of_missing(&findings);
-        with_stdout(|out| census.write(out, self.format, &findings, &reading.zone, Style::of_stdout()))
+        with_stdout(|out| {
+            census.write(out, self.format, &findings, &reading.zone, Style::of_stdout())
+        })
     }
 }

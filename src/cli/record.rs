@@ -70,7 +70,8 @@ pub struct RecordArguments {
 
 /// Blocks the signals that end a recording, for this thread and those that it starts, and gives them as a descriptor.
 pub fn stop_signals(more: &[Signal]) -> Result<SignalFd> {
-    let mut signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM].iter().chain(more).copied());
+    let mut signals =
+        SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM].iter().chain(more).copied());
     // Under nohup, a hangup must stay ignored.
     if !sys::is_ignored(Signal::SIGHUP) {
         signals.add(Signal::SIGHUP);
@@ -78,7 +79,9 @@ pub fn stop_signals(more: &[Signal]) -> Result<SignalFd> {
     // With SIGXFSZ blocked, a limit on file size is an error like any other.
     (signals | Signal::SIGXFSZ)
         .thread_block()
-        .and_then(|()| SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK))
+        .and_then(|()| {
+            SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)
+        })
         .context("cannot catch signals")
 }
 
@@ -92,7 +95,9 @@ impl RecordArguments {
         if self.quiet {
             log::set_max_level(log::LevelFilter::Warn);
         }
-        let retention = Retention { rotate: self.rotate, max_size: self.max_size, max_age: self.max_age }.checked()?;
+        let retention =
+            Retention { rotate: self.rotate, max_size: self.max_size, max_age: self.max_age }
+                .checked()?;
         let to_stdout = self.output == Path::new("-");
         let mut child = self
             .command
@@ -100,18 +105,29 @@ impl RecordArguments {
             .map(|(program, arguments)| Child::hold(program, arguments, to_stdout))
             .transpose()?;
         let signals = stop_signals(&[])?;
-        let mut options =
-            RecordOptions { without_lost_counters: self.without_lost_counters, ..self.sampling.options() };
-        let awaited = child.as_ref().map_or_else(|| options.pids.clone(), |child| vec![child.pid()]);
+        let mut options = RecordOptions {
+            without_lost_counters: self.without_lost_counters,
+            ..self.sampling.options()
+        };
+        let awaited =
+            child.as_ref().map_or_else(|| options.pids.clone(), |child| vec![child.pid()]);
         if !has_target {
             (options.pids, options.from_exec) = (awaited.clone(), true);
         }
-        let exits: Vec<OwnedFd> = awaited.into_iter().filter_map(|pid| sys::pidfd(pid).ok()).collect();
+        let exits: Vec<OwnedFd> =
+            awaited.into_iter().filter_map(|pid| sys::pidfd(pid).ok()).collect();
         let mut metrics = None;
         let mut recorder = Recorder::start(&options, |health| {
             // Neither a second agent nor a wrong path for metrics may disturb what is there.
-            let store = self.dir.as_ref().map(|folder| Store::open(folder, retention, health.clone())).transpose()?;
-            metrics = self.metrics_file.map(|path| MetricsFile::start(path, health.clone())).transpose()?;
+            let store = self
+                .dir
+                .as_ref()
+                .map(|folder| Store::open(folder, retention, health.clone()))
+                .transpose()?;
+            metrics = self
+                .metrics_file
+                .map(|path| MetricsFile::start(path, health.clone()))
+                .transpose()?;
             Ok(match store {
                 Some(store) => Box::new(store),
                 None => Box::new(FileOutput::create(&self.output)?),
@@ -168,9 +184,13 @@ fn wait(
     loop {
         let now = clock::now();
         if shows_status_line() {
-            let line =
-                format!("Recording for {} s: {}. Ctrl-C stops.", (now - began) / SECOND, counts(&recorder.totals()));
-            let width = terminal_size::terminal_size_of(io::stderr()).map_or(80, |(width, _)| usize::from(width.0));
+            let line = format!(
+                "Recording for {} s: {}. Ctrl-C stops.",
+                (now - began) / SECOND,
+                counts(&recorder.totals())
+            );
+            let width = terminal_size::terminal_size_of(io::stderr())
+                .map_or(80, |(width, _)| usize::from(width.0));
             let _ = write!(io::stderr(), "\r{line:.0$}\x1b[K", width.saturating_sub(1));
         }
         let mut deadline = if shows_status_line() { end.min(now + SECOND) } else { end };
@@ -201,10 +221,9 @@ fn counts(totals: &Totals) -> String {
 
 fn summarize(totals: &Totals, elapsed: u64, destination: &str) {
     let all = totals.samples.max(totals.busiest.iter().map(|(_, count)| count).sum()).max(1);
-    let busiest = totals
-        .busiest
-        .iter()
-        .map(|(name, count)| format!("\n{:5.1}%  {}", *count as f64 * 100.0 / all as f64, text::printable(name)));
+    let busiest = totals.busiest.iter().map(|(name, count)| {
+        format!("\n{:5.1}%  {}", *count as f64 * 100.0 / all as f64, text::printable(name))
+    });
     log::info!(
         "recorded {} to {destination}: {}{}",
         text::duration(elapsed),

@@ -16,16 +16,19 @@ fn parse_call_graph(mode: &str) -> Result<CallGraph, String> {
     match mode.split_once(',').unwrap_or((mode, "32K")) {
         ("none" | "no", _) if !mode.contains(',') => Ok(CallGraph::None),
         ("fp", _) if !mode.contains(',') => Ok(CallGraph::FramePointer),
-        ("dwarf", size) => Ok(CallGraph::Dwarf(text::parse_size(size)?.try_into().unwrap_or(u32::MAX))),
+        ("dwarf", size) => {
+            Ok(CallGraph::Dwarf(text::parse_size(size)?.try_into().unwrap_or(u32::MAX)))
+        }
         _ => Err("write none, fp, dwarf or dwarf,BYTES".into()),
     }
 }
 
 /// As in perf, a bare number counts pages.
 fn parse_ring_size(size: &str) -> Result<usize, String> {
-    let bytes = size
-        .parse::<u64>()
-        .map_or_else(|_| text::parse_size(size), |pages| Ok(pages.saturating_mul(ring::page_size() as u64)))?;
+    let bytes = size.parse::<u64>().map_or_else(
+        |_| text::parse_size(size),
+        |pages| Ok(pages.saturating_mul(ring::page_size() as u64)),
+    )?;
     if bytes == 0 { Err("a ring cannot be empty".into()) } else { Ok(bytes as usize) }
 }
 

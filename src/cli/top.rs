@@ -14,7 +14,8 @@ use crate::view::top::{Action, HISTORY_SECONDS, Top};
 use crate::view::{Style, Zone};
 use crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 use crossterm::terminal::{
-    self, Clear, ClearType, DisableLineWrap, EnableLineWrap, EnterAlternateScreen, LeaveAlternateScreen,
+    self, Clear, ClearType, DisableLineWrap, EnableLineWrap, EnterAlternateScreen,
+    LeaveAlternateScreen,
 };
 use crossterm::{cursor, execute, queue, style};
 use nix::sys::signal::{Signal, raise};
@@ -89,7 +90,9 @@ impl Screen {
 
     fn draw(&self, top: &Top, zone: &Zone) -> io::Result<()> {
         let ((width, height), mut bytes) = (terminal::size()?, Vec::new());
-        for (row, (line, stands_out)) in (0..height).zip(top.lines(zone, width.into(), height.into())) {
+        for (row, (line, stands_out)) in
+            (0..height).zip(top.lines(zone, width.into(), height.into()))
+        {
             let look = if stands_out && Style::of_stdout().color {
                 style::Attribute::Reverse
             } else {
@@ -133,19 +136,27 @@ fn action_of(key: KeyCode) -> Option<Action> {
 impl TopArguments {
     pub fn run(self) -> Result<ExitCode> {
         if !io::stdout().is_terminal() {
-            return Err(Error::usage("top needs a terminal")
-                .remedy("For a script, use `nsrecord -a --duration 5s -o - | nsrecord report -i -`."));
+            return Err(Error::usage("top needs a terminal").remedy(
+                "For a script, use `nsrecord -a --duration 5s -o - | nsrecord report -i -`.",
+            ));
         }
-        let (signals, recent, paths) = (stop_signals(&[Signal::SIGQUIT])?, Recent::default(), self.input.paths.clone());
-        let current =
-            || if paths.is_empty() { recent.inputs() } else { Inputs::open(&paths, crate::convert::import::convert) };
+        let (signals, recent, paths) =
+            (stop_signals(&[Signal::SIGQUIT])?, Recent::default(), self.input.paths.clone());
+        let current = || {
+            if paths.is_empty() {
+                recent.inputs()
+            } else {
+                Inputs::open(&paths, crate::convert::import::convert)
+            }
+        };
         let recorder = paths
             .is_empty()
             .then(|| Recorder::start(&self.sampling.options(), |_| Ok(Box::new(recent.clone()))))
             .transpose()?;
         let reading = self.input.with_inputs(current()?)?;
         // A pipe can be read only once, and a perf.data is converted only once.
-        let follows = !reading.inputs.has_converted && paths.iter().all(|path| path.is_dir() || path.is_file());
+        let follows = !reading.inputs.has_converted
+            && paths.iter().all(|path| path.is_dir() || path.is_file());
         let (mut top, mut inputs, zone) = (Top::new(reading.filter), reading.inputs, reading.zone);
         let report_panic = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
@@ -156,7 +167,9 @@ impl TopArguments {
         }));
         let mut screen = Screen::enter()?;
         let mut next_refresh = Instant::now();
-        while !matches!(signals.read_signal(), Ok(Some(_))) && !recorder.as_ref().is_some_and(Recorder::has_failed) {
+        while !matches!(signals.read_signal(), Ok(Some(_)))
+            && !recorder.as_ref().is_some_and(Recorder::has_failed)
+        {
             if Instant::now() >= next_refresh {
                 if follows && !top.is_paused() {
                     inputs = Inputs { debug_folders: inputs.debug_folders, ..current()? };
@@ -173,12 +186,18 @@ impl TopArguments {
                     KeyEvent { code: KeyCode::Char('q'), .. }
                     | KeyEvent { code: KeyCode::Char('c'), modifiers: KeyModifiers::CONTROL, .. },
                 ) => break,
-                Event::Key(KeyEvent { code: KeyCode::Char('z'), modifiers: KeyModifiers::CONTROL, .. }) => {
+                Event::Key(KeyEvent {
+                    code: KeyCode::Char('z'),
+                    modifiers: KeyModifiers::CONTROL,
+                    ..
+                }) => {
                     drop(screen);
                     let _ = raise(Signal::SIGTSTP);
                     screen = Screen::enter()?;
                 }
-                Event::Key(key) if action_of(key.code).is_some_and(|action| top.act(action)) => top.refresh(&inputs)?,
+                Event::Key(key) if action_of(key.code).is_some_and(|action| top.act(action)) => {
+                    top.refresh(&inputs)?
+                }
                 _ => {}
             }
             screen.draw(&top, &zone)?;

@@ -1,8 +1,9 @@
 //! A segment's definitions, decoded. What damage took is absent, and never another's.
 
 use super::entries::{
-    Binary, BinaryDetails, Cgroup, CgroupBlock, CgroupRemoved, Comm, Container, Context, Entry, EventInfo, Function,
-    FunctionBlock, LocationBlock, NamespaceSet, NamespaceSetBlock, Origin, StackBlock, Unnamed,
+    Binary, BinaryDetails, Cgroup, CgroupBlock, CgroupRemoved, Comm, Container, Context, Entry,
+    EventInfo, Function, FunctionBlock, LocationBlock, NamespaceSet, NamespaceSetBlock, Origin,
+    StackBlock, Unnamed,
 };
 use super::stacks::{self, Node};
 use super::wire::{Input, skip_unknown};
@@ -87,14 +88,28 @@ impl Dictionary {
     fn define(&mut self, kind: u64, mut body: Input<'_>) -> Result<(), Fault> {
         match kind {
             Origin::KIND => self.origin = Some(body.entry()?),
-            EventInfo::KIND => body.entry().and_then(|entry: EventInfo| self.events.define(entry.id, entry))?,
-            Comm::KIND => body.entry().and_then(|entry: Comm| self.comms.define(entry.id, entry))?,
-            CgroupBlock::KIND => cgroups::read(body, |cgroup| self.cgroups.define(cgroup.id, cgroup))?,
-            Context::KIND => body.entry().and_then(|entry: Context| self.contexts.define(entry.id, entry))?,
-            Binary::KIND => body.entry().and_then(|entry: Binary| self.binaries.define(entry.id, entry))?,
+            EventInfo::KIND => {
+                body.entry().and_then(|entry: EventInfo| self.events.define(entry.id, entry))?
+            }
+            Comm::KIND => {
+                body.entry().and_then(|entry: Comm| self.comms.define(entry.id, entry))?
+            }
+            CgroupBlock::KIND => {
+                cgroups::read(body, |cgroup| self.cgroups.define(cgroup.id, cgroup))?
+            }
+            Context::KIND => {
+                body.entry().and_then(|entry: Context| self.contexts.define(entry.id, entry))?
+            }
+            Binary::KIND => {
+                body.entry().and_then(|entry: Binary| self.binaries.define(entry.id, entry))?
+            }
             NamespaceSetBlock::KIND => namespace_sets::read(body, |set| {
                 self.list_items += set.members.len();
-                if self.is_overfull() { Err(Fault::TooLarge) } else { self.namespace_sets.define(set.id, set) }
+                if self.is_overfull() {
+                    Err(Fault::TooLarge)
+                } else {
+                    self.namespace_sets.define(set.id, set)
+                }
             })?,
             CgroupRemoved::KIND => {
                 let CgroupRemoved { cgroup, time } = body.entry()?;
@@ -103,16 +118,24 @@ impl Dictionary {
             Container::KIND => {
                 let mut container: Container = body.entry()?;
                 if container.id == cgroups::MARK {
-                    let path = self.cgroups.get(container.cgroup).and_then(|cgroup| cgroup.path.as_deref());
-                    container.id = String::from_utf8_lossy(path.and_then(cgroups::id_in).unwrap_or_default()).into();
+                    let path = self
+                        .cgroups
+                        .get(container.cgroup)
+                        .and_then(|cgroup| cgroup.path.as_deref());
+                    container.id =
+                        String::from_utf8_lossy(path.and_then(cgroups::id_in).unwrap_or_default())
+                            .into();
                 }
                 self.list_items += container.labels.len();
-                self.containers.extend(self.cgroups.get(container.cgroup).map(|_| (container.cgroup, container)));
+                self.containers.extend(
+                    self.cgroups.get(container.cgroup).map(|_| (container.cgroup, container)),
+                );
             }
             BinaryDetails::KIND => {
                 let details: BinaryDetails = body.entry()?;
                 self.list_items += details.loads.len();
-                self.details.extend(self.binaries.get(details.binary).map(|_| (details.binary, details)));
+                self.details
+                    .extend(self.binaries.get(details.binary).map(|_| (details.binary, details)));
             }
             FunctionBlock::KIND => stacks::read_functions(body, |binary, function| {
                 self.functions.push((binary, function));
@@ -140,20 +163,31 @@ impl Dictionary {
     /// The index of the function at `location`. Where functions of different names claim it, there is none.
     pub fn function_at(&self, location: Location) -> Result<usize, Unnamed> {
         const MOST_OVERLAPS: usize = 64;
-        let after = self
-            .functions
-            .partition_point(|(binary, function)| (*binary, function.start) <= (location.binary, location.offset));
+        let after = self.functions.partition_point(|(binary, function)| {
+            (*binary, function.start) <= (location.binary, location.offset)
+        });
         let mut claims = (0..after)
             .rev()
             .take(MOST_OVERLAPS)
-            .take_while(|&index| self.functions[index].0 == location.binary && self.reach[index] > location.offset)
-            .filter(|&index| location.offset - self.functions[index].1.start < self.functions[index].1.size);
+            .take_while(|&index| {
+                self.functions[index].0 == location.binary && self.reach[index] > location.offset
+            })
+            .filter(|&index| {
+                location.offset - self.functions[index].1.start < self.functions[index].1.size
+            });
         let name = |index: usize| &self.functions[index].1.name;
         match claims.next() {
-            Some(first) if !name(first).is_empty() && claims.all(|other| name(other) == name(first)) => Ok(first),
+            Some(first)
+                if !name(first).is_empty() && claims.all(|other| name(other) == name(first)) =>
+            {
+                Ok(first)
+            }
             Some(_) => Err(Unnamed::CHANGED),
             None if location.binary == 0 => Err(Unnamed::UNMAPPED),
-            None => Err(self.details.get(&location.binary).map_or(Unnamed::PENDING, |details| details.unnamed)),
+            None => Err(self
+                .details
+                .get(&location.binary)
+                .map_or(Unnamed::PENDING, |details| details.unnamed)),
         }
     }
 }

@@ -1,8 +1,8 @@
 //! Builds segments: hands out ids, collects records and seals them into frames.
 
 use super::entries::{
-    Binary, Cgroup, CgroupRemoved, Comm, Container, Context, Entry, EventInfo, Function, Gap, Loss, Namespace,
-    NamespaceSet, Origin,
+    Binary, Cgroup, CgroupRemoved, Comm, Container, Context, Entry, EventInfo, Function, Gap, Loss,
+    Namespace, NamespaceSet, Origin,
 };
 use super::frame::Packer;
 use super::samples::SampleColumns;
@@ -99,7 +99,13 @@ fn next_id<K>(table: &HashMap<K, u32>) -> u32 {
 
 impl Encoder {
     /// Starts a segment. Gives what the previous one still held, which is nothing if it was closed.
-    pub fn begin(&mut self, segment: u64, time: u64, origin: &Origin, events: &[EventInfo]) -> Tally {
+    pub fn begin(
+        &mut self,
+        segment: u64,
+        time: u64,
+        origin: &Origin,
+        events: &[EventInfo],
+    ) -> Tally {
         let abandoned = self.take_tally(time);
         self.samples.clear(root::CUT);
         self.tasks.clear();
@@ -113,7 +119,8 @@ impl Encoder {
         contexts.clear();
         binaries.clear();
         functions.clear();
-        (self.segment, self.sequence, self.segment_size, self.definitions_size) = (segment, 0, 0, 0);
+        (self.segment, self.sequence, self.segment_size, self.definitions_size) =
+            (segment, 0, 0, 0);
         self.wall_span = (i64::MAX, i64::MIN);
         self.out = Sealed { segment, ..Sealed::default() };
         self.define(origin);
@@ -162,7 +169,8 @@ impl Encoder {
     }
 
     fn write_pending(&mut self) {
-        let Pending { sets, cgroups, containers, removals, contexts, .. } = std::mem::take(&mut self.pending);
+        let Pending { sets, cgroups, containers, removals, contexts, .. } =
+            std::mem::take(&mut self.pending);
         cgroups::write(&cgroups, &mut self.definitions);
         namespace_sets::write(&sets, &mut self.definitions);
         containers.iter().for_each(|container| self.definitions.entry(container));
@@ -183,7 +191,8 @@ impl Encoder {
         if cgroups::id_in(path) == Some(container.id.as_bytes()) {
             container.id = cgroups::MARK.into();
         }
-        let Container { runtime, id, name, image, pod, pod_namespace, pod_uid, labels, .. } = &container;
+        let Container { runtime, id, name, image, pod, pod_namespace, pod_uid, labels, .. } =
+            &container;
         let texts = labels.iter().flat_map(|(key, value)| [key, value]).chain([
             runtime,
             id,
@@ -244,7 +253,12 @@ impl Encoder {
         }
         functions.truncate((2 * SEGMENT_LOCATIONS).saturating_sub(self.ids.functions.len()));
         functions.retain(|function| {
-            self.ids.functions.insert((binary, function.start, function.size as u32, crc32fast::hash(&function.name)))
+            self.ids.functions.insert((
+                binary,
+                function.start,
+                function.size as u32,
+                crc32fast::hash(&function.name),
+            ))
         });
         functions.sort_unstable();
         for part in functions.chunks(256) {
@@ -270,7 +284,8 @@ impl Encoder {
         if times.len() == 0 {
             return 0;
         }
-        let (from, to) = times.clone().fold((u64::MAX, 0), |(from, to), time| (from.min(time), to.max(time)));
+        let (from, to) =
+            times.clone().fold((u64::MAX, 0), |(from, to), time| (from.min(time), to.max(time)));
         self.cover(from, to);
         self.samples.repeat(times);
         to
@@ -284,12 +299,9 @@ impl Encoder {
     /// Joins it to an unsealed loss of the same kind, so that a long stall takes no more memory than a short one.
     pub fn loss(&mut self, loss: Loss) {
         self.cover(loss.from, loss.to);
-        match self
-            .tally
-            .losses
-            .iter_mut()
-            .rfind(|other| (other.cause, other.cpu, other.event) == (loss.cause, loss.cpu, loss.event))
-        {
+        match self.tally.losses.iter_mut().rfind(|other| {
+            (other.cause, other.cpu, other.event) == (loss.cause, loss.cpu, loss.event)
+        }) {
             Some(other) => {
                 (other.from, other.to) = (other.from.min(loss.from), other.to.max(loss.to));
                 other.count = other.count.saturating_add(loss.count);
@@ -302,7 +314,12 @@ impl Encoder {
     pub fn gap(&mut self, gap: Gap) {
         self.cover(gap.from, gap.to);
         let crowded = self.tally.gaps.len() > 1000;
-        match self.tally.gaps.iter_mut().rfind(|other| (other.cause, other.cpu) == (gap.cause, gap.cpu)) {
+        match self
+            .tally
+            .gaps
+            .iter_mut()
+            .rfind(|other| (other.cause, other.cpu) == (gap.cause, gap.cpu))
+        {
             Some(other) if crowded || (gap.from <= other.to && other.from <= gap.to) => {
                 (other.from, other.to) = (other.from.min(gap.from), other.to.max(gap.to))
             }
@@ -354,17 +371,27 @@ impl Encoder {
     }
 
     fn next_header(&mut self, kind: FrameKind) -> FrameHeader {
-        let header =
-            FrameHeader::new(kind, self.segment, self.sequence, (self.tally.from, self.tally.to), self.wall_offset);
+        let header = FrameHeader::new(
+            kind,
+            self.segment,
+            self.sequence,
+            (self.tally.from, self.tally.to),
+            self.wall_offset,
+        );
         self.sequence += 1;
-        self.wall_span =
-            (self.wall_span.0.min(header.wall(header.start)), self.wall_span.1.max(header.wall(header.end)));
+        self.wall_span = (
+            self.wall_span.0.min(header.wall(header.start)),
+            self.wall_span.1.max(header.wall(header.end)),
+        );
         header
     }
 
     fn take_tally(&mut self, next_start: u64) -> Tally {
         self.tally.samples.extend(self.samples.counts());
-        std::mem::replace(&mut self.tally, Tally { from: next_start, to: next_start, ..Tally::default() })
+        std::mem::replace(
+            &mut self.tally,
+            Tally { from: next_start, to: next_start, ..Tally::default() },
+        )
     }
 
     /// Seals what was added. The frames cover the time from the last seal to `time`, and whatever lies outside it.
@@ -393,7 +420,9 @@ impl Encoder {
         let header = self.next_header(FrameKind::END);
         self.timeline.clear();
         self.timeline.bytes.extend(
-            [self.segment_size as i64, self.wall_span.0, self.wall_span.1].map(i64::to_le_bytes).as_flattened(),
+            [self.segment_size as i64, self.wall_span.0, self.wall_span.1]
+                .map(i64::to_le_bytes)
+                .as_flattened(),
         );
         self.packer.pack(header, &self.timeline, &mut sealed.bytes);
         sealed

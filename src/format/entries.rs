@@ -330,7 +330,11 @@ entries! {
 impl Container {
     /// `name`, with the namespace and the pod in front of it if there are any.
     pub fn full_name(&self, name: &str) -> String {
-        if self.pod.is_empty() { name.into() } else { format!("{}/{}/{name}", self.pod_namespace, self.pod) }
+        if self.pod.is_empty() {
+            name.into()
+        } else {
+            format!("{}/{}/{name}", self.pod_namespace, self.pod)
+        }
     }
 }
 

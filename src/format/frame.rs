@@ -2,7 +2,9 @@
 
 use super::Fault;
 use super::wire::Payload;
-use zstd::zstd_safe::{self, CCtx, CParameter, DCtx, InBuffer, OutBuffer, ResetDirective, zstd_sys::ZSTD_EndDirective};
+use zstd::zstd_safe::{
+    self, CCtx, CParameter, DCtx, InBuffer, OutBuffer, ResetDirective, zstd_sys::ZSTD_EndDirective,
+};
 
 pub const MAGIC: [u8; 8] = *b"\x89NSREC\r\n";
 const VERSION: u8 = 1;
@@ -44,7 +46,13 @@ pub struct FrameHeader {
 
 impl FrameHeader {
     /// A header whose sizes and checksum [`Packer::pack`] fills in.
-    pub fn new(kind: FrameKind, segment: u64, sequence: u32, (start, end): (u64, u64), wall_offset: i64) -> Self {
+    pub fn new(
+        kind: FrameKind,
+        segment: u64,
+        sequence: u32,
+        (start, end): (u64, u64),
+        wall_offset: i64,
+    ) -> Self {
         Self {
             header_size: HEADER_SIZE as u16,
             version: VERSION,
@@ -64,11 +72,14 @@ impl FrameHeader {
     /// The header at the start of `bytes`, if its marker and checksum hold.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let fixed = bytes.first_chunk::<HEADER_SIZE>().filter(|fixed| fixed.starts_with(&MAGIC))?;
-        let number =
-            |at: usize, size: usize| fixed[at..at + size].iter().rfold(0, |value, &byte| value << 8 | u64::from(byte));
+        let number = |at: usize, size: usize| {
+            fixed[at..at + size].iter().rfold(0, |value, &byte| value << 8 | u64::from(byte))
+        };
         let size = number(8, 2) as usize;
-        let (covered, checksum) =
-            bytes.get(..size).filter(|_| (HEADER_SIZE..=LARGEST_HEADER).contains(&size))?.split_last_chunk()?;
+        let (covered, checksum) = bytes
+            .get(..size)
+            .filter(|_| (HEADER_SIZE..=LARGEST_HEADER).contains(&size))?
+            .split_last_chunk()?;
         (crc32fast::hash(covered) == u32::from_le_bytes(*checksum)).then(|| Self {
             header_size: size as u16,
             version: fixed[10],
@@ -96,7 +107,9 @@ impl FrameHeader {
                 .map(u32::to_le_bytes)
                 .as_flattened(),
         );
-        out.extend([self.start, self.end, self.wall_offset as u64].map(u64::to_le_bytes).as_flattened());
+        out.extend(
+            [self.start, self.end, self.wall_offset as u64].map(u64::to_le_bytes).as_flattened(),
+        );
         out.extend(crc32fast::hash(&out[begin..]).to_le_bytes());
     }
 
@@ -109,7 +122,8 @@ impl FrameHeader {
     }
 
     pub fn check_sizes(&self) -> Result<(), Fault> {
-        let largest = LARGEST_PAYLOAD.min((self.frame_size() as usize).saturating_mul(LARGEST_RATIO));
+        let largest =
+            LARGEST_PAYLOAD.min((self.frame_size() as usize).saturating_mul(LARGEST_RATIO));
         if self.stored_size as usize > LARGEST_PAYLOAD || self.payload_size as usize > largest {
             Err(Fault::TooLarge)
         } else {
@@ -191,7 +205,11 @@ pub struct Unpacker {
 }
 
 impl Unpacker {
-    pub fn unpack<'a>(&'a mut self, header: &FrameHeader, stored: &'a [u8]) -> Result<&'a [u8], Fault> {
+    pub fn unpack<'a>(
+        &'a mut self,
+        header: &FrameHeader,
+        stored: &'a [u8],
+    ) -> Result<&'a [u8], Fault> {
         header.check_sizes()?;
         if crc32fast::hash(stored) != header.payload_checksum {
             return Err(Fault::Checksum);
@@ -201,12 +219,18 @@ impl Unpacker {
             CODEC_ZSTD => {
                 // One-shot decompression writes only into this buffer, whatever window the data asks for.
                 self.payload.resize(header.payload_size as usize, 0);
-                let size =
-                    self.context.decompress(self.payload.as_mut_slice(), stored).map_err(|_| Fault::Malformed)?;
+                let size = self
+                    .context
+                    .decompress(self.payload.as_mut_slice(), stored)
+                    .map_err(|_| Fault::Malformed)?;
                 &self.payload[..size]
             }
             _ => return Err(Fault::TooNew),
         };
-        if payload.len() == header.payload_size as usize { Ok(payload) } else { Err(Fault::Malformed) }
+        if payload.len() == header.payload_size as usize {
+            Ok(payload)
+        } else {
+            Err(Fault::Malformed)
+        }
     }
 }

@@ -40,10 +40,15 @@ impl<T> IdTable<T> {
     /// The entry's position among [`Self::items`], for tables that run beside this one.
     #[inline]
     pub fn index(&self, id: u32) -> Option<usize> {
-        let run = if self.runs.len() == 1 { 0 } else { self.runs.partition_point(|run| run.0 <= id).checked_sub(1)? };
+        let run = if self.runs.len() == 1 {
+            0
+        } else {
+            self.runs.partition_point(|run| run.0 <= id).checked_sub(1)?
+        };
         let (first_id, first_index) = self.runs[run];
         let index = first_index as usize + id.checked_sub(first_id)? as usize;
-        (index < self.runs.get(run + 1).map_or(self.items.len(), |next| next.1 as usize)).then_some(index)
+        (index < self.runs.get(run + 1).map_or(self.items.len(), |next| next.1 as usize))
+            .then_some(index)
     }
 
     #[inline]

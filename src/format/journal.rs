@@ -58,14 +58,17 @@ fn add_difference(base: u32, code: u64) -> u32 {
 
 /// A parent is either just before its child, or one that forks again and again.
 fn parent_code(parent: u32, pid: u32) -> u64 {
-    Some(pid.wrapping_sub(parent).into()).filter(|&distance| distance < NEAR).unwrap_or(u64::from(parent) + NEAR)
+    Some(pid.wrapping_sub(parent).into())
+        .filter(|&distance| distance < NEAR)
+        .unwrap_or(u64::from(parent) + NEAR)
 }
 
 pub fn write(entries: &[TaskEntry], frame_start: u64, payload: &mut Payload) {
     if entries.is_empty() {
         return;
     }
-    let [mut steps, mut time_low, mut time_high, mut tasks, mut arguments] = [const { Vec::new() }; 5];
+    let [mut steps, mut time_low, mut time_high, mut tasks, mut arguments] =
+        [const { Vec::new() }; 5];
     let (mut last_time, mut last_pid, mut last_set, mut last_start) = (frame_start, 0, 0, 0_u64);
     for &TaskEntry { time, pid, tid, step } in entries {
         let (code, values): (u8, &[u64]) = match step {
@@ -75,10 +78,13 @@ pub fn write(entries: &[TaskEntry], frame_start: u64, payload: &mut Payload) {
             Step::Exit => (1, &[]),
             Step::Comm { comm } => (2, &[comm.into()]),
             Step::Exec { comm } => (3, &[comm.into()]),
-            Step::Namespaces { set } => (4, &[difference(set, std::mem::replace(&mut last_set, set))]),
+            Step::Namespaces { set } => {
+                (4, &[difference(set, std::mem::replace(&mut last_set, set))])
+            }
             Step::Existing { comm, set } => (5, &[comm.into(), set.into()]),
             Step::Map { binary, start, size, offset } => {
-                let [start, size, offset] = [start, size, offset].map(|number| number.rotate_right(PAGE_BITS));
+                let [start, size, offset] =
+                    [start, size, offset].map(|number| number.rotate_right(PAGE_BITS));
                 (
                     6,
                     &[
@@ -100,10 +106,17 @@ pub fn write(entries: &[TaskEntry], frame_start: u64, payload: &mut Payload) {
         put_varint(&mut tasks, difference(tid, pid));
         (last_time, last_pid) = (time, pid);
     }
-    payload.block(&TaskBlock { count: entries.len() as u32 }, &[steps, tasks, arguments, time_high, time_low]);
+    payload.block(
+        &TaskBlock { count: entries.len() as u32 },
+        &[steps, tasks, arguments, time_high, time_low],
+    );
 }
 
-pub fn read(mut body: Input<'_>, frame_start: u64, mut add: impl FnMut(TaskEntry)) -> Result<(), Fault> {
+pub fn read(
+    mut body: Input<'_>,
+    frame_start: u64,
+    mut add: impl FnMut(TaskEntry),
+) -> Result<(), Fault> {
     let head: TaskBlock = body.entry()?;
     let [mut steps, mut tasks, mut arguments, mut time_high, mut time_low] = body.columns()?;
     let (mut time, mut pid, mut last_set, mut last_start) = (frame_start, 0, 0, 0_u64);
@@ -120,8 +133,9 @@ pub fn read(mut body: Input<'_>, frame_start: u64, mut add: impl FnMut(TaskEntry
         let id = values[0] as u32;
         let step = match code >> 3 {
             0 => {
-                let parent_pid =
-                    values[0].checked_sub(NEAR).map_or_else(|| pid.wrapping_sub(id), |parent| parent as u32);
+                let parent_pid = values[0]
+                    .checked_sub(NEAR)
+                    .map_or_else(|| pid.wrapping_sub(id), |parent| parent as u32);
                 Step::Fork { parent_pid, parent_tid: add_difference(parent_pid, values[1]) }
             }
             1 => Step::Exit,

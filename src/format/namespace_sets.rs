@@ -26,10 +26,17 @@ pub fn write(sets: &[NamespaceSet], payload: &mut Payload) {
             let is_new = history.of_kind.insert(kind, member) != Some(member);
             put_varint(&mut shapes, u64::from(kind) << 1 | u64::from(is_new));
             if is_new {
-                put_varint(&mut inodes, zigzag(inode.wrapping_sub(std::mem::replace(&mut history.inode, inode))));
+                put_varint(
+                    &mut inodes,
+                    zigzag(inode.wrapping_sub(std::mem::replace(&mut history.inode, inode))),
+                );
                 put_varint(
                     &mut generations,
-                    generation.wrapping_sub(history.generations.insert((kind, inode), generation).unwrap_or(0)).into(),
+                    generation
+                        .wrapping_sub(
+                            history.generations.insert((kind, inode), generation).unwrap_or(0),
+                        )
+                        .into(),
                 );
                 put_varint(&mut details, dev);
                 put_varint(&mut details, found_since.map_or(0, |time| time.saturating_add(1)));
@@ -42,11 +49,16 @@ pub fn write(sets: &[NamespaceSet], payload: &mut Payload) {
     );
 }
 
-pub fn read(mut body: Input<'_>, mut add: impl FnMut(NamespaceSet) -> Result<(), Fault>) -> Result<(), Fault> {
+pub fn read(
+    mut body: Input<'_>,
+    mut add: impl FnMut(NamespaceSet) -> Result<(), Fault>,
+) -> Result<(), Fault> {
     let head: NamespaceSetBlock = body.entry()?;
-    let ([mut shapes, mut details, mut generations, mut inodes], mut history) = (body.columns()?, History::default());
+    let ([mut shapes, mut details, mut generations, mut inodes], mut history) =
+        (body.columns()?, History::default());
     for id in head.first_id..head.first_id.checked_add(head.count).ok_or(Fault::Malformed)? {
-        let count = Some(shapes.varint()?).filter(|&count| count <= MOST_MEMBERS).ok_or(Fault::TooLarge)?;
+        let count =
+            Some(shapes.varint()?).filter(|&count| count <= MOST_MEMBERS).ok_or(Fault::TooLarge)?;
         let member = |_: u64| {
             let shape = shapes.varint()?;
             let kind = narrow(shape >> 1)?;
@@ -55,9 +67,16 @@ pub fn read(mut body: Input<'_>, mut add: impl FnMut(NamespaceSet) -> Result<(),
                 let generation = history.generations.entry((kind, history.inode)).or_default();
                 *generation = generation.wrapping_add(generations.id()?);
                 let (dev, found_since) = (details.varint()?, details.varint()?.checked_sub(1));
-                history
-                    .of_kind
-                    .insert(kind, Namespace { kind, dev, inode: history.inode, generation: *generation, found_since });
+                history.of_kind.insert(
+                    kind,
+                    Namespace {
+                        kind,
+                        dev,
+                        inode: history.inode,
+                        generation: *generation,
+                        found_since,
+                    },
+                );
             }
             history.of_kind.get(&kind).copied().ok_or(Fault::Malformed)
         };

@@ -48,8 +48,14 @@ impl RunBuilder {
         }
         self.times.push(row.time);
         self.last_period = row.period;
-        put_varint(&mut self.contexts, if row.context == self.context { 0 } else { u64::from(row.context) + 1 });
-        put_varint(&mut self.stacks, if row.stack == self.stack { 0 } else { self.stack_ids.encode(row.stack) + 1 });
+        put_varint(
+            &mut self.contexts,
+            if row.context == self.context { 0 } else { u64::from(row.context) + 1 },
+        );
+        put_varint(
+            &mut self.stacks,
+            if row.stack == self.stack { 0 } else { self.stack_ids.encode(row.stack) + 1 },
+        );
         (self.context, self.stack) = (row.context, row.stack);
         if crate::records::is_same(&self.payloads[self.last_payload..], row.payload) {
             self.payload_sizes.push(0);
@@ -75,9 +81,13 @@ impl RunBuilder {
 
     fn restart(&mut self, event: u32, cpu: Option<u32>, known_stacks: u32) {
         self.times.clear();
-        for column in
-            [&mut self.contexts, &mut self.stacks, &mut self.periods, &mut self.payload_sizes, &mut self.payloads]
-        {
+        for column in [
+            &mut self.contexts,
+            &mut self.stacks,
+            &mut self.periods,
+            &mut self.payload_sizes,
+            &mut self.payloads,
+        ] {
             column.clear();
         }
         (self.event, self.cpu, self.last_payload, self.context, self.stack) = (event, cpu, 0, 0, 0);
@@ -100,7 +110,9 @@ pub struct SampleColumns {
 impl SampleColumns {
     #[inline]
     pub fn push(&mut self, event: u32, cpu: Option<u32>, row: &Row<'_>) {
-        if self.index.is_empty() || (self.runs[self.current].event, self.runs[self.current].cpu) != (event, cpu) {
+        if self.index.is_empty()
+            || (self.runs[self.current].event, self.runs[self.current].cpu) != (event, cpu)
+        {
             self.switch_run(event, cpu);
         }
         self.size += 8 + self.runs[self.current].push(row);
@@ -146,7 +158,8 @@ impl SampleColumns {
             return;
         }
         self.columns.iter_mut().for_each(Vec::clear);
-        let [time_low, time_high, contexts, stacks, periods, payload_sizes, payloads] = &mut self.columns;
+        let [time_low, time_high, contexts, stacks, periods, payload_sizes, payloads] =
+            &mut self.columns;
         let mut head = SampleBlock { known_stacks: self.known_stacks, runs: Vec::new() };
         for run in &self.runs[..self.index.len()] {
             let (step, has_payloads) = (run.step(), !run.payloads.is_empty());
@@ -165,7 +178,15 @@ impl SampleColumns {
             }
             let (count, first) = (run.times.len() as u32, run.times[0].wrapping_sub(frame_start));
             let period = run.periods.is_empty().then_some(run.period);
-            head.runs.push(Run { event: run.event, cpu: run.cpu, count, first, step, period, has_payloads });
+            head.runs.push(Run {
+                event: run.event,
+                cpu: run.cpu,
+                count,
+                first,
+                step,
+                period,
+                has_payloads,
+            });
         }
         payload.block(&head, &self.columns);
     }
@@ -229,8 +250,15 @@ impl DecodedSamples {
 
     pub fn read(&mut self, mut body: Input<'_>, frame_start: u64) -> Result<(), Fault> {
         let head: SampleBlock = body.entry()?;
-        let [mut time_low, mut time_high, mut contexts, mut stacks, mut periods, mut payload_sizes, mut payloads] =
-            body.columns()?;
+        let [
+            mut time_low,
+            mut time_high,
+            mut contexts,
+            mut stacks,
+            mut periods,
+            mut payload_sizes,
+            mut payloads,
+        ] = body.columns()?;
         for run in head.runs {
             let count = run.count as usize;
             if count == 0 || count > contexts.0.len() {
@@ -240,19 +268,26 @@ impl DecodedSamples {
             let mut time = frame_start.wrapping_add(run.first);
             self.times.push(time);
             for &low in time_low.take(count as u64 - 1)? {
-                time = time.wrapping_add(run.step).wrapping_add(unzigzag(time_high.varint()? << 8 | u64::from(low)));
+                time = time
+                    .wrapping_add(run.step)
+                    .wrapping_add(unzigzag(time_high.varint()? << 8 | u64::from(low)));
                 self.times.push(time);
             }
-            let (mut context, mut stack, mut stack_ids) = (0, 0, RisingIds { highest: head.known_stacks });
+            let (mut context, mut stack, mut stack_ids) =
+                (0, 0, RisingIds { highest: head.known_stacks });
             for _ in 0..count {
                 context = contexts.varint()?.checked_sub(1).map_or(Ok(context), narrow)?;
-                stack = stacks.varint()?.checked_sub(1).map_or(Ok(stack), |code| stack_ids.decode(code))?;
+                stack = stacks
+                    .varint()?
+                    .checked_sub(1)
+                    .map_or(Ok(stack), |code| stack_ids.decode(code))?;
                 self.contexts.push(context);
                 self.stacks.push(stack);
             }
             match run.period {
                 Some(period) => self.periods.resize(self.times.len(), period),
-                None => (0..count).try_for_each(|_| periods.varint().map(|period| self.periods.push(period)))?,
+                None => (0..count)
+                    .try_for_each(|_| periods.varint().map(|period| self.periods.push(period)))?,
             }
             let mut span = (0, 0);
             for _ in 0..if run.has_payloads { count } else { 0 } {

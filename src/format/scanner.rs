@@ -78,9 +78,13 @@ impl SegmentIndex {
 
     /// The earliest and latest Unix time in it.
     pub fn wall_span(&self) -> (i64, i64) {
-        let spans =
-            self.frames.iter().map(|FrameRef { header, .. }| (header.wall(header.start), header.wall(header.end)));
-        spans.fold((i64::MAX, i64::MIN), |(first, last), (start, end)| (first.min(start), last.max(end)))
+        let spans = self
+            .frames
+            .iter()
+            .map(|FrameRef { header, .. }| (header.wall(header.start), header.wall(header.end)));
+        spans.fold((i64::MAX, i64::MIN), |(first, last), (start, end)| {
+            (first.min(start), last.max(end))
+        })
     }
 }
 
@@ -116,7 +120,9 @@ impl<'a> Scanner<'a> {
 
     pub fn next_segment(&mut self) -> io::Result<Option<SegmentIndex>> {
         let mut frames: Vec<FrameRef> = Vec::new();
-        while let Some(frame) = self.held.take().map_or_else(|| self.next_frame(), |frame| Ok(Some(frame)))? {
+        while let Some(frame) =
+            self.held.take().map_or_else(|| self.next_frame(), |frame| Ok(Some(frame)))?
+        {
             let expected = match frames.last() {
                 None => 0,
                 Some(FrameRef { header: last, .. })
@@ -143,7 +149,9 @@ impl<'a> Scanner<'a> {
     pub fn note(&mut self, damage: Damage) {
         let full = self.damage.len() >= MOST_DAMAGE_ENTRIES;
         match self.damage.last_mut() {
-            Some(last) if full || last.offset + last.size == damage.offset => last.size += damage.size,
+            Some(last) if full || last.offset + last.size == damage.offset => {
+                last.size += damage.size
+            }
             _ => self.damage.push(damage),
         }
     }
@@ -152,7 +160,10 @@ impl<'a> Scanner<'a> {
         let size = self.source.size();
         while self.position < size {
             let offset = self.position;
-            let header = self.ahead.take().map_or_else(|| header_at(self.source, offset), |header| Ok(Some(header)))?;
+            let header = self
+                .ahead
+                .take()
+                .map_or_else(|| header_at(self.source, offset), |header| Ok(Some(header)))?;
             let mut fault = Fault::Checksum;
             if let Some(header) = header {
                 let frame = FrameRef { offset, header };
@@ -183,9 +194,9 @@ impl<'a> Scanner<'a> {
             return Ok(false);
         }
         let next = header_at(self.source, end)?;
-        if !next
-            .is_some_and(|next| next.segment == header.segment && Some(next.sequence) == header.sequence.checked_add(1))
-        {
+        if !next.is_some_and(|next| {
+            next.segment == header.segment && Some(next.sequence) == header.sequence.checked_add(1)
+        }) {
             if self.allowance < header.frame_size() {
                 return Ok(false);
             }
@@ -211,7 +222,9 @@ impl<'a> Scanner<'a> {
         let mut bytes = [0; STRIDE + LARGEST_HEADER];
         while offset < self.source.size() {
             let size = self.source.read_at(&mut bytes, offset)?;
-            let sound = |&at: &usize| bytes[at] == MAGIC[0] && FrameHeader::parse(&bytes[at..size]).is_some();
+            let sound = |&at: &usize| {
+                bytes[at] == MAGIC[0] && FrameHeader::parse(&bytes[at..size]).is_some()
+            };
             if let Some(at) = (0..size.min(STRIDE)).find(sound) {
                 return Ok(offset + at as u64);
             }
@@ -234,15 +247,18 @@ pub fn sealed_span(source: &dyn ReadAt) -> Option<(i64, i64)> {
     loop {
         let offset = end.checked_sub(bytes.len() as u64)?;
         source.read_at(&mut bytes, offset).ok()?;
-        let header =
-            FrameHeader::parse(&bytes).filter(|header| header.kind == FrameKind::END && header.is_understood())?;
+        let header = FrameHeader::parse(&bytes)
+            .filter(|header| header.kind == FrameKind::END && header.is_understood())?;
         let mut payload = Cursor::new(
-            Some(&bytes[HEADER_SIZE..]).filter(|payload| crc32fast::hash(payload) == header.payload_checksum)?,
+            Some(&bytes[HEADER_SIZE..])
+                .filter(|payload| crc32fast::hash(payload) == header.payload_checksum)?,
         );
         let mut number = || payload.array().map(i64::from_le_bytes);
         end = offset.checked_sub(number()? as u64)?;
         span = (span.0.min(number()?), span.1.max(number()?));
-        header_at(source, end).ok()?.filter(|first| first.segment == header.segment && first.sequence == 0)?;
+        header_at(source, end)
+            .ok()?
+            .filter(|first| first.segment == header.segment && first.sequence == 0)?;
         if end == 0 {
             return Some(span);
         }

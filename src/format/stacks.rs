@@ -101,7 +101,10 @@ impl StackInterner {
     pub fn write(&mut self, payload: &mut Payload) {
         let known_locations = (self.locations.len() - self.new_locations.len()) as u32;
         if !self.new_locations.is_empty() {
-            let head = LocationBlock { first_id: known_locations + 1, count: self.new_locations.len() as u32 };
+            let head = LocationBlock {
+                first_id: known_locations + 1,
+                count: self.new_locations.len() as u32,
+            };
             let [mut binaries, mut low, mut high] = [const { Vec::new() }; 3];
             for Location { binary, offset } in self.new_locations.drain(..) {
                 put_varint(&mut binaries, binary.into());
@@ -112,11 +115,15 @@ impl StackInterner {
         }
         if !self.new_nodes.is_empty() {
             let count = self.new_nodes.len() as u32;
-            let head = StackBlock { first_id: self.highest_stack() - count + 1, count, known_locations };
+            let head =
+                StackBlock { first_id: self.highest_stack() - count + 1, count, known_locations };
             let [mut callers, mut locations] = [const { Vec::new() }; 2];
             let mut ids = RisingIds { highest: known_locations };
             for (id, node) in (head.first_id..).zip(self.new_nodes.drain(..)) {
-                put_varint(&mut callers, if node.caller + 1 == id { 0 } else { u64::from(node.caller) + 1 });
+                put_varint(
+                    &mut callers,
+                    if node.caller + 1 == id { 0 } else { u64::from(node.caller) + 1 },
+                );
                 put_varint(&mut locations, ids.encode(node.location));
             }
             payload.block(&head, &[callers, locations]);
@@ -140,7 +147,13 @@ pub fn read_locations(mut body: Input<'_>, table: &mut IdTable<Location>) -> Res
     let head: LocationBlock = body.entry()?;
     let [mut binaries, mut high, mut low] = body.columns()?;
     for id in ids(head.first_id, head.count)? {
-        table.define(id, Location { binary: binaries.id()?, offset: high.varint()? << 8 | u64::from(low.byte()?) })?;
+        table.define(
+            id,
+            Location {
+                binary: binaries.id()?,
+                offset: high.varint()? << 8 | u64::from(low.byte()?),
+            },
+        )?;
     }
     Ok(())
 }
@@ -185,7 +198,10 @@ pub fn read_functions(
     for _ in 0..head.count {
         let (start, size) = (end.wrapping_add(unzigzag(ranges.varint()?)), ranges.varint()?);
         end = start.wrapping_add(size);
-        add(head.binary, Function { start, size, name: names.next().ok_or(Fault::Malformed)?.into() })?;
+        add(
+            head.binary,
+            Function { start, size, name: names.next().ok_or(Fault::Malformed)?.into() },
+        )?;
     }
     Ok(())
 }

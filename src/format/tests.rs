@@ -1,7 +1,7 @@
 use super::entries::{Comm, Entry, Function, Origin};
 use super::wire::{Input, Payload};
 use super::*;
-use crate::internals::fuzz;
+use crate::testing::fuzz;
 use crate::testing::seeded;
 use proptest::prelude::*;
 
@@ -16,9 +16,15 @@ fn encoder() -> Encoder {
 fn read(bytes: Vec<u8>) -> (Dictionary, Vec<Owned>, Vec<Item>) {
     let mut scanner = Scanner::new(&bytes);
     let (mut dictionary, mut samples, mut items) = (Dictionary::default(), Vec::new(), Vec::new());
-    let (mut stored, mut unpacker, mut timeline) = (Vec::new(), Unpacker::default(), TimelineDecoder::default());
-    for frame in
-        scanner.next_segment().unwrap().unwrap().frames.iter().filter(|frame| frame.header.kind != FrameKind::END)
+    let (mut stored, mut unpacker, mut timeline) =
+        (Vec::new(), Unpacker::default(), TimelineDecoder::default());
+    for frame in scanner
+        .next_segment()
+        .unwrap()
+        .unwrap()
+        .frames
+        .iter()
+        .filter(|frame| frame.header.kind != FrameKind::END)
     {
         frame.read(&bytes, &mut stored).unwrap();
         let payload = unpacker.unpack(&frame.header, &stored).unwrap();
@@ -28,11 +34,17 @@ fn read(bytes: Vec<u8>) -> (Dictionary, Vec<Owned>, Vec<Item>) {
         }
         timeline.decode(payload, frame.header.start, true).unwrap();
         for run in timeline.runs() {
-            samples.extend(
-                (0..run.times.len()).map(|index| run.row(index)).map(|row| {
-                    (run.event, run.cpu, row.time, row.context, row.stack, row.period, row.payload.to_vec())
-                }),
-            );
+            samples.extend((0..run.times.len()).map(|index| run.row(index)).map(|row| {
+                (
+                    run.event,
+                    run.cpu,
+                    row.time,
+                    row.context,
+                    row.stack,
+                    row.period,
+                    row.payload.to_vec(),
+                )
+            }));
         }
         items.extend(timeline.items.clone());
     }
@@ -46,8 +58,8 @@ fn small_or_any<T: Arbitrary + From<u8> + Clone + 'static>() -> impl Strategy<Va
 }
 
 fn steps() -> impl Strategy<Value = Step> {
-    (0..7, small_or_any::<u32>(), any::<u32>(), any::<[u64; 3]>()).prop_map(|(code, a, b, [start, size, offset])| {
-        match code {
+    (0..7, small_or_any::<u32>(), any::<u32>(), any::<[u64; 3]>()).prop_map(
+        |(code, a, b, [start, size, offset])| match code {
             0 => Step::Fork { parent_pid: a, parent_tid: b },
             1 => Step::Exit,
             2 => Step::Comm { comm: a },
@@ -55,8 +67,8 @@ fn steps() -> impl Strategy<Value = Step> {
             4 => Step::Namespaces { set: a },
             5 => Step::Existing { comm: a, set: b },
             _ => Step::Map { binary: a, start, size, offset },
-        }
-    })
+        },
+    )
 }
 
 proptest! {
@@ -129,7 +141,10 @@ fn unknown_records_and_appended_fields_are_skipped() {
 
 #[test]
 fn a_forged_length_is_refused_without_allocating_it() {
-    assert_eq!(Input(&[1, 253, 255, 255, 255, 255, 255, 255, 255, 127]).entry::<Comm>(), Err(Fault::Malformed));
+    assert_eq!(
+        Input(&[1, 253, 255, 255, 255, 255, 255, 255, 255, 127]).entry::<Comm>(),
+        Err(Fault::Malformed)
+    );
 }
 
 #[test]
@@ -148,7 +163,8 @@ fn a_hole_in_the_ids_is_unknown() {
 fn an_address_never_takes_a_neighbours_or_a_rivals_name() {
     let function = |start, size, name: &str| Function { start, size, name: name.as_bytes().into() };
     let mut encoder = encoder();
-    encoder.functions(1, vec![function(10, 10, "a"), function(30, 30, "old"), function(40, 5, "new")]);
+    encoder
+        .functions(1, vec![function(10, 10, "a"), function(30, 30, "old"), function(40, 5, "new")]);
     encoder.functions(2, vec![function(0, 100, "other")]);
     let dictionary = read(encoder.close(0).bytes).0;
     let name = |offset| {

@@ -32,7 +32,12 @@ pub struct TimelineDecoder {
 }
 
 impl TimelineDecoder {
-    pub fn decode(&mut self, payload: &[u8], frame_start: u64, with_tasks: bool) -> Result<(), Fault> {
+    pub fn decode(
+        &mut self,
+        payload: &[u8],
+        frame_start: u64,
+        with_tasks: bool,
+    ) -> Result<(), Fault> {
         self.samples.clear();
         self.items.clear();
         let mut input = Input(payload);

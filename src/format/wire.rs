@@ -5,7 +5,8 @@ use bincode::config::{Configuration, Limit, LittleEndian, Varint};
 use serde::{Serialize, de::DeserializeOwned};
 
 /// Without a limit, a forged length of ten bytes makes bincode abort the process.
-const BINCODE: Configuration<LittleEndian, Varint, Limit<{ 1 << 20 }>> = bincode::config::standard().with_limit();
+const BINCODE: Configuration<LittleEndian, Varint, Limit<{ 1 << 20 }>> =
+    bincode::config::standard().with_limit();
 
 /// A record body that serde describes. It may grow by fields at its end, which older readers leave unread.
 pub trait Entry: Serialize + DeserializeOwned {
@@ -53,9 +54,14 @@ impl Payload {
         self.scratch.clear();
         bincode::serde::encode_into_std_write(head, &mut self.scratch, BINCODE)
             .expect("entries are plain data, and a Vec takes any write");
-        let framed = |column: &C| column.as_ref().len() + column.as_ref().len().max(1).ilog2() as usize / 7 + 1;
+        let framed = |column: &C| {
+            column.as_ref().len() + column.as_ref().len().max(1).ilog2() as usize / 7 + 1
+        };
         put_varint(&mut self.bytes, E::KIND);
-        put_varint(&mut self.bytes, (self.scratch.len() + columns.iter().map(framed).sum::<usize>()) as u64);
+        put_varint(
+            &mut self.bytes,
+            (self.scratch.len() + columns.iter().map(framed).sum::<usize>()) as u64,
+        );
         self.bytes.extend(&self.scratch);
         for column in columns {
             put_varint(&mut self.bytes, column.as_ref().len() as u64);
@@ -122,7 +128,8 @@ impl<'a> Input<'a> {
     }
 
     pub fn entry<E: Entry>(&mut self) -> Result<E, Fault> {
-        let (entry, used) = bincode::serde::decode_from_slice(self.0, BINCODE).map_err(|_| Fault::Malformed)?;
+        let (entry, used) =
+            bincode::serde::decode_from_slice(self.0, BINCODE).map_err(|_| Fault::Malformed)?;
         self.0 = &self.0[used..];
         Ok(entry)
     }

@@ -37,7 +37,9 @@ fn unescape(field: &[u8]) -> Vec<u8> {
     let mut parts = field.split(|&byte| byte == b'\\');
     let mut path = parts.next().unwrap_or_default().to_vec();
     for part in parts {
-        let code = part.get(..3).and_then(|digits| u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok());
+        let code = part
+            .get(..3)
+            .and_then(|digits| u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok());
         path.push(code.unwrap_or(b'\\'));
         path.extend(&part[if code.is_some() { 3 } else { 0 }..]);
     }
@@ -48,15 +50,21 @@ fn unescape(field: &[u8]) -> Vec<u8> {
 fn mounts_in(mountinfo: &[u8], is_v1: bool) -> impl Iterator<Item = (Vec<u8>, PathBuf)> {
     mountinfo.split(|&byte| byte == b'\n').filter_map(move |line| {
         let fields: Vec<&[u8]> = line.split(|&byte| byte == b' ').collect();
-        let [filesystem, _, options] = fields[fields.iter().position(|&field| field == b"-")? + 1..] else {
+        let [filesystem, _, options] =
+            fields[fields.iter().position(|&field| field == b"-")? + 1..]
+        else {
             return None;
         };
         let owns = if is_v1 {
-            filesystem == b"cgroup" && options.split(|&byte| byte == b',').any(|option| option == b"perf_event")
+            filesystem == b"cgroup"
+                && options.split(|&byte| byte == b',').any(|option| option == b"perf_event")
         } else {
             filesystem == b"cgroup2"
         };
-        owns.then_some((unescape(fields.get(3)?), OsStr::from_bytes(&unescape(fields.get(4)?)).into()))
+        owns.then_some((
+            unescape(fields.get(3)?),
+            OsStr::from_bytes(&unescape(fields.get(4)?)).into(),
+        ))
     })
 }
 
@@ -71,15 +79,20 @@ impl Hierarchy {
             .filter(|name| !name.is_empty())
             .collect();
         let is_v1 = v1_controllers.contains(&"perf_event");
-        let in_initial_namespace =
-            fs::read_link(proc.path("self/ns/cgroup")).map_or(true, |link| link == Path::new("cgroup:[4026531835]"));
+        let in_initial_namespace = fs::read_link(proc.path("self/ns/cgroup"))
+            .map_or(true, |link| link == Path::new("cgroup:[4026531835]"));
         // From inside a container, the mounts of the host's init may still show the whole hierarchy.
         let mut mounts = Vec::new();
         for (process, root) in [("self", PathBuf::from("/")), ("1", proc.path("1/root"))] {
             for (top, point) in mounts_in(&read(&format!("{process}/mountinfo")), is_v1) {
-                let Ok(folder) = File::open(root.join(point.strip_prefix("/").unwrap_or(&point))) else { continue };
+                let Ok(folder) = File::open(root.join(point.strip_prefix("/").unwrap_or(&point)))
+                else {
+                    continue;
+                };
                 match sys::cgroup_id(&folder, "") {
-                    Ok(ROOT_CGROUP) => mounts.push(Mount { folder: folder.into(), prefix: Vec::new() }),
+                    Ok(ROOT_CGROUP) => {
+                        mounts.push(Mount { folder: folder.into(), prefix: Vec::new() })
+                    }
                     // In a cgroup namespace the top is relative to a cgroup whose own path nothing reveals.
                     Ok(_) if in_initial_namespace && top != b"/" => {
                         mounts.push(Mount { folder: folder.into(), prefix: top })
@@ -117,7 +130,8 @@ impl Hierarchy {
 
     /// Visits every cgroup's id and path, parents first.
     pub fn walk(&self, mut visit: impl FnMut(u64, &[u8])) {
-        let mut waiting: Vec<Vec<u8>> = self.mount.iter().map(|mount| mount.prefix.clone()).collect();
+        let mut waiting: Vec<Vec<u8>> =
+            self.mount.iter().map(|mount| mount.prefix.clone()).collect();
         while let Some(path) = waiting.pop() {
             let Some((mount, relative)) = self.locate(&path) else { continue };
             let Ok(id) = sys::cgroup_id(mount, relative) else { continue };
@@ -126,11 +140,18 @@ impl Hierarchy {
             if fstatat(mount, relative, AtFlags::empty()).is_ok_and(|status| status.st_nlink == 2) {
                 continue;
             }
-            let Ok(mut entries) = Dir::openat(mount, relative, FOLDER, Mode::empty()) else { continue };
-            for entry in entries.iter().map_while(Result::ok).filter(|entry| entry.file_type() == Some(Type::Directory))
+            let Ok(mut entries) = Dir::openat(mount, relative, FOLDER, Mode::empty()) else {
+                continue;
+            };
+            for entry in entries
+                .iter()
+                .map_while(Result::ok)
+                .filter(|entry| entry.file_type() == Some(Type::Directory))
             {
                 let name = entry.file_name().to_bytes();
-                waiting.extend((name != b"." && name != b"..").then(|| [&path, &b"/"[..], name].concat()));
+                waiting.extend(
+                    (name != b"." && name != b"..").then(|| [&path, &b"/"[..], name].concat()),
+                );
             }
         }
     }
@@ -142,18 +163,20 @@ impl Hierarchy {
     /// A process of a container, in its top cgroup or in the leaf that its runtime or its init adds.
     pub fn resident(&self, path: &[u8]) -> Option<u32> {
         let (mount, relative) = self.locate(path)?;
-        ["", "container", "payload", "init.scope", "payload/init.scope"].into_iter().find_map(|leaf| {
-            let procs = File::from(
-                openat(
-                    mount,
-                    &Path::new(relative).join(leaf).join("cgroup.procs"),
-                    OFlag::O_RDONLY | OFlag::O_CLOEXEC,
-                    Mode::empty(),
-                )
-                .ok()?,
-            );
-            BufReader::new(procs).lines().next()?.ok()?.parse().ok()
-        })
+        ["", "container", "payload", "init.scope", "payload/init.scope"].into_iter().find_map(
+            |leaf| {
+                let procs = File::from(
+                    openat(
+                        mount,
+                        &Path::new(relative).join(leaf).join("cgroup.procs"),
+                        OFlag::O_RDONLY | OFlag::O_CLOEXEC,
+                        Mode::empty(),
+                    )
+                    .ok()?,
+                );
+                BufReader::new(procs).lines().next()?.ok()?.parse().ok()
+            },
+        )
     }
 
     /// Whether it is certain that the cgroup is gone.
@@ -168,13 +191,15 @@ impl Hierarchy {
         let mount = self.mount.as_ref()?;
         let top = fs::read_link(sys::fd_path(&mount.folder)).ok()?;
         let found = fs::read_link(sys::fd_path(&sys::open_cgroup(&mount.folder, id).ok()?)).ok()?;
-        let path = [&mount.prefix, &b"/"[..], found.strip_prefix(top).ok()?.as_os_str().as_bytes()].concat();
+        let path = [&mount.prefix, &b"/"[..], found.strip_prefix(top).ok()?.as_os_str().as_bytes()]
+            .concat();
         (self.id_at(&path) == Some(id)).then_some(path)
     }
 
     /// Opens the cgroup that a user named, from the hierarchy's root or as a path in a mount. Gives its path too.
     pub fn open(&self, name: &str) -> Result<(OwnedFd, Vec<u8>)> {
-        let version = if self.is_v1 { "the v1 perf_event hierarchy" } else { "the cgroup v2 hierarchy" };
+        let version =
+            if self.is_v1 { "the v1 perf_event hierarchy" } else { "the cgroup v2 hierarchy" };
         let Some(mount) = &self.mount else {
             return Err(Error::new(format!("cannot find the cgroup '{name}', because no mount shows {version}"))
                 .remedy(
@@ -182,15 +207,17 @@ impl Hierarchy {
                 ));
         };
         let top = fs::read_link(sys::fd_path(&mount.folder)).unwrap_or_default();
-        let within = Path::new(name)
-            .strip_prefix(&top)
-            .map_or(name.into(), |rest| format!("{}/{}", text::from_bytes(&mount.prefix), rest.display()));
+        let within = Path::new(name).strip_prefix(&top).map_or(name.into(), |rest| {
+            format!("{}/{}", text::from_bytes(&mount.prefix), rest.display())
+        });
         let parts: Vec<&str> = within.split('/').filter(|part| !["", "."].contains(part)).collect();
         let path = format!("/{}", parts.join("/"));
         let opened = self
             .locate(path.as_bytes())
             .filter(|_| !parts.contains(&".."))
-            .map_or(Err(Errno::ENOENT), |(mount, relative)| openat(mount, relative, FOLDER, Mode::empty()));
+            .map_or(Err(Errno::ENOENT), |(mount, relative)| {
+                openat(mount, relative, FOLDER, Mode::empty())
+            });
         opened.map(|folder| (folder, path.clone().into_bytes())).map_err(|errno| {
             let mut known = Vec::new();
             self.walk(|_, path| known.push(text::from_bytes(path).into_owned()));
@@ -212,7 +239,13 @@ mod tests {
         let mountinfo = b"1 0 0:30 / /sys/fs/cgroup/cpu rw - cgroup cgroup rw,cpu\n\
             2 0 0:31 /a\\040b /my\\040cgroups rw shared:7 - cgroup cgroup rw,net_cls,perf_event\n\
             3 0 0:32 / /sys/fs/cgroup/unified rw - cgroup2 cgroup2 rw\n";
-        assert_eq!(mounts_in(mountinfo, true).collect::<Vec<_>>(), [(b"/a b".to_vec(), "/my cgroups".into())]);
-        assert_eq!(mounts_in(mountinfo, false).collect::<Vec<_>>(), [(b"/".to_vec(), "/sys/fs/cgroup/unified".into())]);
+        assert_eq!(
+            mounts_in(mountinfo, true).collect::<Vec<_>>(),
+            [(b"/a b".to_vec(), "/my cgroups".into())]
+        );
+        assert_eq!(
+            mounts_in(mountinfo, false).collect::<Vec<_>>(),
+            [(b"/".to_vec(), "/sys/fs/cgroup/unified".into())]
+        );
     }
 }

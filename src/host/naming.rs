@@ -41,7 +41,13 @@ pub struct Namer {
 
 impl Namer {
     pub fn new(runtimes: Runtimes) -> Self {
-        Self { runtimes, pending: Vec::new(), unplaced: Vec::new(), last_sign: 0, next_bundle_scan: u64::MAX }
+        Self {
+            runtimes,
+            pending: Vec::new(),
+            unplaced: Vec::new(),
+            last_sign: 0,
+            next_bundle_scan: u64::MAX,
+        }
     }
 
     /// Starts to look for the name of a cgroup, if its path says that it is the top of a container.
@@ -86,7 +92,12 @@ impl Namer {
     }
 
     /// Does what is due by `horizon`. `place` finds a bundle's cgroup. Gives the cgroups of which more is now known.
-    pub fn look(&mut self, now: u64, horizon: u64, place: impl Fn(&Bundle) -> Option<u64>) -> Vec<(u64, Container)> {
+    pub fn look(
+        &mut self,
+        now: u64,
+        horizon: u64,
+        place: impl Fn(&Bundle) -> Option<u64>,
+    ) -> Vec<(u64, Container)> {
         let mut news = Vec::new();
         self.pending.retain_mut(|pending| {
             if pending.next_try > horizon {
@@ -94,8 +105,10 @@ impl Namer {
             }
             let mut container = pending.container.clone();
             if container.id.is_empty() {
-                (container.id, container.runtime) =
-                    (pending.class.id.clone().unwrap_or_default(), pending.class.runtime.unwrap_or_default().into());
+                (container.id, container.runtime) = (
+                    pending.class.id.clone().unwrap_or_default(),
+                    pending.class.runtime.unwrap_or_default().into(),
+                );
             }
             let is_complete = self.runtimes.complete(&pending.path, &pending.class, &mut container);
             if container != pending.container {
@@ -105,7 +118,8 @@ impl Namer {
             !is_complete && pending.next_try < pending.give_up
         });
         if self.next_bundle_scan <= horizon {
-            self.unplaced.extend(self.runtimes.new_bundles().into_iter().map(|bundle| (bundle, now)));
+            self.unplaced
+                .extend(self.runtimes.new_bundles().into_iter().map(|bundle| (bundle, now)));
             self.unplaced.retain(|(bundle, found)| match place(bundle) {
                 Some(key) => {
                     news.push((key, bundle.container.clone()));

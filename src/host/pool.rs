@@ -25,7 +25,9 @@ struct State {
 
 impl State {
     fn runnable(&self) -> Option<usize> {
-        self.queue.iter().position(|(lane, _)| lane.is_none() || self.running.iter().all(|(busy, _)| busy != lane))
+        self.queue.iter().position(|(lane, _)| {
+            lane.is_none() || self.running.iter().all(|(busy, _)| busy != lane)
+        })
     }
 }
 
@@ -79,7 +81,14 @@ pub struct Pool(Arc<Shared>);
 
 impl Pool {
     pub fn new(name: &'static str, is_urgent: bool, patience: u64, give_up: u64) -> Self {
-        Self(Arc::new(Shared { name, is_urgent, patience, give_up, state: Mutex::default(), work: Condvar::new() }))
+        Self(Arc::new(Shared {
+            name,
+            is_urgent,
+            patience,
+            give_up,
+            state: Mutex::default(),
+            work: Condvar::new(),
+        }))
     }
 
     pub fn run(&self, job: impl FnOnce() + Send + 'static) {
@@ -100,7 +109,8 @@ impl Pool {
             .map(|job| job.0)
             .collect();
         if !hung.is_empty() {
-            let (dropped, rest): (VecDeque<Job>, _) = state.queue.drain(..).partition(|(lane, _)| hung.contains(lane));
+            let (dropped, rest): (VecDeque<Job>, _) =
+                state.queue.drain(..).partition(|(lane, _)| hung.contains(lane));
             refused.extend(dropped);
             state.queue = rest;
         }
@@ -109,8 +119,12 @@ impl Pool {
             && state.running.iter().all(|(_, since)| since + self.0.patience < now);
         if has_work && all_stuck && state.threads < MOST_THREADS {
             let shared = self.0.clone();
-            state.threads +=
-                usize::from(std::thread::Builder::new().name(shared.name.into()).spawn(move || shared.work()).is_ok());
+            state.threads += usize::from(
+                std::thread::Builder::new()
+                    .name(shared.name.into())
+                    .spawn(move || shared.work())
+                    .is_ok(),
+            );
         }
         drop(state);
         if has_work {
@@ -121,7 +135,8 @@ impl Pool {
     /// How many jobs are waiting, or running and not yet thought stuck.
     pub fn backlog(&self) -> usize {
         let (state, now) = (self.0.lock(), clock::now());
-        state.queue.len() + state.running.iter().filter(|(_, since)| since + self.0.give_up >= now).count()
+        state.queue.len()
+            + state.running.iter().filter(|(_, since)| since + self.0.give_up >= now).count()
     }
 }
 
@@ -147,13 +162,15 @@ mod tests {
         let ((release, hang), (report, done)) = (unbounded::<()>(), unbounded());
         let job = |lane, hangs| -> Job {
             let (hang, report) = (hang.clone(), report.clone());
-            (Some(lane), Box::new(move || if hangs { _ = hang.recv() } else { report.send(lane).unwrap() }))
+            (
+                Some(lane),
+                Box::new(move || if hangs { _ = hang.recv() } else { report.send(lane).unwrap() }),
+            )
         };
-        pool.submit(
-            (0..100)
-                .map(|_| job(1, true))
-                .chain([(None, Box::new(|| -> () { panic!("hostile file") }) as Box<_>), job(2, false)]),
-        );
+        pool.submit((0..100).map(|_| job(1, true)).chain([
+            (None, Box::new(|| -> () { panic!("hostile file") }) as Box<_>),
+            job(2, false),
+        ]));
         let finished = std::iter::repeat_with(|| {
             pool.submit([]);
             done.recv_timeout(Duration::from_millis(5))

@@ -40,7 +40,11 @@ impl<'a> MapsLine<'a> {
         let mut text = || str::from_utf8(fields.next()?).ok();
         let (offset, (major, minor), inode) = (text()?, text()?.split_once(':')?, text()?);
         let hex = |digits: &str| u64::from_str_radix(digits, 16).ok();
-        let file = FileId { major: hex(major)? as u32, minor: hex(minor)? as u32, inode: inode.parse().ok()? };
+        let file = FileId {
+            major: hex(major)? as u32,
+            minor: hex(minor)? as u32,
+            inode: inode.parse().ok()?,
+        };
         Some(Self {
             start: hex(start)?,
             end: hex(end)?,
@@ -65,10 +69,13 @@ pub struct Stat {
 impl Stat {
     /// A comm can hold spaces and brackets, so the other fields count from the last bracket.
     fn parse(bytes: &[u8]) -> Option<Self> {
-        let (open, close) =
-            (bytes.iter().position(|&byte| byte == b'(')?, bytes.iter().rposition(|&byte| byte == b')')?);
+        let (open, close) = (
+            bytes.iter().position(|&byte| byte == b'(')?,
+            bytes.iter().rposition(|&byte| byte == b')')?,
+        );
         let comm = bytes.get(open + 1..close)?;
-        let fields: Vec<&str> = str::from_utf8(&bytes[close + 1..]).ok()?.split_ascii_whitespace().take(20).collect();
+        let fields: Vec<&str> =
+            str::from_utf8(&bytes[close + 1..]).ok()?.split_ascii_whitespace().take(20).collect();
         let number = |index: usize| fields.get(index)?.parse::<u64>().ok();
         Some(Self {
             comm: comm[..comm.len().min(LONGEST_COMM)].into(),
@@ -92,12 +99,19 @@ fn read_in<'a>(folder: impl AsFd, name: &str, buffer: &'a mut [u8]) -> Option<&'
 }
 
 fn numbered_entries(folder: impl AsFd, name: &str) -> Vec<u32> {
-    let Ok(mut entries) =
-        Dir::openat(folder, name, OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty())
-    else {
+    let Ok(mut entries) = Dir::openat(
+        folder,
+        name,
+        OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC,
+        Mode::empty(),
+    ) else {
         return Vec::new();
     };
-    entries.iter().map_while(Result::ok).filter_map(|entry| entry.file_name().to_str().ok()?.parse().ok()).collect()
+    entries
+        .iter()
+        .map_while(Result::ok)
+        .filter_map(|entry| entry.file_name().to_str().ok()?.parse().ok())
+        .collect()
 }
 
 pub struct Proc {
@@ -117,16 +131,21 @@ pub struct Proc {
 impl Proc {
     pub fn new(host_root: &Path) -> Self {
         let is_ours = |root: &PathBuf| {
-            fs::read_link(root.join("self")).is_ok_and(|pid| pid == Path::new(&std::process::id().to_string()))
+            fs::read_link(root.join("self"))
+                .is_ok_and(|pid| pid == Path::new(&std::process::id().to_string()))
         };
         let root = [PathBuf::from("/proc"), host_root.join("proc")].into_iter().find(is_ours);
         let own_pid_namespace = fs::metadata("/proc/self/ns/pid").ok();
-        let links = ["/proc/1/ns", "/proc/self/ns"].into_iter().flat_map(fs::read_dir).flatten().flatten();
-        let ticks = nix::unistd::sysconf(nix::unistd::SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100);
+        let links =
+            ["/proc/1/ns", "/proc/self/ns"].into_iter().flat_map(fs::read_dir).flatten().flatten();
+        let ticks =
+            nix::unistd::sysconf(nix::unistd::SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100);
         Self {
             matches_records: root.is_some(),
             root: root.unwrap_or_else(|| "/proc".into()),
-            sees_all_tasks: own_pid_namespace.as_ref().is_none_or(|link| link.ino() == INITIAL_PID_NAMESPACE),
+            sees_all_tasks: own_pid_namespace
+                .as_ref()
+                .is_none_or(|link| link.ino() == INITIAL_PID_NAMESPACE),
             reads_cgroups: AtomicBool::new(false),
             namespace_device: own_pid_namespace.map_or(0, |link| link.dev()),
             nanos_per_tick: SECOND / ticks as u64,
@@ -167,7 +186,8 @@ impl Proc {
 
     /// When the process started, on the clock of records. A suspend makes it seem later.
     pub fn started(&self, stat: &Stat) -> u64 {
-        (stat.started_ticks * self.nanos_per_tick).saturating_add_signed(-clock::namespace_offset("boottime"))
+        (stat.started_ticks * self.nanos_per_tick)
+            .saturating_add_signed(-clock::namespace_offset("boottime"))
     }
 
     /// The pid that a process has in its own namespace, and the user that it makes files as.
@@ -175,7 +195,13 @@ impl Proc {
         let status = sys::read_bounded(open_in(folder, "status").ok()?, 1 << 20).ok()?;
         let status = String::from_utf8_lossy(&status);
         let last = |field: &str| {
-            status.lines().find_map(|line| line.strip_prefix(field))?.split_ascii_whitespace().last()?.parse().ok()
+            status
+                .lines()
+                .find_map(|line| line.strip_prefix(field))?
+                .split_ascii_whitespace()
+                .last()?
+                .parse()
+                .ok()
         };
         Some((last("NStgid:").or_else(|| last("Tgid:"))?, last("Uid:")?))
     }
@@ -201,7 +227,10 @@ impl Proc {
         }
         let mut tids: Vec<u32> = family
             .into_iter()
-            .flat_map(|pid| self.folder(pid).map_or_else(|_| vec![pid], |folder| numbered_entries(folder, "task")))
+            .flat_map(|pid| {
+                self.folder(pid)
+                    .map_or_else(|_| vec![pid], |folder| numbered_entries(folder, "task"))
+            })
             .collect();
         tids.sort_unstable();
         tids.dedup();
@@ -210,9 +239,13 @@ impl Proc {
 
     /// The namespaces of the host's init, or failing that of its kernel threads or of this process.
     pub fn host_namespaces(&self) -> Vec<Namespace> {
-        let candidates =
-            [1, 2, std::process::id()].into_iter().filter_map(|pid| self.facts(self.folder(pid).ok()?, false));
-        let seen = candidates.map(|facts| facts.namespaces).find(|seen| !seen.is_empty()).unwrap_or_default();
+        let candidates = [1, 2, std::process::id()]
+            .into_iter()
+            .filter_map(|pid| self.facts(self.folder(pid).ok()?, false));
+        let seen = candidates
+            .map(|facts| facts.namespaces)
+            .find(|seen| !seen.is_empty())
+            .unwrap_or_default();
         seen.into_iter()
             .map(|Sighting { kind, link, .. }| Namespace {
                 kind,
@@ -245,7 +278,11 @@ impl Proc {
 
     /// The thread's cgroup in the hierarchy that the service manager uses, while that is wanted.
     pub fn cgroup(&self, thread: impl AsFd) -> Option<Box<[u8]>> {
-        let lines = sys::read_bounded(self.reads_cgroups().then(|| open_in(thread, "cgroup"))?.ok()?, 1 << 16).ok()?;
+        let lines = sys::read_bounded(
+            self.reads_cgroups().then(|| open_in(thread, "cgroup"))?.ok()?,
+            1 << 16,
+        )
+        .ok()?;
         managed_cgroup(&lines).map(Box::from)
     }
 
@@ -284,9 +321,12 @@ impl Proc {
             .into_iter()
             .filter(|&tid| tid != pid)
         {
-            let Ok(thread) = openat(&folder, format!("task/{tid}").as_str(), FOLDER, Mode::empty()) else { continue };
-            let comm =
-                read_in(&thread, "comm", &mut [0; 64]).map(|comm| comm.strip_suffix(b"\n").unwrap_or(comm).into());
+            let Ok(thread) = openat(&folder, format!("task/{tid}").as_str(), FOLDER, Mode::empty())
+            else {
+                continue;
+            };
+            let comm = read_in(&thread, "comm", &mut [0; 64])
+                .map(|comm| comm.strip_suffix(b"\n").unwrap_or(comm).into());
             threads.extend(comm.map(|comm| ThreadSnapshot {
                 tid,
                 comm,
@@ -298,9 +338,10 @@ impl Proc {
             folder = self.folder(threads.first()?.tid).ok()?;
         }
         let mut mappings = Vec::new();
-        let is_read =
-            stat.is_kernel_thread || Self::each_mapping(&folder, |line| mappings.push(image(&folder, line))).is_ok();
-        let (parent_pid, started, is_kernel_thread) = (stat.parent_pid, self.started(&stat), stat.is_kernel_thread);
+        let is_read = stat.is_kernel_thread
+            || Self::each_mapping(&folder, |line| mappings.push(image(&folder, line))).is_ok();
+        let (parent_pid, started, is_kernel_thread) =
+            (stat.parent_pid, self.started(&stat), stat.is_kernel_thread);
         Some(ProcessSnapshot {
             pid,
             parent_pid,
@@ -321,7 +362,10 @@ fn managed_cgroup(lines: &[u8]) -> Option<&[u8]> {
         })
     };
     let paths = [path_in(b"name=systemd"), path_in(b"")].into_iter().flatten();
-    paths.map(|path| path.strip_suffix(b" (deleted)").unwrap_or(path)).find(|&path| path != b"/").or(Some(b"/"))
+    paths
+        .map(|path| path.strip_suffix(b" (deleted)").unwrap_or(path))
+        .find(|&path| path != b"/")
+        .or(Some(b"/"))
 }
 
 #[cfg(test)]
@@ -330,7 +374,8 @@ mod tests {
 
     #[test]
     fn a_path_may_be_any_bytes() {
-        let line = MapsLine::parse(b"7f00-7f80 r-xp 00026000 fe:01 131    /a b/\xff (deleted)\n").unwrap();
+        let line =
+            MapsLine::parse(b"7f00-7f80 r-xp 00026000 fe:01 131    /a b/\xff (deleted)\n").unwrap();
         assert_eq!(
             line,
             MapsLine {
@@ -347,7 +392,9 @@ mod tests {
 
     #[test]
     fn a_comm_cannot_forge_other_fields() {
-        let stat = Stat::parse(b"7 (a) Z 9 (b) S 3 7 7 0 -1 4194560 1 0 0 0 0 0 0 0 20 0 4 0 555 0 0").unwrap();
+        let stat =
+            Stat::parse(b"7 (a) Z 9 (b) S 3 7 7 0 -1 4194560 1 0 0 0 0 0 0 0 20 0 4 0 555 0 0")
+                .unwrap();
         assert_eq!(
             stat,
             Stat {
@@ -364,7 +411,8 @@ mod tests {
     #[test]
     fn the_fallback_prefers_systemds_hierarchy() {
         assert_eq!(
-            managed_cgroup(b"3:perf_event:/\n1:name=systemd:/system.slice/a:b.service\n0::/x\n").unwrap(),
+            managed_cgroup(b"3:perf_event:/\n1:name=systemd:/system.slice/a:b.service\n0::/x\n")
+                .unwrap(),
             b"/system.slice/a:b.service"
         );
         assert_eq!(managed_cgroup(b"1:name=systemd:/\n0::/x (deleted)\n").unwrap(), b"/x");

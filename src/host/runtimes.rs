@@ -126,19 +126,28 @@ pub struct Bundle {
 /// A file that a symbolic link cannot lead out of `folder` from.
 fn read_json<T: DeserializeOwned>(folder: impl AsFd, file: impl AsRef<Path>) -> Option<T> {
     serde_json::from_slice(
-        &sys::read_bounded(sys::open_regular(sys::pin_beneath(folder, file).ok()?).ok()?, LARGEST_FILE).ok()?,
+        &sys::read_bounded(
+            sys::open_regular(sys::pin_beneath(folder, file).ok()?).ok()?,
+            LARGEST_FILE,
+        )
+        .ok()?,
     )
     .ok()
 }
 
 fn names_in(folder: impl AsFd) -> Vec<String> {
-    let Ok(mut entries) =
-        Dir::openat(folder, ".", OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty())
-    else {
+    let Ok(mut entries) = Dir::openat(
+        folder,
+        ".",
+        OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC,
+        Mode::empty(),
+    ) else {
         return Vec::new();
     };
-    let names =
-        entries.iter().map_while(Result::ok).filter_map(|entry| entry.file_name().to_str().ok().map(String::from));
+    let names = entries
+        .iter()
+        .map_while(Result::ok)
+        .filter_map(|entry| entry.file_name().to_str().ok().map(String::from));
     names.filter(|name| !name.starts_with('.')).take(MOST_FOLDER_ENTRIES).collect()
 }
 
@@ -150,18 +159,34 @@ fn fill(field: &mut String, value: &str) {
 
 /// Takes the names that labels or annotations give, and keeps those that cannot hold an environment or arguments.
 fn apply_labels(container: &mut Container, labels: Labels) {
-    let first = |keys: &[&str]| keys.iter().find_map(|&key| labels.get(key)).map_or("", String::as_str);
+    let first =
+        |keys: &[&str]| keys.iter().find_map(|&key| labels.get(key)).map_or("", String::as_str);
     fill(&mut container.pod, first(&["io.kubernetes.cri.sandbox-name", "io.kubernetes.pod.name"]));
-    fill(&mut container.pod_namespace, first(&["io.kubernetes.cri.sandbox-namespace", "io.kubernetes.pod.namespace"]));
-    fill(&mut container.pod_uid, first(&["io.kubernetes.cri.sandbox-uid", "io.kubernetes.pod.uid"]));
+    fill(
+        &mut container.pod_namespace,
+        first(&["io.kubernetes.cri.sandbox-namespace", "io.kubernetes.pod.namespace"]),
+    );
+    fill(
+        &mut container.pod_uid,
+        first(&["io.kubernetes.cri.sandbox-uid", "io.kubernetes.pod.uid"]),
+    );
     fill(
         &mut container.name,
-        first(&["io.kubernetes.cri.container-name", "io.kubernetes.container.name", "nerdctl/name"]),
+        first(&[
+            "io.kubernetes.cri.container-name",
+            "io.kubernetes.container.name",
+            "nerdctl/name",
+        ]),
     );
-    if first(&["io.kubernetes.cri.container-type", "io.kubernetes.cri-o.ContainerType"]) == "sandbox" {
+    if first(&["io.kubernetes.cri.container-type", "io.kubernetes.cri-o.ContainerType"])
+        == "sandbox"
+    {
         fill(&mut container.name, SANDBOX);
     }
-    fill(&mut container.image, first(&["io.kubernetes.cri.image-name", "io.kubernetes.cri-o.ImageName"]));
+    fill(
+        &mut container.image,
+        first(&["io.kubernetes.cri.image-name", "io.kubernetes.cri-o.ImageName"]),
+    );
     let is_safe = |(key, value): &(String, String)| {
         let words = key.to_ascii_lowercase();
         let risky = [
@@ -191,14 +216,22 @@ fn apply_labels(container: &mut Container, labels: Labels) {
 fn expand_cgroup(spec: &str) -> String {
     let [slice, prefix, name] = spec.split(':').collect::<Vec<_>>()[..] else { return spec.into() };
     let slice = if slice.is_empty() { "system" } else { slice.trim_end_matches(".slice") };
-    let ends = slice.match_indices('-').map(|(at, _)| at).chain([slice.len()]).filter(|_| slice != "-");
-    format!("{}/{prefix}-{name}.scope", ends.map(|end| format!("/{}.slice", &slice[..end])).collect::<String>())
+    let ends =
+        slice.match_indices('-').map(|(at, _)| at).chain([slice.len()]).filter(|_| slice != "-");
+    format!(
+        "{}/{prefix}-{name}.scope",
+        ends.map(|end| format!("/{}.slice", &slice[..end])).collect::<String>()
+    )
 }
 
 /// The cgroup in `perf_event`'s hierarchy, out of runc's folders for each controller.
 fn runc_cgroup(paths: &Labels) -> Option<String> {
     let below_mounts = paths.get("perf_event").or(paths.get(""))?.strip_prefix("/sys/fs/cgroup")?;
-    Some(if paths.len() == 1 { below_mounts.into() } else { format!("/{}", below_mounts.get(1..)?.split_once('/')?.1) })
+    Some(if paths.len() == 1 {
+        below_mounts.into()
+    } else {
+        format!("/{}", below_mounts.get(1..)?.split_once('/')?.1)
+    })
 }
 
 pub struct Runtimes {
@@ -214,10 +247,12 @@ impl Runtimes {
     pub fn new(mut roots: DataRoots) -> std::io::Result<Self> {
         let host = sys::pin(roots.host_root.as_deref().unwrap_or(Path::new("/")))?;
         let paths = |paths: &[&str]| paths.iter().map(PathBuf::from).collect::<Vec<_>>();
+        roots.docker_root.extend(
+            read_json(&host, "etc/docker/daemon.json").map(|daemon: DockerDaemon| daemon.data_root),
+        );
         roots
             .docker_root
-            .extend(read_json(&host, "etc/docker/daemon.json").map(|daemon: DockerDaemon| daemon.data_root));
-        roots.docker_root.extend(paths(&["/var/lib/docker", "/var/snap/docker/common/var-lib-docker"]));
+            .extend(paths(&["/var/lib/docker", "/var/snap/docker/common/var-lib-docker"]));
         roots.podman_root.extend(paths(&["/var/lib/containers/storage"]));
         roots.containerd_root.extend(paths(&[
             "/run/containerd",
@@ -232,11 +267,14 @@ impl Runtimes {
     }
 
     /// Those of `roots` that have the folder `within`, with that folder.
-    fn folders<'a>(&'a self, roots: &'a [PathBuf], within: &'a str) -> impl Iterator<Item = (PathBuf, OwnedFd)> + 'a {
-        roots
-            .iter()
-            .map(move |root| root.join(within))
-            .filter_map(|path| sys::pin_beneath(&self.host, &path).ok().map(|folder| (path, folder)))
+    fn folders<'a>(
+        &'a self,
+        roots: &'a [PathBuf],
+        within: &'a str,
+    ) -> impl Iterator<Item = (PathBuf, OwnedFd)> + 'a {
+        roots.iter().map(move |root| root.join(within)).filter_map(|path| {
+            sys::pin_beneath(&self.host, &path).ok().map(|folder| (path, folder))
+        })
     }
 
     /// The runtimes whose folders can be read.
@@ -259,10 +297,15 @@ impl Runtimes {
 
     /// A rootless user's own files are read with that user's home as the root, so they cannot point at anyone else's.
     fn in_home(&self, cgroup: &str, within: &str) -> Option<OwnedFd> {
-        let uid = cgroup.split('/').find_map(|folder| folder.strip_prefix("user-")?.strip_suffix(".slice"))?;
+        let uid = cgroup
+            .split('/')
+            .find_map(|folder| folder.strip_prefix("user-")?.strip_suffix(".slice"))?;
         let users = String::from_utf8(
-            sys::read_bounded(sys::open_regular(sys::pin_beneath(&self.host, "etc/passwd").ok()?).ok()?, LARGEST_FILE)
-                .ok()?,
+            sys::read_bounded(
+                sys::open_regular(sys::pin_beneath(&self.host, "etc/passwd").ok()?).ok()?,
+                LARGEST_FILE,
+            )
+            .ok()?,
         )
         .ok()?;
         let home = users
@@ -286,12 +329,16 @@ impl Runtimes {
             ("containerd", Self::containerd),
             ("cri-o", Self::crio),
         ];
-        let mut candidates =
-            sources.into_iter().filter(|(runtime, _)| class.runtime.is_none_or(|known| known == *runtime));
+        let mut candidates = sources
+            .into_iter()
+            .filter(|(runtime, _)| class.runtime.is_none_or(|known| known == *runtime));
         let found = candidates.find(|(_, source)| source(self, cgroup, container).is_some());
         found.into_iter().for_each(|(runtime, _)| fill(&mut container.runtime, runtime));
         // A container that an engine runs inside a pod is in that pod's cgroup, but is not the kubelet's.
-        let Some(uid) = class.pod_uid.as_ref().filter(|_| container.name.is_empty() || !container.pod.is_empty())
+        let Some(uid) = class
+            .pod_uid
+            .as_ref()
+            .filter(|_| container.name.is_empty() || !container.pod.is_empty())
         else {
             return found.is_some();
         };
@@ -306,8 +353,9 @@ impl Runtimes {
             .folders(&self.roots.docker_root, "containers")
             .map(|(_, folder)| folder)
             .chain(self.in_home(cgroup, ".local/share/docker/containers"));
-        let file: DockerFile =
-            folders.into_iter().find_map(|folder| read_json(folder, format!("{}/config.v2.json", container.id)))?;
+        let file: DockerFile = folders
+            .into_iter()
+            .find_map(|folder| read_json(folder, format!("{}/config.v2.json", container.id)))?;
         apply_labels(container, file.config.labels.unwrap_or_default());
         fill(&mut container.name, file.name.trim_start_matches('/'));
         fill(&mut container.image, &file.config.image);
@@ -339,24 +387,28 @@ impl Runtimes {
 
     /// The folder of tasks of each of containerd's namespaces.
     fn task_folders(&self) -> impl Iterator<Item = (PathBuf, OwnedFd)> {
-        self.folders(&self.roots.containerd_root, "io.containerd.runtime.v2.task").flat_map(|(path, tasks)| {
-            names_in(&tasks)
-                .into_iter()
-                .filter_map(move |namespace| Some((path.join(&namespace), sys::pin_beneath(&tasks, namespace).ok()?)))
-        })
+        self.folders(&self.roots.containerd_root, "io.containerd.runtime.v2.task").flat_map(
+            |(path, tasks)| {
+                names_in(&tasks).into_iter().filter_map(move |namespace| {
+                    Some((path.join(&namespace), sys::pin_beneath(&tasks, namespace).ok()?))
+                })
+            },
+        )
     }
 
     fn containerd(&self, _: &str, container: &mut Container) -> Option<()> {
-        let config: OciConfig =
-            self.task_folders().find_map(|(_, tasks)| read_json(tasks, format!("{}/config.json", container.id)))?;
+        let config: OciConfig = self
+            .task_folders()
+            .find_map(|(_, tasks)| read_json(tasks, format!("{}/config.json", container.id)))?;
         apply_labels(container, config.annotations.unwrap_or_default());
         Some(())
     }
 
     fn crio(&self, _: &str, container: &mut Container) -> Option<()> {
-        let config: OciConfig = self
-            .folders(&self.roots.crio_root, "overlay-containers")
-            .find_map(|(_, folder)| read_json(folder, format!("{}/userdata/config.json", container.id)))?;
+        let config: OciConfig =
+            self.folders(&self.roots.crio_root, "overlay-containers").find_map(|(_, folder)| {
+                read_json(folder, format!("{}/userdata/config.json", container.id))
+            })?;
         apply_labels(container, config.annotations.unwrap_or_default());
         Some(())
     }
@@ -376,9 +428,10 @@ impl Runtimes {
                 && (id.len() >= 12 || (id.len() >= 4 && leads_here()));
             (id == container.id || is_cut).then(|| names.into())
         };
-        let names = self
-            .folders(&self.roots.kubelet_log_root, "containers")
-            .find_map(|(_, folder)| names_in(&folder).iter().find_map(|link| is_ours(&folder, link)))?;
+        let names =
+            self.folders(&self.roots.kubelet_log_root, "containers").find_map(|(_, folder)| {
+                names_in(&folder).iter().find_map(|link| is_ours(&folder, link))
+            })?;
         let [pod, namespace, name] = names.split('_').collect::<Vec<_>>()[..] else { return None };
         fill(&mut container.pod, pod);
         fill(&mut container.pod_namespace, namespace);
@@ -388,7 +441,8 @@ impl Runtimes {
 
     /// `NAMESPACE_POD_UID`, which says nothing of the container.
     fn pod_folder(&self, uid: &str, container: &mut Container) -> Option<()> {
-        let mut folders = self.folders(&self.roots.kubelet_log_root, "pods").flat_map(|(_, pods)| names_in(pods));
+        let mut folders =
+            self.folders(&self.roots.kubelet_log_root, "pods").flat_map(|(_, pods)| names_in(pods));
         let folder = folders.find(|name| name.rsplit('_').next() == Some(uid))?;
         let [namespace, pod, _] = folder.split('_').collect::<Vec<_>>()[..] else { return None };
         fill(&mut container.pod, pod);
@@ -399,14 +453,17 @@ impl Runtimes {
     /// The bundles whose files are new or changed since the last call.
     pub fn new_bundles(&mut self) -> Vec<Bundle> {
         let (mut seen, mut bundles, mut has_unwritten) = (HashMap::default(), Vec::new(), false);
-        let runc = self.folders(&self.roots.runc_root, "").map(|(path, folder)| ("runc", "state.json", path, folder));
-        for (runtime, file_name, path, folder) in
-            runc.chain(self.task_folders().map(|(path, folder)| ("containerd", "config.json", path, folder)))
-        {
+        let runc = self
+            .folders(&self.roots.runc_root, "")
+            .map(|(path, folder)| ("runc", "state.json", path, folder));
+        for (runtime, file_name, path, folder) in runc.chain(
+            self.task_folders().map(|(path, folder)| ("containerd", "config.json", path, folder)),
+        ) {
             // An engine's id is in its cgroup's path, and is looked up from there.
             for name in names_in(&folder).into_iter().filter(|name| !is_engine_id(name)) {
                 let file = format!("{name}/{file_name}");
-                let Ok(status) = sys::pin_beneath(&folder, &file).and_then(|pinned| sys::cached_status(pinned, ""))
+                let Ok(status) = sys::pin_beneath(&folder, &file)
+                    .and_then(|pinned| sys::cached_status(pinned, ""))
                 else {
                     has_unwritten = true;
                     continue;
@@ -417,7 +474,12 @@ impl Runtimes {
                 }
                 let contents = if runtime == "runc" {
                     read_json(&folder, &file).and_then(|state: RuncState| {
-                        let pairs = state.config.labels.iter().flatten().filter_map(|label| label.split_once('='));
+                        let pairs = state
+                            .config
+                            .labels
+                            .iter()
+                            .flatten()
+                            .filter_map(|label| label.split_once('='));
                         Some((
                             runc_cgroup(&state.cgroup_paths)?,
                             pairs.map(|(key, value)| (key.into(), value.into())).collect(),
@@ -425,11 +487,17 @@ impl Runtimes {
                     })
                 } else {
                     read_json(&folder, &file).map(|config: OciConfig| {
-                        (expand_cgroup(&config.linux.cgroups_path), config.annotations.unwrap_or_default())
+                        (
+                            expand_cgroup(&config.linux.cgroups_path),
+                            config.annotations.unwrap_or_default(),
+                        )
                     })
                 };
-                let Some((cgroup, labels)) = contents.filter(|(cgroup, _)| cgroup.len() > 1) else { continue };
-                let mut container = Container { runtime: runtime.into(), id: name.clone(), ..Container::default() };
+                let Some((cgroup, labels)) = contents.filter(|(cgroup, _)| cgroup.len() > 1) else {
+                    continue;
+                };
+                let mut container =
+                    Container { runtime: runtime.into(), id: name.clone(), ..Container::default() };
                 apply_labels(&mut container, labels);
                 fill(&mut container.name, &name);
                 bundles.push(Bundle { cgroup, container, written: status.modified });
@@ -450,8 +518,13 @@ mod tests {
         assert_eq!(expand_cgroup("a-b.slice:runc:web"), "/a.slice/a-b.slice/runc-web.scope");
         assert_eq!(expand_cgroup(":ctr:web"), "/system.slice/ctr-web.scope");
         let paths = |pairs: &[(&str, &str)]| {
-            runc_cgroup(&pairs.iter().map(|&(key, path)| (key.into(), format!("/sys/fs/cgroup{path}"))).collect())
-                .unwrap()
+            runc_cgroup(
+                &pairs
+                    .iter()
+                    .map(|&(key, path)| (key.into(), format!("/sys/fs/cgroup{path}")))
+                    .collect(),
+            )
+            .unwrap()
         };
         assert_eq!(paths(&[("", "/unified/web")]), "/unified/web");
         assert_eq!(paths(&[("", "/unified/web"), ("cpu", "/cpu/other")]), "/web");
@@ -470,7 +543,13 @@ mod tests {
             ("long", &"x".repeat(300)),
         ];
         let mut container = Container::default();
-        apply_labels(&mut container, labels.into_iter().map(|(key, value)| (key.into(), value.into())).collect());
-        assert_eq!(container.labels, [("env".into(), "prod".into()), ("tier".into(), "front".into())]);
+        apply_labels(
+            &mut container,
+            labels.into_iter().map(|(key, value)| (key.into(), value.into())).collect(),
+        );
+        assert_eq!(
+            container.labels,
+            [("env".into(), "prod".into()), ("tier".into(), "front".into())]
+        );
     }
 }

@@ -71,14 +71,24 @@ pub struct CgroupWatcher<F> {
 
 impl<F: Fn(CgroupNews)> CgroupWatcher<F> {
     pub fn new(hierarchy: Arc<Hierarchy>, runtimes: Runtimes, tell: F) -> Self {
-        Self { hierarchy, tell, namer: Namer::new(runtimes), watched: HashMap::default(), checks: BinaryHeap::new() }
+        Self {
+            hierarchy,
+            tell,
+            namer: Namer::new(runtimes),
+            watched: HashMap::default(),
+            checks: BinaryHeap::new(),
+        }
     }
 
     /// Runs until the senders of `requests` are gone.
     pub fn run(mut self, requests: &Receiver<Vec<Watch>>) {
         sys::raise_thread_priority();
         loop {
-            let due = self.checks.peek().map_or(u64::MAX / 2, |check| check.0.0).min(self.namer.next_due());
+            let due = self
+                .checks
+                .peek()
+                .map_or(u64::MAX / 2, |check| check.0.0)
+                .min(self.namer.next_due());
             match requests.recv_timeout(Duration::from_nanos(due.saturating_sub(clock::now()))) {
                 Ok(batch) => batch.into_iter().for_each(|request| self.handle(request)),
                 Err(RecvTimeoutError::Timeout) => {}
@@ -127,29 +137,39 @@ impl<F: Fn(CgroupNews)> CgroupWatcher<F> {
     }
 
     /// The cgroup that is at a bundle's path now. Failing that, the first one that was made there after its file.
-    fn place(hierarchy: &Hierarchy, watched: &HashMap<u64, Watched>, bundle: &Bundle) -> Option<u64> {
+    fn place(
+        hierarchy: &Hierarchy,
+        watched: &HashMap<u64, Watched>,
+        bundle: &Bundle,
+    ) -> Option<u64> {
         let written = bundle.written.saturating_sub(clock::wall_offset()).max(0) as u64;
         let is_candidate = |cgroup: &Watched| {
             *cgroup.path == *bundle.cgroup.as_bytes()
                 && cgroup.container.is_none()
                 && (written..written + 5 * SECOND).contains(&cgroup.since)
         };
-        let made_after = || watched.iter().filter(|(_, cgroup)| is_candidate(cgroup)).map(|(id, _)| *id).min();
+        let made_after =
+            || watched.iter().filter(|(_, cgroup)| is_candidate(cgroup)).map(|(id, _)| *id).min();
         // The record of a cgroup that has only just been made may still be on its way.
-        hierarchy.id_at(bundle.cgroup.as_bytes()).map_or_else(made_after, |id| watched.contains_key(&id).then_some(id))
+        hierarchy
+            .id_at(bundle.cgroup.as_bytes())
+            .map_or_else(made_after, |id| watched.contains_key(&id).then_some(id))
     }
 
     fn name(&mut self, horizon: u64) {
         let now = clock::now();
-        for (key, mut container) in
-            self.namer.look(now, horizon, |bundle| Self::place(&self.hierarchy, &self.watched, bundle))
+        for (key, mut container) in self
+            .namer
+            .look(now, horizon, |bundle| Self::place(&self.hierarchy, &self.watched, bundle))
         {
             let Some(watched) = self.watched.get_mut(&key) else {
                 (self.tell)(CgroupNews::Named { key, container: container.into() });
                 continue;
             };
             // Two containers in one cgroup cannot be told apart by it, so it keeps neither name.
-            if **watched.container.get_or_insert_with(|| container.id.as_str().into()) != *container.id {
+            if **watched.container.get_or_insert_with(|| container.id.as_str().into())
+                != *container.id
+            {
                 (container, watched.container) = (Container::default(), Some("".into()));
             }
             (self.tell)(CgroupNews::Named { key, container: container.into() });
@@ -160,8 +180,10 @@ impl<F: Fn(CgroupNews)> CgroupWatcher<F> {
     }
 
     fn find_resident(&mut self, id: u64) {
-        let Some(watched) =
-            self.watched.get_mut(&id).filter(|watched| watched.container.is_some() && !watched.has_resident)
+        let Some(watched) = self
+            .watched
+            .get_mut(&id)
+            .filter(|watched| watched.container.is_some() && !watched.has_resident)
         else {
             return;
         };
@@ -179,8 +201,10 @@ impl<F: Fn(CgroupNews)> CgroupWatcher<F> {
     fn watch(&mut self, id: u64, path: Box<[u8]>, since: u64) {
         if self.watched.len() < MOST_WATCHED && !self.watched.contains_key(&id) {
             self.namer.add(id, &path, since);
-            self.watched
-                .insert(id, Watched { path, since, next_check: u64::MAX, container: None, has_resident: false });
+            self.watched.insert(
+                id,
+                Watched { path, since, next_check: u64::MAX, container: None, has_resident: false },
+            );
             let now = clock::now();
             // The record comes before the folder is visible, so even the first check waits.
             self.schedule(id, now + now.saturating_sub(since).max(SECOND / 2));
@@ -190,7 +214,8 @@ impl<F: Fn(CgroupNews)> CgroupWatcher<F> {
     /// Checks happen on whole seconds, so that many share a wakeup.
     fn schedule(&mut self, id: u64, time: u64) {
         let time = time.next_multiple_of(SECOND);
-        if let Some(watched) = self.watched.get_mut(&id).filter(|watched| time < watched.next_check) {
+        if let Some(watched) = self.watched.get_mut(&id).filter(|watched| time < watched.next_check)
+        {
             watched.next_check = time;
             self.checks.push(Reverse((time, id)));
         }
@@ -198,9 +223,13 @@ impl<F: Fn(CgroupNews)> CgroupWatcher<F> {
 
     fn check_due(&mut self, horizon: u64) {
         let now = clock::now();
-        while let Some(&Reverse((time, id))) = self.checks.peek().filter(|check| check.0.0 <= horizon) {
+        while let Some(&Reverse((time, id))) =
+            self.checks.peek().filter(|check| check.0.0 <= horizon)
+        {
             self.checks.pop();
-            let Some(watched) = self.watched.get_mut(&id).filter(|watched| watched.next_check == time) else {
+            let Some(watched) =
+                self.watched.get_mut(&id).filter(|watched| watched.next_check == time)
+            else {
                 continue;
             };
             if self.hierarchy.is_removed(id, &watched.path) {

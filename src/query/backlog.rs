@@ -15,7 +15,14 @@ pub struct KeptSample {
 
 impl From<&Hit<'_>> for KeptSample {
     fn from(&Hit { event, cpu, row, .. }: &Hit<'_>) -> Self {
-        Self { event, cpu, context: row.context, stack: row.stack, period: row.period, payload: row.payload.into() }
+        Self {
+            event,
+            cpu,
+            context: row.context,
+            stack: row.stack,
+            period: row.period,
+            payload: row.payload.into(),
+        }
     }
 }
 

@@ -29,7 +29,8 @@ impl Window {
 
     /// The part of a span, both of whose ends belong to it, that is inside.
     pub fn clip(self, (from, to): (i64, i64)) -> Option<(i64, i64)> {
-        (from < self.until && to >= self.since).then(|| (from.max(self.since), to.max(from).min(self.until)))
+        (from < self.until && to >= self.since)
+            .then(|| (from.max(self.since), to.max(from).min(self.until)))
     }
 }
 
@@ -46,17 +47,28 @@ impl FromStr for NamespacePattern {
 
     /// Also takes `net:[4026531840]` as /proc spells it, `7/0xf00000d0` as perf does, and a bare inode.
     fn from_str(pattern: &str) -> Result<Self, String> {
-        let wrong = || format!("write it like net:4026531840; the kinds are {} and time", Namespace::KINDS.join(", "));
-        let (rest, ordinal) = pattern.split_once('#').map_or((pattern, None), |(rest, ordinal)| (rest, Some(ordinal)));
+        let wrong = || {
+            format!(
+                "write it like net:4026531840; the kinds are {} and time",
+                Namespace::KINDS.join(", ")
+            )
+        };
+        let (rest, ordinal) = pattern
+            .split_once('#')
+            .map_or((pattern, None), |(rest, ordinal)| (rest, Some(ordinal)));
         let (kind, inode) = match (rest.split_once(':'), rest.split_once('/')) {
             (Some((kind, inode)), _) => (
                 Some(if kind == "mount" { "mnt" } else { kind.strip_suffix("ns").unwrap_or(kind) }),
                 inode.trim_matches(['[', ']']),
             ),
-            (None, Some((device, inode))) if device.parse::<u64>().is_ok() => (Some("cgroup"), inode),
+            (None, Some((device, inode))) if device.parse::<u64>().is_ok() => {
+                (Some("cgroup"), inode)
+            }
             _ => (None, rest),
         };
-        if kind.is_some_and(|kind| (0..=Namespace::TIME).all(|known| Namespace::kind_name(known) != kind)) {
+        if kind.is_some_and(|kind| {
+            (0..=Namespace::TIME).all(|known| Namespace::kind_name(known) != kind)
+        }) {
             return Err(wrong());
         }
         Ok(Self {
@@ -95,7 +107,8 @@ fn is_named(pattern: &str, name: &str) -> bool {
 pub fn names(pattern: &str, key: Key, segment: &Segment, context: &Context) -> bool {
     let value = |key: Key| key.of_sample(segment, context, None, 0);
     let starts_id = |key: Key| {
-        pattern.len() >= SHORTEST_ID_PREFIX && value(key).is_some_and(|id| id.len() >= 32 && id.starts_with(pattern))
+        pattern.len() >= SHORTEST_ID_PREFIX
+            && value(key).is_some_and(|id| id.len() >= 32 && id.starts_with(pattern))
     };
     let name = value(key).unwrap_or_default();
     let cgroups = &segment.dictionary.cgroups;
@@ -104,7 +117,9 @@ pub fn names(pattern: &str, key: Key, segment: &Segment, context: &Context) -> b
             Key::Container => {
                 starts_id(Key::ContainerId)
                     || (value(Key::Pod).is_some()
-                        && name.match_indices('/').any(|(at, _)| is_named(pattern, &name[at + 1..])))
+                        && name
+                            .match_indices('/')
+                            .any(|(at, _)| is_named(pattern, &name[at + 1..])))
             }
             Key::Pod => {
                 starts_id(Key::PodUid)
@@ -112,7 +127,9 @@ pub fn names(pattern: &str, key: Key, segment: &Segment, context: &Context) -> b
                         .is_some_and(|namespace| is_named(pattern, &format!("{namespace}/{name}")))
             }
             Key::Unit => name.strip_suffix(".service") == Some(pattern),
-            Key::Image => name.rsplit_once(':').is_some_and(|(repository, _)| repository == pattern),
+            Key::Image => {
+                name.rsplit_once(':').is_some_and(|(repository, _)| repository == pattern)
+            }
             Key::Cgroup => {
                 let top = format!("/{}", pattern.trim_matches('/'));
                 let mut ancestors = name
@@ -120,10 +137,14 @@ pub fn names(pattern: &str, key: Key, segment: &Segment, context: &Context) -> b
                     .map(|(at, _)| &name[..at.max(1)])
                     .chain([&*name])
                     .filter(|path| !path.is_empty());
-                let mut line =
-                    std::iter::successors(cgroups.get(context.cgroup), |cgroup| cgroups.get(cgroup.parent)).take(64);
+                let mut line = std::iter::successors(cgroups.get(context.cgroup), |cgroup| {
+                    cgroups.get(cgroup.parent)
+                })
+                .take(64);
                 ancestors.any(|path| is_named(&top, path))
-                    || pattern.parse::<u64>().is_ok_and(|id| id != 0 && line.any(|cgroup| cgroup.kernel_id == id))
+                    || pattern
+                        .parse::<u64>()
+                        .is_ok_and(|id| id != 0 && line.any(|cgroup| cgroup.kernel_id == id))
             }
             _ => false,
         }
@@ -138,10 +159,9 @@ impl Filter {
     /// All of it but the time, as text that is equal for equal filters.
     #[cfg(feature = "export")]
     pub fn spelled(&self) -> String {
-        let names = self
-            .names
-            .iter()
-            .flat_map(|(key, patterns)| patterns.iter().map(|pattern| format!("--{} {pattern}", key.name())));
+        let names = self.names.iter().flat_map(|(key, patterns)| {
+            patterns.iter().map(|pattern| format!("--{} {pattern}", key.name()))
+        });
         let namespaces = self.namespaces.iter().map(|NamespacePattern { kind, inode, ordinal }| {
             format!(
                 "--ns {}:{inode}#{}",
@@ -178,8 +198,12 @@ impl Filter {
                 .iter()
                 .any(|member| pattern.matches(member.kind, member.inode, segment.ordinal(member)))
         };
-        self.names.iter().all(|(key, patterns)| patterns.iter().any(|pattern| names(pattern, *key, segment, context)))
-            && (self.namespaces.is_empty() || self.namespaces.iter().any(has))
-            && self.exact.iter().all(|(key, value)| key.of_sample(segment, context, None, 0) == *value)
+        self.names.iter().all(|(key, patterns)| {
+            patterns.iter().any(|pattern| names(pattern, *key, segment, context))
+        }) && (self.namespaces.is_empty() || self.namespaces.iter().any(has))
+            && self
+                .exact
+                .iter()
+                .all(|(key, value)| key.of_sample(segment, context, None, 0) == *value)
     }
 }

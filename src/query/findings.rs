@@ -70,7 +70,10 @@ impl Findings {
 
     /// The nanoseconds that were recorded.
     pub fn duration(&self) -> u64 {
-        let covered = self.covered.iter().fold(0_u64, |sum, (from, to)| sum.saturating_add(to.abs_diff(*from)));
+        let covered = self
+            .covered
+            .iter()
+            .fold(0_u64, |sum, (from, to)| sum.saturating_add(to.abs_diff(*from)));
         self.gaps
             .iter()
             .filter(|gap| gap.cause == Cause::DISK)
@@ -82,8 +85,16 @@ impl Findings {
     }
 
     pub fn lost_samples(&self) -> u64 {
-        let others = self.other_losses.iter().filter(|(cause, _)| cause.loses_samples()).map(|(_, count)| *count);
-        self.events.iter().map(EventFindings::lost_samples).chain(others).fold(0, u64::saturating_add)
+        let others = self
+            .other_losses
+            .iter()
+            .filter(|(cause, _)| cause.loses_samples())
+            .map(|(_, count)| *count);
+        self.events
+            .iter()
+            .map(EventFindings::lost_samples)
+            .chain(others)
+            .fold(0, u64::saturating_add)
     }
 
     pub(super) fn cover(&mut self, mut from: i64, mut to: i64) {
@@ -97,7 +108,9 @@ impl Findings {
 
     pub(super) fn add_gap(&mut self, cause: Cause, cpu: Option<u32>, (from, to): (i64, i64)) {
         let crowded = self.gaps.len() >= MOST_GAPS;
-        let touches = |other: &GapEntry| from <= other.to.saturating_add(MILLISECOND as i64) && other.from <= to;
+        let touches = |other: &GapEntry| {
+            from <= other.to.saturating_add(MILLISECOND as i64) && other.from <= to
+        };
         match self
             .gaps
             .iter_mut()

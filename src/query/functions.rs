@@ -55,7 +55,11 @@ impl Functions {
 /// Adds the names that the recording lacks and `folders` have.
 pub(super) fn add_from_debug_files(dictionary: &mut Dictionary, folders: &DebugFolders) {
     let mut unnamed: HashMap<u32, Vec<u64>> = HashMap::default();
-    for &location in dictionary.locations.items().iter().filter(|&&location| dictionary.function_at(location).is_err())
+    for &location in dictionary
+        .locations
+        .items()
+        .iter()
+        .filter(|&&location| dictionary.function_at(location).is_err())
     {
         unnamed.entry(location.binary).or_default().push(location.offset);
     }
@@ -63,7 +67,8 @@ pub(super) fn add_from_debug_files(dictionary: &mut Dictionary, folders: &DebugF
         let binary = dictionary.binaries.get(id).filter(|binary| binary.kind == binary_kind::FILE);
         let Some((binary, details)) = binary.zip(dictionary.details.get_mut(&id)) else { continue };
         // Only a converted perf.data relies on the reader's own binaries.
-        let own = (details.unnamed == Unnamed::NO_BINARY).then(|| PathBuf::from(OsStr::from_bytes(&binary.path)));
+        let own = (details.unnamed == Unnamed::NO_BINARY)
+            .then(|| PathBuf::from(OsStr::from_bytes(&binary.path)));
         if let Some(functions) = folders.functions(details, own, offsets) {
             details.unnamed = Unnamed::NO_FUNCTION;
             dictionary.functions.extend(functions.into_iter().map(|function| (id, function)));
@@ -78,15 +83,17 @@ impl Segment {
     pub fn function(&self, location: u32) -> Result<u32, Unnamed> {
         let Dictionary { locations, .. } = &self.dictionary;
         let index = locations.index(location).ok_or(Unnamed::UNMAPPED)?;
-        *self.functions.of_location[index]
-            .get_or_init(|| self.dictionary.function_at(locations.items()[index]).map(|function| function as u32))
+        *self.functions.of_location[index].get_or_init(|| {
+            self.dictionary.function_at(locations.items()[index]).map(|function| function as u32)
+        })
     }
 
     pub fn sym(&self, location: u32) -> Value {
         let index = self.function(location).ok()? as usize;
         let name = self.functions.names[index].get_or_init(|| {
             let name = &self.dictionary.functions[index].1.name;
-            let is_jit = self.binary(location).is_some_and(|binary| binary.kind == binary_kind::JIT);
+            let is_jit =
+                self.binary(location).is_some_and(|binary| binary.kind == binary_kind::JIT);
             if is_jit { text::from_bytes(name).into() } else { demangle(name).into() }
         });
         Some(name.clone())
@@ -95,7 +102,11 @@ impl Segment {
     /// Stands in for the name of a location that has none.
     pub fn address(&self, location: u32) -> Value {
         let offset = self.offset(location).filter(|_| self.function(location).is_err())?;
-        Some(self.dso(location).map_or_else(|| format!("{offset:#x}"), |dso| format!("{dso}+{offset:#x}")).into())
+        Some(
+            self.dso(location)
+                .map_or_else(|| format!("{offset:#x}"), |dso| format!("{dso}+{offset:#x}"))
+                .into(),
+        )
     }
 
     /// The function's name, or else its binary and offset.
@@ -117,14 +128,18 @@ impl Segment {
         let is_outermost: Vec<bool> =
             functions.iter().map(|(_, function)| OUTERMOST.contains(&&*function.name)).collect();
         let is_in = |location: u32, libraries: &[&str]| {
-            self.dso(location).is_some_and(|dso| libraries.iter().any(|start| dso.starts_with(start)))
+            self.dso(location)
+                .is_some_and(|dso| libraries.iter().any(|start| dso.starts_with(start)))
         };
         let mut is_whole = Vec::with_capacity(stacks.items().len());
         for node in stacks.items() {
-            let caller = stacks.index(node.caller).map(|index| (is_whole[index], stacks.items()[index]));
+            let caller =
+                stacks.index(node.caller).map(|index| (is_whole[index], stacks.items()[index]));
             // A stripped C library hides its names, but calls into other binaries from its outer end only to start a thread.
             let starts_thread = || match caller {
-                Some((_, caller)) if caller.caller <= root::CUT && self.function(caller.location).is_err() => {
+                Some((_, caller))
+                    if caller.caller <= root::CUT && self.function(caller.location).is_err() =>
+                {
                     let libraries = ["libc.so", "libc-", "libpthread", "ld-musl"];
                     is_in(caller.location, &libraries) && !is_in(node.location, &libraries)
                 }
@@ -132,7 +147,9 @@ impl Segment {
             };
             is_whole.push(
                 caller.map_or(node.caller == root::COMPLETE, |(is_whole, _)| is_whole)
-                    || self.function(node.location).is_ok_and(|function| is_outermost[function as usize])
+                    || self
+                        .function(node.location)
+                        .is_ok_and(|function| is_outermost[function as usize])
                     || starts_thread(),
             );
         }

@@ -33,7 +33,8 @@ impl Generations {
         let base = *self.bases.entry((origin.run, kind, inode)).or_insert_with(|| match newest {
             // A restarted recorder finds it in a process that was already there while the earlier one saw it.
             Some(holder)
-                if holder.boot == origin.boot_id && found_since.is_some_and(|since| since <= holder.last_seen) =>
+                if holder.boot == origin.boot_id
+                    && found_since.is_some_and(|since| since <= holder.last_seen) =>
             {
                 holder.ordinal.wrapping_sub(generation)
             }
@@ -42,7 +43,10 @@ impl Generations {
         });
         let ordinal = base.wrapping_add(generation);
         if newest.is_none_or(|holder| holder.ordinal <= ordinal) {
-            holders.insert((kind, inode), Holder { boot: origin.boot_id.clone(), ordinal, last_seen: segment_end });
+            holders.insert(
+                (kind, inode),
+                Holder { boot: origin.boot_id.clone(), ordinal, last_seen: segment_end },
+            );
         }
         ordinal
     }
@@ -56,8 +60,17 @@ mod tests {
     fn a_restart_keeps_a_namespace_that_lived_through_it_and_no_other() {
         let mut generations = Generations::default();
         let mut ordinal = |run, boot: &str, generation, found_since, end| {
-            let origin = Origin { run, boot_id: boot.into(), writer: "nsrecord".into(), ..Origin::default() };
-            generations.ordinal(&origin, &Namespace { inode: 9, generation, found_since, ..Namespace::default() }, end)
+            let origin = Origin {
+                run,
+                boot_id: boot.into(),
+                writer: "nsrecord".into(),
+                ..Origin::default()
+            };
+            generations.ordinal(
+                &origin,
+                &Namespace { inode: 9, generation, found_since, ..Namespace::default() },
+                end,
+            )
         };
         assert_eq!([ordinal(1, "a", 0, None, 100), ordinal(1, "a", 2, None, 100)], [1, 3]);
         assert_eq!([ordinal(2, "a", 0, Some(90), 200), ordinal(2, "a", 1, None, 200)], [3, 4]);

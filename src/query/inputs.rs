@@ -28,7 +28,8 @@ impl ReadAt for FileSource {
     }
 
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        let wanted = buffer.len().min(self.size.saturating_sub(offset).try_into().unwrap_or(usize::MAX));
+        let wanted =
+            buffer.len().min(self.size.saturating_sub(offset).try_into().unwrap_or(usize::MAX));
         let mut done = 0;
         while done < wanted {
             match self.file.read_at(&mut buffer[done..wanted], offset + done as u64) {
@@ -83,17 +84,24 @@ impl Input {
         input.span = format::sealed_span(&*source);
         let mut scanner = Scanner::new(&*source);
         if input.span.is_none() {
-            while let Some(segment) = scanner.next_segment().map_err(|error| unreadable(&input.name, &error))? {
+            while let Some(segment) =
+                scanner.next_segment().map_err(|error| unreadable(&input.name, &error))?
+            {
                 let (first, last) = segment.wall_span();
-                input.span = Some(input.span.map_or((first, last), |span| (span.0.min(first), span.1.max(last))));
+                input.span = Some(
+                    input.span.map_or((first, last), |span| (span.0.min(first), span.1.max(last))),
+                );
             }
         }
         // What is left of a recording that was cut or damaged in its first frame is still one, with nothing in it.
         let mut start = [0; 8];
         let size = source.read_at(&mut start, 0)?;
         if input.span.is_none() && store.is_none() && !format::MAGIC.starts_with(&start[..size]) {
-            return Err(Error::new(format!("{} is not a recording: it holds no frame of nsrecord's", input.name))
-                .remedy("Give -i a file that nsrecord or perf wrote, or a store's folder."));
+            return Err(Error::new(format!(
+                "{} is not a recording: it holds no frame of nsrecord's",
+                input.name
+            ))
+            .remedy("Give -i a file that nsrecord or perf wrote, or a store's folder."));
         }
         Ok(input)
     }
@@ -102,10 +110,12 @@ impl Input {
 fn unreadable(name: &str, error: &io::Error) -> Error {
     let failure = Error::new(format!("cannot read {name}: {error}"));
     match error.kind() {
-        io::ErrorKind::PermissionDenied => {
-            failure.remedy("A recording belongs to the user who made it. Use sudo, or have it copied for you.")
+        io::ErrorKind::PermissionDenied => failure.remedy(
+            "A recording belongs to the user who made it. Use sudo, or have it copied for you.",
+        ),
+        io::ErrorKind::NotFound => {
+            failure.remedy("Give -i a recording or a store, or make one with `nsrecord -a`.")
         }
-        io::ErrorKind::NotFound => failure.remedy("Give -i a recording or a store, or make one with `nsrecord -a`."),
         _ => failure,
     }
 }
@@ -113,7 +123,12 @@ fn unreadable(name: &str, error: &io::Error) -> Error {
 /// A private file that has no name, and so cannot be left behind.
 pub fn scratch_file() -> Result<File> {
     let folder = std::env::temp_dir();
-    let file = File::options().read(true).write(true).mode(0o600).custom_flags(libc::O_TMPFILE).open(&folder);
+    let file = File::options()
+        .read(true)
+        .write(true)
+        .mode(0o600)
+        .custom_flags(libc::O_TMPFILE)
+        .open(&folder);
     file.context(format_args!("cannot make a temporary file in {}", folder.display()))
         .map_err(|error| error.remedy("Set TMPDIR to a folder that can be written."))
 }
@@ -143,7 +158,9 @@ impl Inputs {
         for (index, path) in paths.iter().enumerate() {
             match path.join("data") {
                 _ if path == Path::new("-") || !path.is_dir() => inputs.add_file(path, convert)?,
-                header if perf_siblings(&header).next().is_some() => inputs.add_file(&header, convert)?,
+                header if perf_siblings(&header).next().is_some() => {
+                    inputs.add_file(&header, convert)?
+                }
                 _ => inputs.add_store(path, index)?,
             }
         }
@@ -159,25 +176,39 @@ impl Inputs {
     fn add_file(&mut self, path: &Path, convert: Converter) -> Result<()> {
         let is_stdin = path == Path::new("-");
         let name = if is_stdin { "standard input".into() } else { path.display().to_string() };
-        let opened = if is_stdin { io::stdin().as_fd().try_clone_to_owned().map(File::from) } else { File::open(path) };
+        let opened = if is_stdin {
+            io::stdin().as_fd().try_clone_to_owned().map(File::from)
+        } else {
+            File::open(path)
+        };
         let mut file = opened.map_err(|error| unreadable(&name, &error))?;
         if file.is_terminal() {
-            return Err(Error::usage(format!("{name} is a terminal")).remedy("Pipe a recording in, or give -i a file."));
+            return Err(Error::usage(format!("{name} is a terminal"))
+                .remedy("Pipe a recording in, or give -i a file."));
         }
         // Names can come after the samples that need them, so a pipe is read twice, from a copy.
         if !file.metadata()?.is_file() {
             let mut copy = scratch_file()?;
-            io::copy(&mut file, &mut copy).context(format_args!("cannot copy {name} to a temporary file"))?;
+            io::copy(&mut file, &mut copy)
+                .context(format_args!("cannot copy {name} to a temporary file"))?;
             file = copy;
         }
         let mut parts = vec![FileSource::new(file)?];
         let mut start = [0; format::MAGIC.len()];
         if parts[0].read_at(&mut start, 0)? == start.len() && start != format::MAGIC {
             for sibling in perf_siblings(path) {
-                parts.push(File::open(sibling).and_then(FileSource::new).map_err(|error| unreadable(&name, &error))?);
+                parts.push(
+                    File::open(sibling)
+                        .and_then(FileSource::new)
+                        .map_err(|error| unreadable(&name, &error))?,
+                );
             }
             let mut converted = scratch_file()?;
-            if convert(&name, &parts.iter().map(|part| part as &dyn ReadAt).collect::<Vec<_>>(), &mut converted)? {
+            if convert(
+                &name,
+                &parts.iter().map(|part| part as &dyn ReadAt).collect::<Vec<_>>(),
+                &mut converted,
+            )? {
                 (parts[0], self.has_converted) = (FileSource::new(converted)?, true);
                 self.debug_folders = Some(DebugFolders::new(Vec::new())?.into());
             }
@@ -187,17 +218,25 @@ impl Inputs {
 
     fn add_store(&mut self, folder: &Path, index: usize) -> Result<()> {
         let name = folder.display().to_string();
-        let entries =
-            fs::read_dir(folder).map_err(|error| unreadable(&name, &error))?.flatten().map(|entry| entry.path());
-        let mut paths: Vec<PathBuf> =
-            entries.filter(|path| path.extension().is_some_and(|ending| ending == "bin") && path.is_file()).collect();
+        let entries = fs::read_dir(folder)
+            .map_err(|error| unreadable(&name, &error))?
+            .flatten()
+            .map(|entry| entry.path());
+        let mut paths: Vec<PathBuf> = entries
+            .filter(|path| path.extension().is_some_and(|ending| ending == "bin") && path.is_file())
+            .collect();
         if paths.is_empty() {
-            return Err(Error::new(format!("{name} holds no recordings (*.bin)"))
-                .remedy(format!("Record there with `nsrecord -a --dir {name}`, or give -i another path.")));
+            return Err(Error::new(format!("{name} holds no recordings (*.bin)")).remedy(format!(
+                "Record there with `nsrecord -a --dir {name}`, or give -i another path."
+            )));
         }
         paths.sort();
         for path in paths {
-            self.files.push(Input::new(path.display().to_string(), Place::Stored(path), Some(index))?);
+            self.files.push(Input::new(
+                path.display().to_string(),
+                Place::Stored(path),
+                Some(index),
+            )?);
         }
         Ok(())
     }

@@ -86,8 +86,16 @@ impl Key {
         matches!(self, Self::Dso | Self::Sym | Self::Address)
     }
 
-    pub(crate) fn of_sample(self, segment: &Segment, context: &Context, cpu: Option<u32>, location: u32) -> Value {
-        let inode = |kind: u32| Some(segment.namespace_label(segment.namespace(context.namespaces, kind)?).into());
+    pub(crate) fn of_sample(
+        self,
+        segment: &Segment,
+        context: &Context,
+        cpu: Option<u32>,
+        location: u32,
+    ) -> Value {
+        let inode = |kind: u32| {
+            Some(segment.namespace_label(segment.namespace(context.namespaces, kind)?).into())
+        };
         let number = |number: Option<u32>| Some(number?.to_string().into());
         match self {
             Self::Workload => segment.identity(context).workload.clone(),
@@ -100,9 +108,12 @@ impl Key {
             Self::PodNamespace => segment.identity(context).pod_namespace.clone(),
             Self::Unit => segment.identity(context).unit.clone(),
             Self::Cgroup => segment.cgroup_path(context.cgroup),
-            Self::CgroupId => segment
-                .namespace(context.namespaces, Namespace::CGROUP)
-                .map(|space| format!("{}/{:#x}{}", space.dev, space.inode, segment.reuse_suffix(space)).into()),
+            Self::CgroupId => {
+                segment.namespace(context.namespaces, Namespace::CGROUP).map(|space| {
+                    format!("{}/{:#x}{}", space.dev, space.inode, segment.reuse_suffix(space))
+                        .into()
+                })
+            }
             Self::NetNs => inode(0),
             Self::UtsNs => inode(1),
             Self::IpcNs => inode(2),
@@ -115,11 +126,19 @@ impl Key {
                 let members: Vec<String> = segment
                     .namespaces(context.namespaces)
                     .iter()
-                    .map(|member| format!("{}:{}", Namespace::kind_name(member.kind), segment.namespace_label(member)))
+                    .map(|member| {
+                        format!(
+                            "{}:{}",
+                            Namespace::kind_name(member.kind),
+                            segment.namespace_label(member)
+                        )
+                    })
                     .collect();
                 (!members.is_empty()).then(|| members.join(" ").into())
             }
-            Self::Host => (!segment.origin.host.is_empty()).then(|| segment.origin.host.as_str().into()),
+            Self::Host => {
+                (!segment.origin.host.is_empty()).then(|| segment.origin.host.as_str().into())
+            }
             Self::Cpu => number(cpu),
             Self::Pid => number(context.pid),
             Self::Tid => number(context.tid()),

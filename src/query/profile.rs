@@ -109,11 +109,14 @@ impl Profile {
     }
 
     fn name(&self, frame: u32) -> &Rc<str> {
-        self.frames.values[frame as usize][self.keys.len()].as_ref().expect("every frame is given a name")
+        self.frames.values[frame as usize][self.keys.len()]
+            .as_ref()
+            .expect("every frame is given a name")
     }
 
     fn marker(&mut self, caller: u32, name: &str) -> u32 {
-        let frame = self.frames.intern(self.keys.iter().map(|_| None).chain([Some(name.into())]).collect());
+        let frame =
+            self.frames.intern(self.keys.iter().map(|_| None).chain([Some(name.into())]).collect());
         self.node(caller, frame)
     }
 
@@ -130,7 +133,11 @@ impl Profile {
                 Frames::ByAddress => Some(segment.frame_name(location)),
                 #[cfg(feature = "export")]
                 Frames::ByBinary => {
-                    let binary = || Some(format!("[{}]", segment.dso(location)?.trim_matches(['[', ']'])).into());
+                    let binary = || {
+                        Some(
+                            format!("[{}]", segment.dso(location)?.trim_matches(['[', ']'])).into(),
+                        )
+                    };
                     let mark = match segment.binary(location)?.kind {
                         crate::format::entries::binary_kind::KERNEL => "_[k]",
                         crate::format::entries::binary_kind::JIT => "_[j]",
@@ -154,7 +161,9 @@ impl Profile {
         let (mut unseen, mut id) = (Vec::new(), stack);
         let mut node = loop {
             match stacks.index(id).filter(|_| unseen.len() < super::segment::DEEPEST_STACK) {
-                Some(index) if self.of_stack[index][variant] != UNSEEN => break self.of_stack[index][variant],
+                Some(index) if self.of_stack[index][variant] != UNSEEN => {
+                    break self.of_stack[index][variant];
+                }
                 Some(index) => unseen.push(index),
                 None if is_marked => break self.marker(ROOT, INCOMPLETE),
                 None => break ROOT,
@@ -223,24 +232,30 @@ impl Profile {
     pub fn finish(self, events: usize, totals: bool, trees: bool) -> Vec<EventTable> {
         let (mut codes, count) = (Groups::default(), self.keys.len());
         let blank = codes.intern(vec![None; count].into());
-        let code_of: Vec<u32> = self.frames.values.iter().map(|values| codes.intern(values[..count].into())).collect();
+        let code_of: Vec<u32> =
+            self.frames.values.iter().map(|values| codes.intern(values[..count].into())).collect();
         // A cell's rows, each with the depth at which its code is outermost. A recursion counts once.
         let rows_of = |cell: &Cell, path: &[u32], all: bool| {
-            let mut places: Vec<(u32, usize)> = path.iter().map(|&frame| code_of[frame as usize]).zip(0..).collect();
+            let mut places: Vec<(u32, usize)> =
+                path.iter().map(|&frame| code_of[frame as usize]).zip(0..).collect();
             let leaf = places.first().map_or(blank, |place| place.0);
             places.retain(|&(code, _)| code == leaf || (all && code != blank));
             places.sort_unstable_by_key(|&(code, depth)| (code, std::cmp::Reverse(depth)));
             places.dedup_by_key(|place| place.0);
             places.extend(path.is_empty().then_some((blank, 0)));
             let cell = *cell;
-            places.into_iter().map(move |(code, depth)| (Cell { node: code, ..cell }, code == leaf, depth))
+            places
+                .into_iter()
+                .map(move |(code, depth)| (Cell { node: code, ..cell }, code == leaf, depth))
         };
         let mut tables = vec![EventTable::default(); events];
         let mut weights: HashMap<Cell, [Weight; 2]> = HashMap::default();
         for (cell, &weight) in &self.cells {
             let period = &mut tables[cell.event as usize].period;
             *period = period.saturating_add(weight.1);
-            for (row, is_leaf, _) in rows_of(cell, &self.path(cell.node).collect::<Vec<_>>(), totals) {
+            for (row, is_leaf, _) in
+                rows_of(cell, &self.path(cell.node).collect::<Vec<_>>(), totals)
+            {
                 let [own, total] = weights.entry(row).or_default();
                 add(own, if is_leaf { weight } else { (0, 0) });
                 add(total, weight);
@@ -252,25 +267,36 @@ impl Profile {
         let mut paths: HashMap<Cell, Vec<Paths>> = HashMap::default();
         for (cell, &weight) in self.cells.iter().filter(|_| trees) {
             let path: Vec<u32> = self.path(cell.node).collect();
-            for (row, _, depth) in
-                rows_of(cell, &path, totals).filter(|(row, ..)| weights[row][1].1 >= least(row.event))
+            for (row, _, depth) in rows_of(cell, &path, totals)
+                .filter(|(row, ..)| weights[row][1].1 >= least(row.event))
             {
                 let (below, above) = match (by_code, totals) {
                     (false, _) => (&path[..], &[][..]),
                     (true, false) => (&[][..], path.get(1..).unwrap_or_default()),
                     (true, true) => (&path[..depth], path.get(depth + 1..).unwrap_or_default()),
                 };
-                paths.entry(row).or_default().push((above.into(), below.iter().rev().copied().collect(), weight));
+                paths.entry(row).or_default().push((
+                    above.into(),
+                    below.iter().rev().copied().collect(),
+                    weight,
+                ));
             }
         }
         let rows = weights.into_iter().map(|(cell, [(samples, period), total])| {
             let paths = paths.remove(&cell).unwrap_or_default();
-            let (mut up, mut down): (Vec<_>, Vec<_>) =
-                paths.iter().map(|(up, down, weight)| ((&up[..], *weight), (&down[..], *weight))).unzip();
-            let (task, code) = (&self.tasks.values[cell.task as usize], &codes.values[cell.node as usize]);
-            let [callers, callees] = [&mut up, &mut down].map(|paths| branches(&self, paths, least(cell.event)));
+            let (mut up, mut down): (Vec<_>, Vec<_>) = paths
+                .iter()
+                .map(|(up, down, weight)| ((&up[..], *weight), (&down[..], *weight)))
+                .unzip();
+            let (task, code) =
+                (&self.tasks.values[cell.task as usize], &codes.values[cell.node as usize]);
+            let [callers, callees] =
+                [&mut up, &mut down].map(|paths| branches(&self, paths, least(cell.event)));
             let values = joined(&self.keys, task, code, cell.cpu);
-            (cell.event, Row { values, samples, period, total, callers, callees, timeline: Vec::new() })
+            (
+                cell.event,
+                Row { values, samples, period, total, callers, callees, timeline: Vec::new() },
+            )
         });
         for (event, row) in rows.collect::<Vec<_>>() {
             tables[event as usize].rows.push(row);
@@ -290,12 +316,17 @@ impl Visitor for Profile {
     }
 
     fn sample(&mut self, segment: &Segment, hit: &Hit<'_>) -> Result<()> {
-        let has_stacks = segment.event(hit.event).is_some_and(|event| event.call_graph != call_graph::NONE);
+        let has_stacks =
+            segment.event(hit.event).is_some_and(|event| event.call_graph != call_graph::NONE);
         let cell = Cell {
             event: hit.event_index as u32,
             task: self.tasks.of_context(&self.keys, segment, hit.row.context),
             cpu: hit.cpu.filter(|_| self.keys.contains(&Key::Cpu)),
-            node: self.node_of(segment, hit.row.stack, has_stacks && !segment.is_whole(hit.row.stack)),
+            node: self.node_of(
+                segment,
+                hit.row.stack,
+                has_stacks && !segment.is_whole(hit.row.stack),
+            ),
         };
         add(self.cells.entry(cell).or_default(), (1, hit.row.period));
         Ok(())

@@ -9,7 +9,8 @@ use crate::clock::MILLISECOND;
 use crate::error::{Context, Result};
 use crate::format::entries::{Cause, call_graph};
 use crate::format::{
-    Dictionary, Fault, FrameHeader, FrameKind, Item, ReadAt, Row, Scanner, SegmentIndex, TimelineDecoder, Unpacker,
+    Dictionary, Fault, FrameHeader, FrameKind, Item, ReadAt, Row, Scanner, SegmentIndex,
+    TimelineDecoder, Unpacker,
 };
 use crate::symbols::DebugFolders;
 use foldhash::{HashMap, HashSet};
@@ -43,7 +44,12 @@ pub trait Visitor {
     }
 
     /// `horizon` is the earliest time in this frame and the segment's later ones. Giving false skips the frame.
-    fn begin_frame(&mut self, _segment: &Segment, _header: &FrameHeader, _horizon: u64) -> Result<bool> {
+    fn begin_frame(
+        &mut self,
+        _segment: &Segment,
+        _header: &FrameHeader,
+        _horizon: u64,
+    ) -> Result<bool> {
         Ok(true)
     }
 
@@ -92,10 +98,16 @@ pub fn scan<V: Visitor>(inputs: &Inputs, filter: &Filter, visitor: &mut V) -> Re
         stored,
         timeline,
     };
-    for input in inputs.files.iter().filter(|input| input.span.is_none_or(|span| filter.window.clip(span).is_some())) {
+    for input in inputs
+        .files
+        .iter()
+        .filter(|input| input.span.is_none_or(|span| filter.window.clip(span).is_some()))
+    {
         match input.open()? {
             Some(source) => pass.file(input, &*source, visitor)?,
-            None => pass.findings.notice(format!("{} expired from its store while it was being read", input.name)),
+            None => pass
+                .findings
+                .notice(format!("{} expired from its store while it was being read", input.name)),
         }
     }
     pass.find_outages(inputs);
@@ -104,19 +116,31 @@ pub fn scan<V: Visitor>(inputs: &Inputs, filter: &Filter, visitor: &mut V) -> Re
 }
 
 impl Pass<'_> {
-    fn file<V: Visitor>(&mut self, input: &Input, source: &dyn ReadAt, visitor: &mut V) -> Result<()> {
+    fn file<V: Visitor>(
+        &mut self,
+        input: &Input,
+        source: &dyn ReadAt,
+        visitor: &mut V,
+    ) -> Result<()> {
         let (mut scanner, mut is_closed) = (Scanner::new(source), source.size() > 0);
-        while let Some(index) = scanner.next_segment().context(format_args!("cannot read {}", input.name))? {
+        while let Some(index) =
+            scanner.next_segment().context(format_args!("cannot read {}", input.name))?
+        {
             is_closed &= index.is_closed();
-            if self.filter.window.clip(index.wall_span()).is_some() && visitor.wants_segment(&index) {
+            if self.filter.window.clip(index.wall_span()).is_some() && visitor.wants_segment(&index)
+            {
                 self.segment(source, &mut scanner, &index, visitor)?;
             }
         }
         self.findings.files += 1;
         self.findings.bytes += source.size();
-        self.findings.unfinished.extend((!is_closed || scanner.torn_tail > 0).then(|| input.name.clone()));
+        self.findings
+            .unfinished
+            .extend((!is_closed || scanner.torn_tail > 0).then(|| input.name.clone()));
         self.findings.torn.extend((scanner.torn_tail > 0).then(|| input.name.clone()));
-        self.findings.damage.extend(scanner.damage.into_iter().map(|damage| (input.name.clone(), damage)));
+        self.findings
+            .damage
+            .extend(scanner.damage.into_iter().map(|damage| (input.name.clone(), damage)));
         Ok(())
     }
 
@@ -136,7 +160,11 @@ impl Pass<'_> {
             frame.read(source, &mut self.stored)?;
             let payload = self.unpacker.unpack(&frame.header, &self.stored);
             if let Err(fault) = payload.and_then(|payload| {
-                if frame.header.kind == FrameKind::DEFINITIONS { dictionary.absorb(payload) } else { Ok(()) }
+                if frame.header.kind == FrameKind::DEFINITIONS {
+                    dictionary.absorb(payload)
+                } else {
+                    Ok(())
+                }
             }) {
                 scanner.note(frame.damage(fault));
                 match fault {
@@ -147,7 +175,9 @@ impl Pass<'_> {
             }
         }
         dictionary.index_functions();
-        self.debug_folders.into_iter().for_each(|folders| add_from_debug_files(&mut dictionary, folders));
+        self.debug_folders
+            .into_iter()
+            .for_each(|folders| add_from_debug_files(&mut dictionary, folders));
         Ok(Some(dictionary))
     }
 
@@ -194,7 +224,11 @@ impl Pass<'_> {
             let header = &frame.header;
             let horizon = horizons.pop().unwrap_or(0);
             self.follow_clock(&segment, header);
-            if self.filter.window.clip((header.wall(header.start), header.wall(header.end))).is_none()
+            if self
+                .filter
+                .window
+                .clip((header.wall(header.start), header.wall(header.end)))
+                .is_none()
                 || !visitor.begin_frame(&segment, header, horizon)?
             {
                 continue;
@@ -215,7 +249,9 @@ impl Pass<'_> {
 
     fn introduce(&mut self, segment: &Segment) {
         self.findings.segments += 1;
-        if self.segments.len() < 1 << 20 && !self.segments.insert((segment.id, segment.start, segment.wall_offset)) {
+        if self.segments.len() < 1 << 20
+            && !self.segments.insert((segment.id, segment.start, segment.wall_offset))
+        {
             self.findings
                 .notice("the inputs hold a part of a recording more than once, and its samples count each time".into());
         }
@@ -224,7 +260,13 @@ impl Pass<'_> {
         for event in segment.dictionary.events.items() {
             self.event_index(segment, event.id);
         }
-        if self.findings.origins.iter().rev().take(64).all(|origin| origin.run != segment.origin.run)
+        if self
+            .findings
+            .origins
+            .iter()
+            .rev()
+            .take(64)
+            .all(|origin| origin.run != segment.origin.run)
             && !segment.origin.writer.is_empty()
         {
             segment.origin.notices.iter().for_each(|notice| self.findings.notice(notice.clone()));
@@ -261,7 +303,9 @@ impl Pass<'_> {
             } else {
                 "or the host was suspended, so nothing lies between"
             };
-            self.findings.notice(format!("the host's clock was set from {from_text} to {to_text}, {effect}"));
+            self.findings.notice(format!(
+                "the host's clock was set from {from_text} to {to_text}, {effect}"
+            ));
         }
     }
 
@@ -269,13 +313,16 @@ impl Pass<'_> {
     fn account_for(&mut self, segment: &Segment, header: &FrameHeader, item: &Item) -> bool {
         let filter = self.filter;
         let within = |from: u64, to: u64, cpu: Option<u32>| {
-            filter.window.clip((header.wall(from), header.wall(to))).filter(|_| cpu.is_none() || filter.wants_cpu(cpu))
+            filter
+                .window
+                .clip((header.wall(from), header.wall(to)))
+                .filter(|_| cpu.is_none() || filter.wants_cpu(cpu))
         };
         match item {
             Item::Task(entry) => filter.window.contains(header.wall(entry.time)),
-            Item::Gap(gap) => {
-                within(gap.from, gap.to, gap.cpu).map(|span| self.findings.add_gap(gap.cause, gap.cpu, span)).is_some()
-            }
+            Item::Gap(gap) => within(gap.from, gap.to, gap.cpu)
+                .map(|span| self.findings.add_gap(gap.cause, gap.cpu, span))
+                .is_some(),
             // Nobody knows whose the lost samples were, so a loss counts whatever tasks the filter wants.
             Item::Loss(loss) => {
                 let losses = match loss.event.map(|id| self.event_index(segment, id)) {
@@ -294,7 +341,8 @@ impl Pass<'_> {
     #[inline]
     fn wants_context(&mut self, segment: &Segment, id: u32) -> bool {
         let index = segment.dictionary.contexts.index(id).unwrap_or(self.wanted.len() - 1);
-        *self.wanted[index].get_or_insert_with(|| self.filter.wants_context(segment, segment.context(id)))
+        *self.wanted[index]
+            .get_or_insert_with(|| self.filter.wants_context(segment, segment.context(id)))
     }
 
     fn frame<V: Visitor>(
@@ -317,21 +365,31 @@ impl Pass<'_> {
         }
         for run in timeline.runs().filter(|run| filter.wants_cpu(run.cpu)) {
             let Some(event_index) = self.event_index(segment, run.event) else { continue };
-            let has_stacks = segment.event(run.event).is_some_and(|event| event.call_graph != call_graph::NONE);
+            let has_stacks =
+                segment.event(run.event).is_some_and(|event| event.call_graph != call_graph::NONE);
             let (mut count, mut incomplete) = (0, 0);
             for index in 0..run.times.len() {
                 let wall = header.wall(run.times[index]);
-                if filter.window.contains(wall) && (!tests_tasks || self.wants_context(segment, run.contexts[index])) {
+                if filter.window.contains(wall)
+                    && (!tests_tasks || self.wants_context(segment, run.contexts[index]))
+                {
                     count += 1;
                     incomplete += u64::from(has_stacks && !segment.is_whole(run.stacks[index]));
                     visitor.sample(
                         segment,
-                        &Hit { event: run.event, event_index, cpu: run.cpu, wall, row: run.row(index) },
+                        &Hit {
+                            event: run.event,
+                            event_index,
+                            cpu: run.cpu,
+                            wall,
+                            row: run.row(index),
+                        },
                     )?;
                 }
             }
             let event = &mut self.findings.events[event_index];
-            (event.samples, event.incomplete_stacks) = (event.samples + count, event.incomplete_stacks + incomplete);
+            (event.samples, event.incomplete_stacks) =
+                (event.samples + count, event.incomplete_stacks + incomplete);
         }
         visitor.end_frame(header);
         Ok(())
@@ -340,11 +398,16 @@ impl Pass<'_> {
     /// A store's files follow one another without a break, unless the recorder was down.
     fn find_outages(&mut self, inputs: &Inputs) {
         let mut reached: HashMap<usize, i64> = HashMap::default();
-        for (store, (to, end)) in inputs.files.iter().filter_map(|input| input.store.zip(input.span)) {
+        for (store, (to, end)) in
+            inputs.files.iter().filter_map(|input| input.store.zip(input.span))
+        {
             let reached = reached.entry(store).or_insert(to);
             let from = std::mem::replace(reached, end.max(*reached));
-            if let Some(span) =
-                self.filter.window.clip((from, to)).filter(|_| from.saturating_add(MILLISECOND as i64) < to)
+            if let Some(span) = self
+                .filter
+                .window
+                .clip((from, to))
+                .filter(|_| from.saturating_add(MILLISECOND as i64) < to)
             {
                 self.findings.add_gap(Cause::NOT_RECORDING, None, span);
             }

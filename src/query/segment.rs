@@ -11,8 +11,15 @@ use std::cell::OnceCell;
 use std::rc::Rc;
 
 /// What stands for a context that damage took.
-static UNKNOWN_CONTEXT: Context =
-    Context { id: 0, pid: None, thread: None, comm: 0, namespaces: 0, cgroup: 0, is_kernel_thread: false };
+static UNKNOWN_CONTEXT: Context = Context {
+    id: 0,
+    pid: None,
+    thread: None,
+    comm: 0,
+    namespaces: 0,
+    cgroup: 0,
+    is_kernel_thread: false,
+};
 /// Only a forged file has deeper stacks.
 pub const DEEPEST_STACK: usize = 1024;
 
@@ -31,15 +38,24 @@ pub struct Segment {
 }
 
 impl Segment {
-    pub(super) fn new(index: &SegmentIndex, mut dictionary: Dictionary, generations: &mut Generations) -> Self {
+    pub(super) fn new(
+        index: &SegmentIndex,
+        mut dictionary: Dictionary,
+        generations: &mut Generations,
+    ) -> Self {
         let origin = dictionary.origin.take().unwrap_or_else(|| Origin {
             run: index.id(),
             has_wall_clock: true,
             ..Origin::default()
         });
         let (first, last) = (index.frames[0].header, index.frames[index.frames.len() - 1].header);
-        let mut ordinals: HashMap<Namespace, u32> =
-            dictionary.namespace_sets.items().iter().flat_map(|set| &set.members).map(|member| (*member, 1)).collect();
+        let mut ordinals: HashMap<Namespace, u32> = dictionary
+            .namespace_sets
+            .items()
+            .iter()
+            .flat_map(|set| &set.members)
+            .map(|member| (*member, 1))
+            .collect();
         let mut oldest_first: Vec<(&Namespace, &mut u32)> = ordinals.iter_mut().collect();
         oldest_first.sort_unstable_by_key(|(member, _)| member.generation);
         for (member, ordinal) in oldest_first {
@@ -67,7 +83,10 @@ impl Segment {
     }
 
     pub fn event_name(&self, id: u32) -> Rc<str> {
-        self.event(id).map_or_else(|| format!("[unknown event {id}]").into(), |event| event.name.as_str().into())
+        self.event(id).map_or_else(
+            || format!("[unknown event {id}]").into(),
+            |event| event.name.as_str().into(),
+        )
     }
 
     pub fn context(&self, id: u32) -> &Context {
@@ -93,14 +112,19 @@ impl Segment {
     /// Those of a set that are not the host's. The time namespace is left out, since it is not always known.
     pub fn own_namespaces(&self, set: u32) -> impl Iterator<Item = &Namespace> {
         let differs = |member: &&Namespace| {
-            self.origin.host_namespaces.iter().any(|host| host.kind == member.kind && host.inode != member.inode)
+            self.origin
+                .host_namespaces
+                .iter()
+                .any(|host| host.kind == member.kind && host.inode != member.inode)
         };
         self.namespaces(set).iter().filter(|member| member.kind != Namespace::TIME).filter(differs)
     }
 
     pub fn identity(&self, context: &Context) -> Rc<Identity> {
         let of_cgroup = |index: usize| {
-            self.identities[index].get_or_init(|| Identity::of_cgroup(self, context.cgroup).into()).clone()
+            self.identities[index]
+                .get_or_init(|| Identity::of_cgroup(self, context.cgroup).into())
+                .clone()
         };
         // With the cgroup unknown, it may well be a container that has a real name.
         self.dictionary
@@ -129,8 +153,9 @@ impl Segment {
 
     /// A stack's location ids, innermost first. A location that damage took is 0.
     pub fn frames(&self, stack: u32) -> impl Iterator<Item = u32> + '_ {
-        let nodes =
-            std::iter::successors(self.dictionary.stacks.get(stack), |node| self.dictionary.stacks.get(node.caller));
+        let nodes = std::iter::successors(self.dictionary.stacks.get(stack), |node| {
+            self.dictionary.stacks.get(node.caller)
+        });
         nodes.take(DEEPEST_STACK).map(|node| node.location)
     }
 

@@ -34,8 +34,8 @@ impl Buckets {
     /// At most `most` buckets that start on round times, so that one can be typed after `--since`.
     pub fn over((from, to): (i64, i64), most: usize) -> Self {
         const MILLISECONDS: [u64; 22] = [
-            10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000, 15_000, 30_000, 60_000, 120_000, 300_000, 600_000,
-            900_000, 1_800_000, 3_600_000, 10_800_000, 21_600_000, 43_200_000,
+            10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000, 15_000, 30_000, 60_000, 120_000,
+            300_000, 600_000, 900_000, 1_800_000, 3_600_000, 10_800_000, 21_600_000, 43_200_000,
         ];
         let with_step = |millis: u64| {
             let step = millis * 1_000_000;
@@ -43,11 +43,12 @@ impl Buckets {
             Self { start, step, count: to.abs_diff(start).div_ceil(step).max(1) as usize }
         };
         let days = (0..16).map(|doubling| 86_400_000 << doubling);
-        MILLISECONDS.into_iter().chain(days).map(with_step).find(|buckets| buckets.count <= most).unwrap_or(Self {
-            start: from,
-            step: u64::MAX,
-            count: 1,
-        })
+        MILLISECONDS
+            .into_iter()
+            .chain(days)
+            .map(with_step)
+            .find(|buckets| buckets.count <= most)
+            .unwrap_or(Self { start: from, step: u64::MAX, count: 1 })
     }
 
     pub fn start_of(self, index: usize) -> i64 {
@@ -103,7 +104,9 @@ impl Groups {
     /// The number of what the keys that are not of code say of a context. The others' places are empty.
     #[inline]
     pub fn of_context(&mut self, keys: &[Key], segment: &Segment, id: u32) -> u32 {
-        let value = |key: &Key| (!key.is_of_code()).then(|| key.of_sample(segment, segment.context(id), None, 0))?;
+        let value = |key: &Key| {
+            (!key.is_of_code()).then(|| key.of_sample(segment, segment.context(id), None, 0))?
+        };
         self.number(segment.dictionary.contexts.index(id), || keys.iter().map(value).collect())
     }
 }
@@ -111,7 +114,9 @@ impl Groups {
 /// What the keys that are of code say of a location. The others' places are empty.
 pub fn code_values(keys: &[Key], segment: &Segment, location: u32) -> Rc<[Value]> {
     keys.iter()
-        .map(|key| key.is_of_code().then(|| key.of_sample(segment, segment.context(0), None, location))?)
+        .map(|key| {
+            key.is_of_code().then(|| key.of_sample(segment, segment.context(0), None, location))?
+        })
         .collect()
 }
 
@@ -165,11 +170,20 @@ impl Tabulator {
     fn row_at(&mut self, segment: &Segment, hit: &Hit<'_>, location: u32) -> usize {
         let (keys, dictionary) = (&self.keys, &segment.dictionary);
         let task = self.tasks.of_context(keys, segment, hit.row.context);
-        let code = self.code.number(dictionary.locations.index(location), || code_values(keys, segment, location));
-        let cell = Cell { event: hit.event_index as u32, task, code, cpu: hit.cpu.filter(|_| self.by_cpu) };
+        let code = self
+            .code
+            .number(dictionary.locations.index(location), || code_values(keys, segment, location));
+        let cell = Cell {
+            event: hit.event_index as u32,
+            task,
+            code,
+            cpu: hit.cpu.filter(|_| self.by_cpu),
+        };
         *self.cells.entry(cell).or_insert_with(|| {
-            self.rows
-                .push(Row { timeline: vec![0; self.buckets.map_or(0, |buckets| buckets.count)], ..Row::default() });
+            self.rows.push(Row {
+                timeline: vec![0; self.buckets.map_or(0, |buckets| buckets.count)],
+                ..Row::default()
+            });
             self.rows.len() - 1
         })
     }
@@ -178,8 +192,12 @@ impl Tabulator {
     pub fn finish(mut self, events: usize) -> Vec<EventTable> {
         let mut tables = vec![EventTable::default(); events];
         for (cell, index) in self.cells {
-            let (task, code) = (&self.tasks.values[cell.task as usize], &self.code.values[cell.code as usize]);
-            let row = Row { values: joined(&self.keys, task, code, cell.cpu), ..std::mem::take(&mut self.rows[index]) };
+            let (task, code) =
+                (&self.tasks.values[cell.task as usize], &self.code.values[cell.code as usize]);
+            let row = Row {
+                values: joined(&self.keys, task, code, cell.cpu),
+                ..std::mem::take(&mut self.rows[index])
+            };
             let table = &mut tables[cell.event as usize];
             table.period = table.period.saturating_add(row.period);
             table.rows.push(row);
@@ -209,8 +227,8 @@ impl Visitor for Tabulator {
         let row = &mut self.rows[index];
         (row.samples, row.period) = (row.samples + 1, row.period.saturating_add(hit.row.period));
         if let Some(Buckets { start, step, count }) = self.buckets {
-            let bucket =
-                &mut row.timeline[((hit.wall.saturating_sub(start).max(0) as u64 / step) as usize).min(count - 1)];
+            let bucket = &mut row.timeline
+                [((hit.wall.saturating_sub(start).max(0) as u64 / step) as usize).min(count - 1)];
             *bucket = bucket.saturating_add(hit.row.period);
         }
         Ok(())

@@ -27,9 +27,10 @@ fn decode(field: &PerfFieldFormat, bytes: &[u8]) -> Value {
         _ if declaration.contains("char") && !declaration.contains("unsigned") && !is_pointer => {
             text::from_bytes(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into()
         }
-        _ if (2..=8).contains(&field.element_size()) => {
-            bytes.chunks_exact(field.element_size().into()).map(|element| integer(element, signed)).collect()
-        }
+        _ if (2..=8).contains(&field.element_size()) => bytes
+            .chunks_exact(field.element_size().into())
+            .map(|element| integer(element, signed))
+            .collect(),
         _ => text::hex(bytes).into(),
     }
 }
@@ -37,8 +38,9 @@ fn decode(field: &PerfFieldFormat, bytes: &[u8]) -> Value {
 impl TracepointFormat {
     pub fn of(event: &EventInfo) -> Option<Self> {
         // The format comes from the file, and the parser was written for the kernel's: a second list of fields trips it.
-        let (text, is_list) =
-            (event.format.split("\nprint fmt:").next()?, |line: &&str| line.trim_start().starts_with("format:"));
+        let (text, is_list) = (event.format.split("\nprint fmt:").next()?, |line: &&str| {
+            line.trim_start().starts_with("format:")
+        });
         if text.split(['\n', '\r']).filter(is_list).count() != 1 {
             return None;
         }
@@ -48,7 +50,9 @@ impl TracepointFormat {
     /// The event's own fields, in their order. One that the payload does not hold is null.
     pub fn fields(&self, payload: &[u8]) -> Map<String, Value> {
         let value = |field: &PerfFieldFormat| {
-            field.get_field_bytes(payload, PerfByteReader::new(false)).map_or(Value::Null, |bytes| decode(field, bytes))
+            field
+                .get_field_bytes(payload, PerfByteReader::new(false))
+                .map_or(Value::Null, |bytes| decode(field, bytes))
         };
         self.0
             .fields()

@@ -76,7 +76,8 @@ impl SampleBatch {
     /// Adds a sample. `mode` is the record header's `misc`.
     #[inline]
     pub fn push(&mut self, event: u32, mode: u16, raw: &RawSample<'_>) {
-        let (chain, payload) = self.samples.last().map_or_else(Default::default, |last| (last.chain, last.payload));
+        let (chain, payload) =
+            self.samples.last().map_or_else(Default::default, |last| (last.chain, last.payload));
         let chain = if raw.chain.len() > 8 {
             chain.reuse_or_append(&mut self.bytes, raw.chain)
         } else {
@@ -85,7 +86,10 @@ impl SampleBatch {
                 misc::USER => context::USER,
                 _ => context::GUEST,
             };
-            chain.reuse_or_append(&mut self.bytes, [marker.to_ne_bytes(), raw.ip.to_ne_bytes()].as_flattened())
+            chain.reuse_or_append(
+                &mut self.bytes,
+                [marker.to_ne_bytes(), raw.ip.to_ne_bytes()].as_flattened(),
+            )
         };
         let payload = payload.reuse_or_append(&mut self.bytes, raw.payload);
         let mut user_state = Span::default();
@@ -107,9 +111,14 @@ impl SampleBatch {
     }
 
     /// The runs of one event in `stamps`, each with its count and its first and last time.
-    pub fn events<'a>(&'a self, stamps: &'a [Stamp]) -> impl Iterator<Item = (u32, u64, (u64, u64))> + 'a {
+    pub fn events<'a>(
+        &'a self,
+        stamps: &'a [Stamp],
+    ) -> impl Iterator<Item = (u32, u64, (u64, u64))> + 'a {
         let runs = stamps.chunk_by(|a, b| self.at(*a).event == self.at(*b).event);
-        runs.map(|run| (self.at(run[0]).event, run.len() as u64, (run[0].time, run[run.len() - 1].time)))
+        runs.map(|run| {
+            (self.at(run[0]).event, run.len() as u64, (run[0].time, run[run.len() - 1].time))
+        })
     }
 
     /// The bytes in use.
@@ -135,7 +144,12 @@ pub struct SidebandBatch {
 impl SidebandBatch {
     pub fn push(&mut self, record: Sideband<&[u8]>) {
         let bytes = Span::append(&mut self.bytes, record.bytes);
-        self.records.push(Sideband { time: record.time, cpu: record.cpu, event: record.event, bytes });
+        self.records.push(Sideband {
+            time: record.time,
+            cpu: record.cpu,
+            event: record.event,
+            bytes,
+        });
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Sideband<&[u8]>> {

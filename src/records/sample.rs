@@ -134,7 +134,8 @@ impl Layout {
                 sample.stack = Cursor::new(stack).take(cursor.u64()?)?;
             }
         }
-        const BEFORE_REGISTERS: u64 = field::WEIGHT | field::WEIGHT_STRUCT | field::DATA_SRC | field::TRANSACTION;
+        const BEFORE_REGISTERS: u64 =
+            field::WEIGHT | field::WEIGHT_STRUCT | field::DATA_SRC | field::TRANSACTION;
         if self.has(BEFORE_REGISTERS | field::REGS_INTR | field::PHYS_ADDR) {
             cursor.take(self.size_of(BEFORE_REGISTERS))?;
             if self.has(field::REGS_INTR) {

@@ -108,7 +108,8 @@ impl Layout {
         let mut bytes: &[u8] = &[];
         let event = match header.kind {
             kind::FORK | kind::EXIT => {
-                let [pid, parent_pid, tid, parent_tid] = [cursor.u32()?, cursor.u32()?, cursor.u32()?, cursor.u32()?];
+                let [pid, parent_pid, tid, parent_tid] =
+                    [cursor.u32()?, cursor.u32()?, cursor.u32()?, cursor.u32()?];
                 if !self.trailer {
                     time = cursor.u64()?;
                 }
@@ -129,7 +130,8 @@ impl Layout {
                 // The build id bit is ignored: nsrecord never asks for ids, and Linux 5.12 leaked the bit
                 // from other programs' events into records that hold a device and an inode.
                 if header.kind == kind::MMAP2 {
-                    file = FileId { major: cursor.u32()?, minor: cursor.u32()?, inode: cursor.u64()? };
+                    file =
+                        FileId { major: cursor.u32()?, minor: cursor.u32()?, inode: cursor.u64()? };
                     cursor.take(16)?;
                 }
                 bytes = cursor.text();
@@ -146,7 +148,8 @@ impl Layout {
                 Event::Cgroup { id }
             }
             kind::KSYMBOL => {
-                let (start, length, _kind, flags) = (cursor.u64()?, cursor.u32()?, cursor.u16()?, cursor.u16()?);
+                let (start, length, _kind, flags) =
+                    (cursor.u64()?, cursor.u32()?, cursor.u16()?, cursor.u16()?);
                 bytes = cursor.text();
                 Event::KernelSymbol { start, length: length.into(), removed: flags & 1 != 0 }
             }

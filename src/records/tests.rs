@@ -1,7 +1,7 @@
 use super::*;
-use crate::internals::{fuzz, synthetic};
 use crate::ring::SIDEBAND_LAYOUT;
 use crate::testing::seeded;
+use crate::testing::{fuzz, synthetic};
 use proptest::prelude::*;
 
 fn decode(record: &[u8]) -> Sideband<&[u8]> {
@@ -63,8 +63,14 @@ fn the_cgroup_follows_the_fields_of_variable_length() {
 fn a_fork_names_the_child_in_the_body_and_any_count_of_namespaces() {
     let record = synthetic::namespaces(9, 20, 10, &[1, 2, 3, 4, 5, 6, 7, 8, 9]);
     let decoded = decode(&record);
-    assert_eq!((decoded.time, decoded.event), (9, Event::Namespaces { pid: 20, tid: 20, forked: true }));
-    assert_eq!(links(decoded.bytes).map(|link| link.inode).collect::<Vec<_>>(), [1, 2, 3, 4, 5, 6, 7, 8, 9]);
+    assert_eq!(
+        (decoded.time, decoded.event),
+        (9, Event::Namespaces { pid: 20, tid: 20, forked: true })
+    );
+    assert_eq!(
+        links(decoded.bytes).map(|link| link.inode).collect::<Vec<_>>(),
+        [1, 2, 3, 4, 5, 6, 7, 8, 9]
+    );
     assert_eq!(
         decode(&synthetic::namespaces(9, 20, 20, &[])).event,
         Event::Namespaces { pid: 20, tid: 20, forked: false }
@@ -79,8 +85,14 @@ fn losses_and_throttling_carry_their_own_counts_and_times() {
             .map(|record| (record.time, record.event))
     };
     assert_eq!(decode(kind::LOST, &[3, 415]), Some((0, Event::Lost { id: 3, count: 415 })));
-    assert_eq!(decode(kind::THROTTLE, &[50, 3, 3]), Some((50, Event::Throttle { id: 3, throttled: true })));
-    assert_eq!(decode(kind::UNTHROTTLE, &[60, 3, 3]), Some((60, Event::Throttle { id: 3, throttled: false })));
+    assert_eq!(
+        decode(kind::THROTTLE, &[50, 3, 3]),
+        Some((50, Event::Throttle { id: 3, throttled: true }))
+    );
+    assert_eq!(
+        decode(kind::UNTHROTTLE, &[60, 3, 3]),
+        Some((60, Event::Throttle { id: 3, throttled: false }))
+    );
     assert_eq!(decode(22, &[1, 2, 3]), None);
 }
 

@@ -43,13 +43,21 @@ pub struct Plan {
 
 impl Plan {
     /// Checks on `cpu` that the kernel has what nsrecord cannot do without.
-    pub fn new(events: Vec<EventSpec>, sampling: Sampling, cpus: Option<Vec<u32>>, cpu: u32) -> Result<Self, Error> {
+    pub fn new(
+        events: Vec<EventSpec>,
+        sampling: Sampling,
+        cpus: Option<Vec<u32>>,
+        cpu: u32,
+    ) -> Result<Self, Error> {
         let mut probe = open::sideband_attr(false);
         probe.sample_type |= field::CGROUP;
-        PerfEvent::open(probe, Subject::Everyone, cpu).map_err(|errno| open::explain(errno, None))?;
+        PerfEvent::open(probe, Subject::Everyone, cpu)
+            .map_err(|errno| open::explain(errno, None))?;
         let counts_lost = PerfEvent::open(open::dummy_attr(true), Subject::Everyone, cpu).is_ok();
-        let mut layouts: Vec<Layout> =
-            events.iter().map(|event| open::sample_layout(event, &sampling, events.len() > 1)).collect();
+        let mut layouts: Vec<Layout> = events
+            .iter()
+            .map(|event| open::sample_layout(event, &sampling, events.len() > 1))
+            .collect();
         // The spare field that `Layout::sample` explains. Linux 5.11 has it.
         probe.sample_type |= field::DATA_PAGE_SIZE;
         if layouts.iter().all(|layout| layout.has(field::STACK_USER))
@@ -124,7 +132,11 @@ impl CpuEvents {
         let ring = |size: usize, wake_at: usize| -> Result<_, OpenError> {
             let owner = PerfEvent::open(open::owner_attr(wake_at), Subject::Everyone, cpu)?;
             let ring = MappedRing::of_event(&owner, size).map_err(|errno| {
-                if matches!(errno, Errno::EPERM | Errno::ENOMEM) { OpenError::Memory } else { errno.into() }
+                if matches!(errno, Errno::EPERM | Errno::ENOMEM) {
+                    OpenError::Memory
+                } else {
+                    errno.into()
+                }
             })?;
             Ok((owner, ring))
         };
@@ -156,12 +168,15 @@ impl CpuEvents {
         let subjects: Vec<Subject<'_>> = match &self.scope {
             _ if !self.plan.samples_cpu(self.cpu) => Vec::new(),
             Scope::Host => vec![Subject::Everyone],
-            Scope::Cgroups(folders) => folders.iter().map(|folder| Subject::Cgroup(folder.as_fd())).collect(),
+            Scope::Cgroups(folders) => {
+                folders.iter().map(|folder| Subject::Cgroup(folder.as_fd())).collect()
+            }
             Scope::Threads { tids, .. } => tids.iter().map(|&tid| Subject::Thread(tid)).collect(),
         };
         let mut sources = Vec::new();
         for (index, (spec, layout)) in (0..).zip(self.plan.events.iter().zip(&self.plan.layouts)) {
-            let mut attr = open::sample_attr(spec, &self.plan.sampling, layout, self.plan.counts_lost);
+            let mut attr =
+                open::sample_attr(spec, &self.plan.sampling, layout, self.plan.counts_lost);
             if let Scope::Threads { from_exec, .. } = self.scope {
                 attr.set_inherit(1);
                 attr.set_enable_on_exec(from_exec.into());
@@ -172,8 +187,12 @@ impl CpuEvents {
                     // The thread or the cgroup has gone meanwhile.
                     (Err(Errno::ESRCH), Subject::Thread(_)) => continue,
                     (Err(Errno::ENOENT), Subject::Cgroup(_)) if !spec.is_hardware() => continue,
-                    (Err(Errno::ENODEV), _) if !spec.is_hardware() => return Err(OpenError::Offline),
-                    (Err(errno), _) => return Err(OpenError::Other(open::explain(errno, Some(spec)))),
+                    (Err(Errno::ENODEV), _) if !spec.is_hardware() => {
+                        return Err(OpenError::Offline);
+                    }
+                    (Err(errno), _) => {
+                        return Err(OpenError::Other(open::explain(errno, Some(spec))));
+                    }
                 };
                 event.write_to(&self.sample_owner)?;
                 sources.push(Source { id: event.id()?, event, index, lost: 0 });
@@ -224,7 +243,10 @@ impl CpuEvents {
 
     /// Each event's index and how many samples it has lost since the last call, where that is not zero.
     pub fn newly_lost_samples(&mut self) -> impl Iterator<Item = (u32, u64)> {
-        self.sources.iter_mut().map(|source| (source.index, source.newly_lost())).filter(|(_, count)| *count > 0)
+        self.sources
+            .iter_mut()
+            .map(|source| (source.index, source.newly_lost()))
+            .filter(|(_, count)| *count > 0)
     }
 
     pub fn newly_lost_sideband(&mut self) -> u64 {

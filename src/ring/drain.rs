@@ -184,7 +184,10 @@ impl<M: From<Delivery>> Outbox<M> {
             self.samples.clear();
             copy
         } else {
-            std::mem::replace(&mut self.samples, self.pools.samples.1.try_recv().unwrap_or_default())
+            std::mem::replace(
+                &mut self.samples,
+                self.pools.samples.1.try_recv().unwrap_or_default(),
+            )
         };
         self.pools.queued.fetch_add(batch.size(), Relaxed);
         self.send(Delivery::Samples { cpu: self.cpu, batch });
@@ -199,15 +202,24 @@ impl<M: From<Delivery>> Outbox<M> {
             self.lose(Cause::METADATA, None, count, (from, to));
             return;
         }
-        let batch = std::mem::replace(&mut self.sideband, self.pools.sideband.1.try_recv().unwrap_or_default());
+        let batch = std::mem::replace(
+            &mut self.sideband,
+            self.pools.sideband.1.try_recv().unwrap_or_default(),
+        );
         self.pools.queued.fetch_add(batch.size(), Relaxed);
         self.send(Delivery::Sideband { cpu: self.cpu, batch });
     }
 
     /// Throttling comes and goes with each tick of the kernel, so one gap covers all of it between two watermarks.
     fn throttle(&mut self, time: u64, throttled: bool) {
-        self.throttled.get_or_insert(Gap { from: time, to: time, cause: Cause::THROTTLED, cpu: Some(self.cpu) }).to =
-            time;
+        self.throttled
+            .get_or_insert(Gap {
+                from: time,
+                to: time,
+                cause: Cause::THROTTLED,
+                cpu: Some(self.cpu),
+            })
+            .to = time;
         self.is_throttled = throttled;
     }
 }
@@ -315,9 +327,12 @@ impl<M: From<Delivery>> Drainer<M> {
                         pressure.samples_lost += count;
                         pressure.samples_since.get_or_insert(last_time);
                     }
-                    Event::LostSamples { count } => {
-                        outbox.lose(Cause::HARDWARE, formats.event_of(0), count, (last_time, last_time))
-                    }
+                    Event::LostSamples { count } => outbox.lose(
+                        Cause::HARDWARE,
+                        formats.event_of(0),
+                        count,
+                        (last_time, last_time),
+                    ),
                     Event::Throttle { throttled, .. } => outbox.throttle(record.time, throttled),
                     _ => {}
                 }

@@ -15,7 +15,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 const WRITABLE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 
 pub fn page_size() -> usize {
-    nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE).ok().flatten().map_or(4096, |size| size as usize)
+    nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE)
+        .ok()
+        .flatten()
+        .map_or(4096, |size| size as usize)
 }
 
 /// One control page, then `size` bytes of data.
@@ -32,7 +35,10 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    fn new(size: usize, map: impl FnOnce(NonZeroUsize) -> nix::Result<NonNull<c_void>>) -> nix::Result<Self> {
+    fn new(
+        size: usize,
+        map: impl FnOnce(NonZeroUsize) -> nix::Result<NonNull<c_void>>,
+    ) -> nix::Result<Self> {
         assert!(size.is_power_of_two(), "a ring's size is a power of two");
         let page = page_size();
         Ok(Self { base: map(NonZeroUsize::MIN.saturating_add(page + size - 1))?, page, size })
@@ -72,16 +78,18 @@ pub struct MappedRing(Arc<Mapping>);
 impl MappedRing {
     pub fn of_event(event: impl AsFd, size: usize) -> nix::Result<Self> {
         // SAFETY: the kernel picks the address, so no memory in use is replaced.
-        let mapping =
-            Mapping::new(size, |length| unsafe { mmap(None, length, WRITABLE, MapFlags::MAP_SHARED, event, 0) })?;
+        let mapping = Mapping::new(size, |length| unsafe {
+            mmap(None, length, WRITABLE, MapFlags::MAP_SHARED, event, 0)
+        })?;
         Ok(Self(Arc::new(mapping)))
     }
 
     /// A ring in plain memory, with a stand-in for the kernel.
     pub fn in_memory(size: usize) -> nix::Result<(Self, Producer)> {
         // SAFETY: the kernel picks the address, so no memory in use is replaced.
-        let mapping =
-            Mapping::new(size, |length| unsafe { mmap_anonymous(None, length, WRITABLE, MapFlags::MAP_PRIVATE) })?;
+        let mapping = Mapping::new(size, |length| unsafe {
+            mmap_anonymous(None, length, WRITABLE, MapFlags::MAP_PRIVATE)
+        })?;
         let mapping = Arc::new(mapping);
         Ok((Self(mapping.clone()), Producer(mapping)))
     }
@@ -107,7 +115,12 @@ impl RingMemory for MappedRing {
     #[inline]
     fn prefetch(&self, offset: usize) {
         // SAFETY: a prefetch reads nothing and cannot fault.
-        unsafe { std::arch::x86_64::_mm_prefetch(self.0.data(offset, 0).cast(), std::arch::x86_64::_MM_HINT_T0) };
+        unsafe {
+            std::arch::x86_64::_mm_prefetch(
+                self.0.data(offset, 0).cast(),
+                std::arch::x86_64::_MM_HINT_T0,
+            )
+        };
     }
 
     #[inline]
@@ -134,7 +147,13 @@ impl Producer {
         for (part, offset) in [(first, offset), (second, 0)] {
             // SAFETY: `data` checks the range, which lies between the head and the tail, where the reader
             // does not look. `&mut self` makes this the only producer.
-            unsafe { std::ptr::copy_nonoverlapping(part.as_ptr(), ring.data(offset, part.len()), part.len()) };
+            unsafe {
+                std::ptr::copy_nonoverlapping(
+                    part.as_ptr(),
+                    ring.data(offset, part.len()),
+                    part.len(),
+                )
+            };
         }
         ring.head().store(head + records.len() as u64, Ordering::Release);
         true

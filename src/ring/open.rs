@@ -57,7 +57,13 @@ impl PerfEvent {
         };
         // SAFETY: `attr` is a whole struct with its size set, and outlives the call.
         let fd = Errno::result(unsafe {
-            perf_event_open(&mut attr, pid, cpu as i32, -1, (flags | bindings::PERF_FLAG_FD_CLOEXEC).into())
+            perf_event_open(
+                &mut attr,
+                pid,
+                cpu as i32,
+                -1,
+                (flags | bindings::PERF_FLAG_FD_CLOEXEC).into(),
+            )
         })?;
         // SAFETY: the kernel has just made this descriptor, and nothing else owns it.
         Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) }))
@@ -72,7 +78,8 @@ impl PerfEvent {
     /// Sends its records to the ring that `owner` has mapped.
     pub fn write_to(&self, owner: &Self) -> nix::Result<()> {
         // SAFETY: both descriptors are open events, and the request takes no pointer.
-        Errno::result(unsafe { ioctls::SET_OUTPUT(self.0.as_raw_fd(), owner.0.as_raw_fd()) }).map(drop)
+        Errno::result(unsafe { ioctls::SET_OUTPUT(self.0.as_raw_fd(), owner.0.as_raw_fd()) })
+            .map(drop)
     }
 
     pub fn id(&self) -> nix::Result<u64> {
@@ -103,8 +110,10 @@ pub fn dummy_attr(count_lost: bool) -> perf_event_attr {
         config: bindings::PERF_COUNT_SW_DUMMY.into(),
         ..perf_event_attr::default()
     };
-    attr.read_format =
-        u64::from(bindings::PERF_FORMAT_TOTAL_TIME_ENABLED | if count_lost { bindings::PERF_FORMAT_LOST } else { 0 });
+    attr.read_format = u64::from(
+        bindings::PERF_FORMAT_TOTAL_TIME_ENABLED
+            | if count_lost { bindings::PERF_FORMAT_LOST } else { 0 },
+    );
     attr.set_disabled(1);
     // The only kind of clock that PMUs driven by NMI accept.
     attr.set_use_clockid(1);
@@ -156,7 +165,12 @@ pub fn sample_layout(event: &EventSpec, sampling: &Sampling, identified: bool) -
     }
 }
 
-pub fn sample_attr(event: &EventSpec, sampling: &Sampling, layout: &Layout, count_lost: bool) -> perf_event_attr {
+pub fn sample_attr(
+    event: &EventSpec,
+    sampling: &Sampling,
+    layout: &Layout,
+    count_lost: bool,
+) -> perf_event_attr {
     let mut attr = dummy_attr(count_lost);
     (attr.type_, attr.config) = (event.perf_type, event.config[0]);
     attr.__bindgen_anon_3.config1 = event.config[1];
@@ -170,7 +184,9 @@ pub fn sample_attr(event: &EventSpec, sampling: &Sampling, layout: &Layout, coun
         attr.sample_stack_user = bytes;
     }
     let excludes = |level: char, group: &str| {
-        u64::from(event.modifiers.contains(|c| group.contains(c)) && !event.modifiers.contains(level))
+        u64::from(
+            event.modifiers.contains(|c| group.contains(c)) && !event.modifiers.contains(level),
+        )
     };
     attr.set_exclude_user(excludes('u', "ukh"));
     attr.set_exclude_kernel(excludes('k', "ukh"));
@@ -188,7 +204,9 @@ pub fn sysctl(name: &str) -> Option<i64> {
 
 fn has_capability(number: u32) -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let effective = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+    let effective = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
     effective.unwrap_or(0) >> number & 1 != 0
 }
 

@@ -42,11 +42,15 @@ impl<M: RingMemory> Ring<M> {
         let head = self.memory.load_head(Ordering::Acquire);
         let (first, mut released) = (self.tail, self.tail);
         while self.tail != head {
-            let (offset, available) = (self.tail as usize & (size - 1), head.wrapping_sub(self.tail) as usize);
+            let (offset, available) =
+                (self.tail as usize & (size - 1), head.wrapping_sub(self.tail) as usize);
             // Records are 8-byte aligned, so a header never straddles the end.
             let header = Header::parse(self.memory.bytes(offset, Header::SIZE.min(size - offset)));
             let fits = |length: usize| {
-                length >= Header::SIZE && length.is_multiple_of(8) && length <= available && available <= size
+                length >= Header::SIZE
+                    && length.is_multiple_of(8)
+                    && length <= available
+                    && available <= size
             };
             let Some(header) = header.filter(|header| fits(header.size.into())) else {
                 self.tail = head;

@@ -37,13 +37,18 @@ pub struct Control {
 
 impl Default for Control {
     fn default() -> Self {
-        Self { phase: AtomicU8::new(Phase::Preparing as u8), acknowledged: AtomicUsize::new(0), epoch: clock::now() }
+        Self {
+            phase: AtomicU8::new(Phase::Preparing as u8),
+            acknowledged: AtomicUsize::new(0),
+            epoch: clock::now(),
+        }
     }
 }
 
 impl Control {
     pub fn phase(&self) -> Phase {
-        [Phase::Preparing, Phase::Sampling, Phase::Stopping, Phase::Finishing][usize::from(self.phase.load(SeqCst))]
+        [Phase::Preparing, Phase::Sampling, Phase::Stopping, Phase::Finishing]
+            [usize::from(self.phase.load(SeqCst))]
     }
 
     /// Moves the readers to `phase`, and waits up to a few seconds until they are there.
@@ -77,14 +82,25 @@ impl Kick {
     }
 
     /// Waits for a kick, for one of `others` or for `deadline`. Gives whether it was kicked, and which others are ready.
-    pub fn wait<const N: usize>(&self, others: [Option<BorrowedFd<'_>>; N], deadline: u64) -> (bool, [bool; N]) {
+    pub fn wait<const N: usize>(
+        &self,
+        others: [Option<BorrowedFd<'_>>; N],
+        deadline: u64,
+    ) -> (bool, [bool; N]) {
         let entry = |fd: Option<_>| {
-            PollFd::new(fd.unwrap_or(self.0.as_fd()), if fd.is_some() { PollFlags::POLLIN } else { PollFlags::empty() })
+            PollFd::new(
+                fd.unwrap_or(self.0.as_fd()),
+                if fd.is_some() { PollFlags::POLLIN } else { PollFlags::empty() },
+            )
         };
-        let mut entries: [PollFd<'_>; 5] =
-            std::array::from_fn(|index| entry(others.get(index).copied().unwrap_or(Some(self.0.as_fd()))));
-        let _ =
-            ppoll(&mut entries[..=N], Some(Duration::from_nanos(deadline.saturating_sub(clock::now())).into()), None);
+        let mut entries: [PollFd<'_>; 5] = std::array::from_fn(|index| {
+            entry(others.get(index).copied().unwrap_or(Some(self.0.as_fd())))
+        });
+        let _ = ppoll(
+            &mut entries[..=N],
+            Some(Duration::from_nanos(deadline.saturating_sub(clock::now())).into()),
+            None,
+        );
         let ready = |index: usize| entries[index].any().unwrap_or(false);
         (ready(N) && self.0.read().is_ok(), std::array::from_fn(ready))
     }
@@ -103,7 +119,12 @@ struct Reader<M> {
 }
 
 /// Reads until [`Phase::Finishing`].
-pub fn run<M: From<Delivery>>(events: CpuEvents, drainer: Drainer<M>, control: &Control, kick: &Kick) {
+pub fn run<M: From<Delivery>>(
+    events: CpuEvents,
+    drainer: Drainer<M>,
+    control: &Control,
+    kick: &Kick,
+) {
     let started = clock::now();
     let checked = (started, events.time_enabled());
     let mut reader = Reader {
@@ -139,7 +160,9 @@ pub fn run<M: From<Delivery>>(events: CpuEvents, drainer: Drainer<M>, control: &
         }
         loop {
             let [samples, sideband] = reader.events.ring_owners();
-            let deadline = sideband_due.unwrap_or(tick).min(reader.offline_since.map_or(tick, |_| now + OFFLINE_CHECK));
+            let deadline = sideband_due
+                .unwrap_or(tick)
+                .min(reader.offline_since.map_or(tick, |_| now + OFFLINE_CHECK));
             let (was_kicked, [samples_ready, sideband_ready]) =
                 kick.wait([Some(samples), sideband_due.is_none().then_some(sideband)], deadline);
             kicked = was_kicked;
@@ -171,8 +194,11 @@ impl<M: From<Delivery>> Reader<M> {
                     self.drainer.lose(Cause::RING, Some(event), count, sample_span);
                 }
             }
-            sideband_lost =
-                if always || pressure.sideband_since.is_some() { self.events.newly_lost_sideband() } else { 0 };
+            sideband_lost = if always || pressure.sideband_since.is_some() {
+                self.events.newly_lost_sideband()
+            } else {
+                0
+            };
             (self.samples_full, self.sideband_full) = (None, None);
         } else {
             if pressure.samples_lost > 0 {
@@ -187,7 +213,8 @@ impl<M: From<Delivery>> Reader<M> {
             if let Some(from) = pressure.sideband_since.filter(|_| sideband_lost == 0) {
                 self.drainer.send(Delivery::Blind { from, to: now });
             }
-            (self.samples_full, self.sideband_full) = (pressure.samples_since, pressure.sideband_since);
+            (self.samples_full, self.sideband_full) =
+                (pressure.samples_since, pressure.sideband_since);
         }
         if sideband_lost > 0 {
             self.drainer.lose(Cause::METADATA, None, sideband_lost, sideband_span);
@@ -206,7 +233,8 @@ impl<M: From<Delivery>> Reader<M> {
             // The two clocks drift, so only a second reading that stands still is proof.
             if advanced + MILLISECOND < now - self.checked.0 || advanced == 0 {
                 std::thread::sleep(Duration::from_millis(1));
-                self.offline_since = (self.events.time_enabled() == enabled).then_some(self.checked.0 + advanced);
+                self.offline_since =
+                    (self.events.time_enabled() == enabled).then_some(self.checked.0 + advanced);
             }
             self.checked = (now, enabled);
         }
@@ -217,7 +245,8 @@ impl<M: From<Delivery>> Reader<M> {
             self.drainer.formats = self.events.formats();
             self.events.set_sampling(phase == Phase::Sampling);
             // Tasks have run here unseen for a moment.
-            self.drainer.send(Delivery::Blind { from: since.max(self.watermark), to: clock::now() });
+            self.drainer
+                .send(Delivery::Blind { from: since.max(self.watermark), to: clock::now() });
             self.checked = (clock::now(), self.events.time_enabled());
             self.offline_since = None;
         }

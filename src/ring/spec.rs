@@ -64,7 +64,9 @@ impl CallGraph {
     pub(crate) fn checked(self) -> Result<Self> {
         const LARGEST_COPY: u32 = 65_528;
         match self {
-            Self::Dwarf(bytes @ 1..=65_536) => Ok(Self::Dwarf(bytes.next_multiple_of(8).min(LARGEST_COPY))),
+            Self::Dwarf(bytes @ 1..=65_536) => {
+                Ok(Self::Dwarf(bytes.next_multiple_of(8).min(LARGEST_COPY)))
+            }
             Self::Dwarf(_) => Err(Error::usage("the copy of a stack must be from 8 bytes to 64K")
                 .remedy("Write --call-graph dwarf for 32K, or like --call-graph dwarf,16K.")),
             other => Ok(other),
@@ -117,7 +119,9 @@ impl EventSpec {
     pub fn fixed_period(&self) -> Option<u64> {
         match self.rate? {
             Rate::Period(period) => Some(period),
-            Rate::Frequency(hertz) => self.is_clock().then_some((1_000_000_000 / hertz).max(SHORTEST_CLOCK_PERIOD)),
+            Rate::Frequency(hertz) => {
+                self.is_clock().then_some((1_000_000_000 / hertz).max(SHORTEST_CLOCK_PERIOD))
+            }
         }
     }
 
@@ -142,18 +146,18 @@ impl EventSpec {
 /// Every event with a built-in name: the name, the type and the config.
 fn named_events() -> Vec<(String, u32, u64)> {
     let mut events = Vec::new();
-    for (perf_type, table) in [(EventInfo::SOFTWARE, &SOFTWARE_EVENTS[..]), (HARDWARE, &HARDWARE_EVENTS[..])] {
+    for (perf_type, table) in
+        [(EventInfo::SOFTWARE, &SOFTWARE_EVENTS[..]), (HARDWARE, &HARDWARE_EVENTS[..])]
+    {
         for (config, names) in (0..).zip(table) {
             events.extend(names.split('|').map(|name| (name.to_owned(), perf_type, config)));
         }
     }
     for (cache, cache_name) in (0..).zip(CACHES) {
         for (operation, results) in (0..).zip(CACHE_OPERATIONS) {
-            events.extend(
-                (0..).zip(results).map(|(result, name)| {
-                    (format!("{cache_name}-{name}"), CACHE, cache | operation << 8 | result << 16)
-                }),
-            );
+            events.extend((0..).zip(results).map(|(result, name)| {
+                (format!("{cache_name}-{name}"), CACHE, cache | operation << 8 | result << 16)
+            }));
         }
     }
     events
@@ -187,11 +191,17 @@ fn are_modifiers(text: &str) -> bool {
 }
 
 /// Resolves lists of events, in their order and without repeats. `devices` is sysfs's folder of PMUs.
-pub fn parse_events(lists: &[String], sampling: &Sampling, devices: &Path) -> Result<Vec<EventSpec>> {
+pub fn parse_events(
+    lists: &[String],
+    sampling: &Sampling,
+    devices: &Path,
+) -> Result<Vec<EventSpec>> {
     let mut events: Vec<EventSpec> = Vec::new();
     let mut tracefs = None;
     let default = ["cpu-clock".to_owned()];
-    for text in if lists.is_empty() { &default } else { lists }.iter().flat_map(|list| split_list(list)) {
+    for text in
+        if lists.is_empty() { &default } else { lists }.iter().flat_map(|list| split_list(list))
+    {
         for event in parse_one(text, devices, &mut tracefs)? {
             if !events.iter().any(|other| other.name == event.name) {
                 events.push(event);
@@ -199,12 +209,16 @@ pub fn parse_events(lists: &[String], sampling: &Sampling, devices: &Path) -> Re
         }
     }
     if events.len() > MOST_EVENTS {
-        return Err(Error::usage(format!("{} events are too many; the limit is {MOST_EVENTS}", events.len())));
+        return Err(Error::usage(format!(
+            "{} events are too many; the limit is {MOST_EVENTS}",
+            events.len()
+        )));
     }
     // Beside a clock or a counter, -F is for that one, and tracepoints keep every hit.
     let only_hits = events.iter().all(EventSpec::counts_hits);
     for event in &mut events {
-        let (frequency, period) = (sampling.frequency.map(Rate::Frequency), sampling.period.map(Rate::Period));
+        let (frequency, period) =
+            (sampling.frequency.map(Rate::Frequency), sampling.period.map(Rate::Period));
         let rate = if event.counts_hits() {
             period.or(frequency.filter(|_| only_hits)).unwrap_or(Rate::Period(1))
         } else {
@@ -212,9 +226,14 @@ pub fn parse_events(lists: &[String], sampling: &Sampling, devices: &Path) -> Re
         };
         event.rate = Some(match event.rate.unwrap_or(rate) {
             Rate::Frequency(0) | Rate::Period(0) => {
-                return Err(Error::usage(format!("the frequency or period of {} is zero", event.name)));
+                return Err(Error::usage(format!(
+                    "the frequency or period of {} is zero",
+                    event.name
+                )));
             }
-            Rate::Period(period) if event.is_clock() => Rate::Period(period.max(SHORTEST_CLOCK_PERIOD)),
+            Rate::Period(period) if event.is_clock() => {
+                Rate::Period(period.max(SHORTEST_CLOCK_PERIOD))
+            }
             rate => rate,
         });
     }
@@ -223,8 +242,9 @@ pub fn parse_events(lists: &[String], sampling: &Sampling, devices: &Path) -> Re
 
 fn parse_one(text: &str, devices: &Path, tracefs: &mut Option<Tracefs>) -> Result<Vec<EventSpec>> {
     let malformed = || {
-        Error::usage(format!("'{text}' is not an event"))
-            .remedy("Write it like cpu-clock, cycles:u, r01c2, cpu/event=0x3c/ or sched:sched_switch.")
+        Error::usage(format!("'{text}' is not an event")).remedy(
+            "Write it like cpu-clock, cycles:u, r01c2, cpu/event=0x3c/ or sched:sched_switch.",
+        )
     };
     let (base, terms, modifiers) = match text.split('/').collect::<Vec<_>>()[..] {
         [base, terms, modifiers] => (base, Some(terms), modifiers.trim_start_matches(':')),
@@ -237,11 +257,15 @@ fn parse_one(text: &str, devices: &Path, tracefs: &mut Option<Tracefs>) -> Resul
     if base.is_empty() || !are_modifiers(modifiers) {
         return Err(malformed());
     }
-    let mut spec = EventSpec { name: text.into(), modifiers: modifiers.into(), ..EventSpec::default() };
+    let mut spec =
+        EventSpec { name: text.into(), modifiers: modifiers.into(), ..EventSpec::default() };
     let mut pmu_terms = Vec::new();
-    for term in terms.into_iter().flat_map(|terms| terms.split(',')).filter(|term| !term.is_empty()) {
+    for term in terms.into_iter().flat_map(|terms| terms.split(',')).filter(|term| !term.is_empty())
+    {
         match term.split_once('=') {
-            Some(("period", value)) => spec.rate = Some(Rate::Period(text::parse_number(value).ok_or_else(malformed)?)),
+            Some(("period", value)) => {
+                spec.rate = Some(Rate::Period(text::parse_number(value).ok_or_else(malformed)?))
+            }
             Some(("freq", value)) => {
                 spec.rate = Some(Rate::Frequency(text::parse_number(value).ok_or_else(malformed)?))
             }
@@ -249,10 +273,14 @@ fn parse_one(text: &str, devices: &Path, tracefs: &mut Option<Tracefs>) -> Resul
             _ => pmu_terms.push(term),
         }
     }
-    let raw =
-        base.strip_prefix('r').and_then(|digits| u64::from_str_radix(digits, 16).ok()).map(|config| (RAW, config));
-    let built_in =
-        named_events().into_iter().find(|(name, ..)| name == base).map(|(_, perf_type, config)| (perf_type, config));
+    let raw = base
+        .strip_prefix('r')
+        .and_then(|digits| u64::from_str_radix(digits, 16).ok())
+        .map(|config| (RAW, config));
+    let built_in = named_events()
+        .into_iter()
+        .find(|(name, ..)| name == base)
+        .map(|(_, perf_type, config)| (perf_type, config));
     match (built_in.or(raw), base.split_once(':')) {
         (Some((perf_type, config)), _) if pmu_terms.is_empty() => {
             (spec.perf_type, spec.config[0]) = (perf_type, config)
@@ -277,7 +305,9 @@ fn parse_one(text: &str, devices: &Path, tracefs: &mut Option<Tracefs>) -> Resul
             }
             return if events.is_empty() { Err(unknown_event(base)) } else { Ok(events) };
         }
-        _ if terms.is_some() => (spec.perf_type, spec.config) = pmu::resolve(devices, base, &pmu_terms)?,
+        _ if terms.is_some() => {
+            (spec.perf_type, spec.config) = pmu::resolve(devices, base, &pmu_terms)?
+        }
         _ => return Err(unknown_event(base)),
     }
     Ok(vec![spec])

@@ -71,14 +71,20 @@ impl RingMemory for Arc<ModelRing> {
 
 fn check_protocol(weaken: Option<Ordering>) {
     loom::model(move || {
-        let memory =
-            Arc::new(ModelRing { head: AtomicU64::new(0), tail: AtomicU64::new(0), cells: Default::default(), weaken });
+        let memory = Arc::new(ModelRing {
+            head: AtomicU64::new(0),
+            tail: AtomicU64::new(0),
+            cells: Default::default(),
+            weaken,
+        });
         let shared = memory.clone();
         let kernel = loom::thread::spawn(move || {
             let mut head = 0;
             for _ in 0..4 {
                 if head - shared.tail.load(Ordering::Acquire) < 32 {
-                    shared.cells[head as usize % 32 / 8..][..2].iter().for_each(|cell| cell.with_mut(|_| ()));
+                    shared.cells[head as usize % 32 / 8..][..2]
+                        .iter()
+                        .for_each(|cell| cell.with_mut(|_| ()));
                     head += 16;
                     shared.head.store(head, Ordering::Release);
                 }
@@ -127,7 +133,8 @@ fn attrs(list: &str, sampling: Sampling) -> Result<Vec<perf_event_attr>, String>
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, format!("{text}\n")).unwrap();
     }
-    let events = parse_events(&[list.into()], &sampling, devices.path()).map_err(|error| error.to_string())?;
+    let events = parse_events(&[list.into()], &sampling, devices.path())
+        .map_err(|error| error.to_string())?;
     Ok(events
         .iter()
         .map(|event| sample_attr(event, &sampling, &sample_layout(event, &sampling, false), true))
@@ -145,13 +152,24 @@ fn unions(attr: &perf_event_attr) -> (u64, u64) {
 fn hardware_events_give_the_kernels_numbers() {
     let all = attrs("cycles:u,branch-misses:kpp,LLC-load-misses,dTLB-stores,r01c2,cpu/event=0x1c0,umask=2,inv/k,cpu/mem-loads,period=500/", Sampling::default()).unwrap();
     let configs: Vec<_> = all.iter().map(|attr| (attr.type_, attr.config)).collect();
-    assert_eq!(configs, [(0, 0), (0, 5), (3, 0x1_0002), (3, 0x103), (4, 0x1c2), (4, 0x1_0080_02c0), (4, 0x1cd)]);
-    let levels: Vec<_> =
-        all.iter().map(|attr| (attr.exclude_user(), attr.exclude_kernel(), attr.precise_ip())).collect();
+    assert_eq!(
+        configs,
+        [(0, 0), (0, 5), (3, 0x1_0002), (3, 0x103), (4, 0x1c2), (4, 0x1_0080_02c0), (4, 0x1cd)]
+    );
+    let levels: Vec<_> = all
+        .iter()
+        .map(|attr| (attr.exclude_user(), attr.exclude_kernel(), attr.precise_ip()))
+        .collect();
     assert_eq!(levels[..3], [(0, 1, 0), (1, 0, 2), (0, 0, 0)]);
     assert_eq!(levels[5], (1, 0, 0));
-    assert_eq!((all[0].freq(), unions(&all[0]), all[0].sample_type & field::PERIOD), (1, (99, 0), field::PERIOD));
-    assert_eq!((all[6].freq(), unions(&all[6]), all[6].sample_type & field::PERIOD), (0, (500, 3), 0));
+    assert_eq!(
+        (all[0].freq(), unions(&all[0]), all[0].sample_type & field::PERIOD),
+        (1, (99, 0), field::PERIOD)
+    );
+    assert_eq!(
+        (all[6].freq(), unions(&all[6]), all[6].sample_type & field::PERIOD),
+        (0, (500, 3), 0)
+    );
     assert!(all.iter().all(|attr| attr.use_clockid() == 1
         && attr.clockid == libc::CLOCK_MONOTONIC
         && attr.size as usize == size_of::<perf_event_attr>()
@@ -160,9 +178,13 @@ fn hardware_events_give_the_kernels_numbers() {
 
 #[test]
 fn a_frequency_leaves_counted_events_at_every_hit() {
-    let all = attrs("cpu-clock,page-faults", Sampling { frequency: Some(999), ..Sampling::default() }).unwrap();
+    let all =
+        attrs("cpu-clock,page-faults", Sampling { frequency: Some(999), ..Sampling::default() })
+            .unwrap();
     assert_eq!(
-        all.iter().map(|attr| (attr.freq(), unions(attr).0, attr.exclude_idle())).collect::<Vec<_>>(),
+        all.iter()
+            .map(|attr| (attr.freq(), unions(attr).0, attr.exclude_idle()))
+            .collect::<Vec<_>>(),
         [(1, 999, 1), (0, 1, 0)]
     );
 }

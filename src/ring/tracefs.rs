@@ -27,7 +27,9 @@ impl Tracefs {
         let mount = sys::detached_mount(c"tracefs")
             .context("cannot read tracepoints from /sys/kernel/tracing, nor from a private tracefs")
             .map_err(|error| {
-                error.remedy("Run as root. Or mount tracefs there, and give nsrecord CAP_DAC_READ_SEARCH.")
+                error.remedy(
+                    "Run as root. Or mount tracefs there, and give nsrecord CAP_DAC_READ_SEARCH.",
+                )
             })?;
         Ok(Self { events: sys::fd_path(&mount).join("events"), _mount: Some(mount) })
     }
@@ -45,10 +47,15 @@ impl Tracefs {
     /// Every `group:name` that matches the two globs.
     pub fn names(&self, groups: &str, events: &str) -> Vec<String> {
         let matching = |path: &Path, pattern: &str| -> Vec<String> {
-            Self::folders(path).into_iter().filter(|name| text::glob_matches(pattern, name)).collect()
+            Self::folders(path)
+                .into_iter()
+                .filter(|name| text::glob_matches(pattern, name))
+                .collect()
         };
         let in_group = |group: String| {
-            matching(&self.events.join(&group), events).into_iter().map(move |event| format!("{group}:{event}"))
+            matching(&self.events.join(&group), events)
+                .into_iter()
+                .map(move |event| format!("{group}:{event}"))
         };
         matching(&self.events, groups).into_iter().flat_map(in_group).collect()
     }
@@ -60,10 +67,13 @@ impl Tracefs {
             return Ok(None);
         }
         let read = |file: &str| {
-            fs::read_to_string(folder.join(file)).context(format_args!("cannot read the {file} of {name}"))
+            fs::read_to_string(folder.join(file))
+                .context(format_args!("cannot read the {file} of {name}"))
         };
-        let (id, format) =
-            (read("id")?.trim().parse().context(format_args!("cannot read the id of {name}"))?, read("format")?);
+        let (id, format) = (
+            read("id")?.trim().parse().context(format_args!("cannot read the id of {name}"))?,
+            read("format")?,
+        );
         Ok(Some(Tracepoint { name, id, format }))
     }
 }

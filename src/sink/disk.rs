@@ -65,7 +65,8 @@ impl Disk {
     ) -> Result<Self> {
         let ((frames, incoming), (give_back, unwritten), (alive, ended)) =
             (unbounded::<(Sealed, bool)>(), unbounded(), unbounded());
-        let disk = Self { rotation: output.rotation(), unwritten, frames, queued: Arc::default(), ended };
+        let disk =
+            Self { rotation: output.rotation(), unwritten, frames, queued: Arc::default(), ended };
         let queued = disk.queued.clone();
         let work = move || {
             let _alive: Sender<()> = alive;
@@ -96,16 +97,21 @@ impl Disk {
                     }
                     let mut totals = health.totals();
                     totals.bytes += sealed.bytes.len() as u64;
-                    totals.samples += sealed.tally.samples.iter().map(|(_, count)| count).sum::<u64>();
+                    totals.samples +=
+                        sealed.tally.samples.iter().map(|(_, count)| count).sum::<u64>();
                 } else {
-                    let _ = give_back.send(Unwritten { segment: sealed.segment, tally: sealed.tally });
+                    let _ =
+                        give_back.send(Unwritten { segment: sealed.segment, tally: sealed.tally });
                 }
             }
             if let (None, Err(error)) = (failure, output.finish()) {
                 health.totals().failure = Some(error);
             }
         };
-        std::thread::Builder::new().name("nsr-disk".into()).spawn(work).context("cannot start a thread")?;
+        std::thread::Builder::new()
+            .name("nsr-disk".into())
+            .spawn(work)
+            .context("cannot start a thread")?;
         Ok(disk)
     }
 

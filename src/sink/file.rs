@@ -32,9 +32,13 @@ fn is_descriptor(path: &Path) -> bool {
 fn open_fifo(path: &Path) -> io::Result<File> {
     for _ in 0..500 {
         match File::options().write(true).custom_flags(libc::O_NONBLOCK).open(path) {
-            Err(error) if error.raw_os_error() == Some(libc::ENXIO) => std::thread::sleep(Duration::from_millis(10)),
+            Err(error) if error.raw_os_error() == Some(libc::ENXIO) => {
+                std::thread::sleep(Duration::from_millis(10))
+            }
             opened => {
-                return opened.and_then(|file| Ok(fcntl(&file, FcntlArg::F_SETFL(OFlag::empty())).map(|_| file)?));
+                return opened.and_then(|file| {
+                    Ok(fcntl(&file, FcntlArg::F_SETFL(OFlag::empty())).map(|_| file)?)
+                });
             }
         }
     }
@@ -44,7 +48,11 @@ fn open_fifo(path: &Path) -> io::Result<File> {
 impl FileOutput {
     /// Moves an existing file to `FILE.old`, and back again if the new one cannot be made.
     pub fn create(path: &Path) -> Result<Self> {
-        let name = if path == Path::new("-") { "standard output".into() } else { path.display().to_string() };
+        let name = if path == Path::new("-") {
+            "standard output".into()
+        } else {
+            path.display().to_string()
+        };
         let failed = |error: io::Error| {
             Error::new(format!("cannot write to {name}: {error}"))
                 .remedy("Give -o a file in a folder that exists and can be written.")
@@ -56,9 +64,13 @@ impl FileOutput {
             Ok(kind) if kind.is_dir() => Err(io::ErrorKind::IsADirectory.into()),
             Ok(kind) if kind.is_block_device() => Err(io::Error::other("it is a disk")),
             Ok(kind) if kind.is_fifo() => open_fifo(path),
-            Ok(kind) if !kind.is_file() || is_descriptor(path) => File::options().write(true).open(path),
+            Ok(kind) if !kind.is_file() || is_descriptor(path) => {
+                File::options().write(true).open(path)
+            }
             // Moving the link would undo someone's setup, and following it as root could move any file.
-            _ if path.is_symlink() => Err(io::Error::other("it is a symbolic link; name its target")),
+            _ if path.is_symlink() => {
+                Err(io::Error::other("it is a symbolic link; name its target"))
+            }
             _ => Self::replace(path),
         };
         let file = file.map_err(failed)?;

@@ -35,8 +35,18 @@ pub struct StackBuilder {
 
 impl Default for StackBuilder {
     fn default() -> Self {
-        let (questions, announced, locations, previous, previous_root, unwinder, sites) = Default::default();
-        Self { questions, kernel: Image::kernel(), announced, locations, previous, previous_root, unwinder, sites }
+        let (questions, announced, locations, previous, previous_root, unwinder, sites) =
+            Default::default();
+        Self {
+            questions,
+            kernel: Image::kernel(),
+            announced,
+            locations,
+            previous,
+            previous_root,
+            unwinder,
+            sites,
+        }
     }
 }
 
@@ -49,8 +59,12 @@ pub enum Stalled {
 /// The kernel's part of a chain and the user's, without markers. Each starts with an exact address.
 fn split_chain(chain: &[u8]) -> (&[u8], &[u8]) {
     let part = |marker: u64| {
-        let rest = words(chain).position(|word| word == marker).map_or(&[][..], |at| &chain[(at + 1) * 8..]);
-        &rest[..words(rest).position(|word| word >= context::FIRST).map_or(rest.len(), |end| end * 8)]
+        let rest = words(chain)
+            .position(|word| word == marker)
+            .map_or(&[][..], |at| &chain[(at + 1) * 8..]);
+        &rest[..words(rest)
+            .position(|word| word >= context::FIRST)
+            .map_or(rest.len(), |end| end * 8)]
     };
     (part(context::KERNEL), part(context::USER))
 }
@@ -68,7 +82,13 @@ impl StackBuilder {
     }
 
     /// The stack of a chain as the kernel gave it.
-    pub fn chain(&mut self, encoder: &mut Encoder, spaces: Spaces<'_>, sample: &Sample, chain: &[u8]) -> u32 {
+    pub fn chain(
+        &mut self,
+        encoder: &mut Encoder,
+        spaces: Spaces<'_>,
+        sample: &Sample,
+        chain: &[u8],
+    ) -> u32 {
         let (kernel, user) = split_chain(chain);
         let end = match (kernel.len() + user.len()) / 8 {
             0 => return root::CUT,
@@ -88,13 +108,17 @@ impl StackBuilder {
         bytes: &[u8],
     ) -> Result<u32, Stalled> {
         let chain = sample.chain.of(bytes);
-        let Some((_, maps)) = spaces.user else { return Ok(self.chain(encoder, spaces, sample, chain)) };
+        let Some((_, maps)) = spaces.user else {
+            return Ok(self.chain(encoder, spaces, sample, chain));
+        };
         let (kernel, user) = split_chain(chain);
         let end = match self.unwinder.unwind(maps, sample.user_state.of(bytes), &mut self.sites) {
             Unwound::Needs(held) => return Err(Stalled::Needs(held)),
             Unwound::Waiting => return Err(Stalled::Waiting),
             // Go switches stacks, and deep ones do not fit in the copy.
-            Unwound::LeftTheCopy if call_sites(user).take(self.sites.len()).eq(self.sites.iter().copied()) => {
+            Unwound::LeftTheCopy
+                if call_sites(user).take(self.sites.len()).eq(self.sites.iter().copied()) =>
+            {
                 return Ok(self.chain(encoder, spaces, sample, chain));
             }
             Unwound::LeftTheCopy => root::CUT,
@@ -120,21 +144,33 @@ impl StackBuilder {
         locations.clear();
         let mut core = None;
         for address in call_sites(kernel) {
-            let other = spaces.kernel.find(address).map(|mapping| questions.bind(encoder, &mapping.image, (0, 0)));
-            let binding = other
-                .as_ref()
-                .unwrap_or_else(|| core.get_or_insert_with(|| questions.bind(encoder, &self.kernel, (0, 0))));
+            let other = spaces
+                .kernel
+                .find(address)
+                .map(|mapping| questions.bind(encoder, &mapping.image, (0, 0)));
+            let binding = other.as_ref().unwrap_or_else(|| {
+                core.get_or_insert_with(|| questions.bind(encoder, &self.kernel, (0, 0)))
+            });
             locations.push(questions.location(encoder, binding, !address));
         }
         let mut last: Option<(&Mapping<ImageRef>, Binding<'_>)> = None;
         for (depth, address) in user.enumerate() {
-            if !last.as_ref().is_some_and(|(mapping, _)| (mapping.start..mapping.end).contains(&address)) {
+            if !last
+                .as_ref()
+                .is_some_and(|(mapping, _)| (mapping.start..mapping.end).contains(&address))
+            {
                 last = spaces.user.and_then(|(serial, maps)| {
                     let mapping @ &Mapping { start, end, offset, .. } = maps.find(address)?;
                     let binding = questions.bind(encoder, &mapping.image, (sample.pid, serial));
                     if announced.insert((serial, start, binding.binary)) {
-                        let step = Step::Map { binary: binding.binary, start, size: end - start, offset };
-                        encoder.task(TaskEntry { time: sample.time, pid: sample.pid, tid: sample.pid, step });
+                        let step =
+                            Step::Map { binary: binding.binary, start, size: end - start, offset };
+                        encoder.task(TaskEntry {
+                            time: sample.time,
+                            pid: sample.pid,
+                            tid: sample.pid,
+                            step,
+                        });
                     }
                     Some((mapping, binding))
                 });
@@ -142,7 +178,8 @@ impl StackBuilder {
             let Some((mapping, binding)) = &last else {
                 // Code without frame pointers leaves junk from here on. The sampled address itself is real.
                 if depth == 0 {
-                    locations.push(encoder.stacks.location(Location { binary: 0, offset: address }).0);
+                    locations
+                        .push(encoder.stacks.location(Location { binary: 0, offset: address }).0);
                 }
                 end = root::CUT;
                 break;
@@ -160,7 +197,11 @@ impl StackBuilder {
             .zip(locations.iter().rev())
             .take_while(|(known, location)| known.0 == **location)
             .count();
-        self.previous.truncate(if std::mem::replace(&mut self.previous_root, end) == end { shared } else { 0 });
+        self.previous.truncate(if std::mem::replace(&mut self.previous_root, end) == end {
+            shared
+        } else {
+            0
+        });
         for &location in locations.iter().rev().skip(self.previous.len()) {
             let caller = self.previous.last().map_or(end, |known| known.1);
             self.previous.push((location, encoder.stacks.stack(caller, location)));

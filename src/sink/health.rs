@@ -57,9 +57,11 @@ impl BusyCgroups {
         const SHOWN: usize = 5;
         const KEPT: usize = 500;
         counts.for_each(|(name, count)| *self.0.entry(name).or_default() += count);
-        let mut ranked: Vec<(&String, u64)> = self.0.iter().map(|(name, count)| (name, *count)).collect();
+        let mut ranked: Vec<(&String, u64)> =
+            self.0.iter().map(|(name, count)| (name, *count)).collect();
         ranked.sort_unstable_by(|a, b| (b.1, a.0).cmp(&(a.1, b.0)));
-        let busiest = ranked.iter().take(SHOWN).map(|&(name, count)| (name.clone(), count)).collect();
+        let busiest =
+            ranked.iter().take(SHOWN).map(|&(name, count)| (name.clone(), count)).collect();
         if let Some(&(_, least)) = ranked.get(KEPT / 2).filter(|_| ranked.len() > KEPT) {
             self.0.retain(|_, count| *count > least);
         }

@@ -20,9 +20,13 @@ pub fn change_of(
     mapping: impl FnOnce(u32, u32, MapsLine<'_>) -> Mapping<ImageRef>,
 ) -> Option<Change<ImageRef>> {
     Some(match record.event {
-        Event::Fork { pid, tid, parent_pid, parent_tid } => Change::Fork { pid, tid, parent_pid, parent_tid },
+        Event::Fork { pid, tid, parent_pid, parent_tid } => {
+            Change::Fork { pid, tid, parent_pid, parent_tid }
+        }
         Event::Exit { pid, tid, .. } => Change::Exit { pid, tid, cpu },
-        Event::Comm { pid, tid, exec } => Change::Comm { pid, tid, name: record.bytes.into(), exec },
+        Event::Comm { pid, tid, exec } => {
+            Change::Comm { pid, tid, name: record.bytes.into(), exec }
+        }
         Event::Namespaces { pid, tid, forked } => {
             Change::Namespaces { pid, tid, links: links(record.bytes).collect(), forked }
         }
@@ -31,7 +35,13 @@ pub fn change_of(
             mapping: mapping(
                 pid,
                 tid,
-                MapsLine { start, end: start.saturating_add(length), offset, file, path: record.bytes },
+                MapsLine {
+                    start,
+                    end: start.saturating_add(length),
+                    offset,
+                    file,
+                    path: record.bytes,
+                },
             ),
         },
         Event::KernelSymbol { start, length, removed: true } => {
@@ -40,7 +50,10 @@ pub fn change_of(
         Event::KernelSymbol { start, length, removed: false } => {
             Change::KernelMap(Image::generated(record.bytes, start, length))
         }
-        Event::Cgroup { .. } | Event::Lost { .. } | Event::LostSamples { .. } | Event::Throttle { .. } => return None,
+        Event::Cgroup { .. }
+        | Event::Lost { .. }
+        | Event::LostSamples { .. }
+        | Event::Throttle { .. } => return None,
     })
 }
 
@@ -58,7 +71,13 @@ pub struct Intake {
 impl Intake {
     pub fn new(scout: Arc<Scout>) -> Self {
         Self {
-            host_inodes: scout.proc.host_namespaces().iter().map(|namespace| namespace.inode).chain([0]).collect(),
+            host_inodes: scout
+                .proc
+                .host_namespaces()
+                .iter()
+                .map(|namespace| namespace.inode)
+                .chain([0])
+                .collect(),
             scout,
             last_container_sign: 0,
             recent_sets: HashSet::default(),
@@ -68,7 +87,12 @@ impl Intake {
     }
 
     /// Starts the workers on a batch, and gives its changes to `add`. Cgroup records are left to the caller.
-    pub fn receive(&mut self, cpu: u32, batch: &SidebandBatch, mut add: impl FnMut(Timed<ImageRef>)) {
+    pub fn receive(
+        &mut self,
+        cpu: u32,
+        batch: &SidebandBatch,
+        mut add: impl FnMut(Timed<ImageRef>),
+    ) {
         let proc = &self.scout.proc;
         let mut inquiries: HashMap<u32, (Inquiry, bool)> = HashMap::default();
         // By process and filesystem, each with a thread that mapped them.
@@ -85,17 +109,26 @@ impl Intake {
                 // A `clone` that makes namespaces may make a time namespace too. It shows as a list not seen lately.
                 Event::Namespaces { pid, tid, .. }
                     if pid == tid
-                        && !links(record.bytes).all(|link| self.host_inodes.contains(&link.inode))
+                        && !links(record.bytes)
+                            .all(|link| self.host_inodes.contains(&link.inode))
                         && self.recent_sets.insert(crc32fast::hash(record.bytes)) =>
                 {
                     Some(inquire(tid, false))
                 }
-                Event::Comm { tid, exec: true, .. } if proc.reads_cgroups() => Some(inquire(tid, false)),
+                Event::Comm { tid, exec: true, .. } if proc.reads_cgroups() => {
+                    Some(inquire(tid, false))
+                }
                 Event::Cgroup { id } => {
-                    requests.push(Watch::Created { id, path: record.bytes.into(), time: record.time });
+                    requests.push(Watch::Created {
+                        id,
+                        path: record.bytes.into(),
+                        time: record.time,
+                    });
                     None
                 }
-                Event::Fork { pid, tid, parent_pid, .. } | Event::Exit { pid, tid, parent_pid } if pid == tid => {
+                Event::Fork { pid, tid, parent_pid, .. } | Event::Exit { pid, tid, parent_pid }
+                    if pid == tid =>
+                {
                     self.parents.insert(pid, parent_pid);
                     None
                 }
@@ -109,8 +142,18 @@ impl Intake {
                     let _ = capture.set(Ok(held));
                 } else if matches!(mapping.image.source, Source::File(_) | Source::Jit { .. }) {
                     let MapsLine { start, end, file, .. } = line;
-                    let mapped = Mapped { image: mapping.image.clone(), start, end, file, time: record.time };
-                    captures.entry((pid, file.lane())).or_insert_with(|| (tid, Vec::new())).1.push(mapped);
+                    let mapped = Mapped {
+                        image: mapping.image.clone(),
+                        start,
+                        end,
+                        file,
+                        time: record.time,
+                    };
+                    captures
+                        .entry((pid, file.lane()))
+                        .or_insert_with(|| (tid, Vec::new()))
+                        .1
+                        .push(mapped);
                 }
                 mapping
             };
@@ -131,7 +174,9 @@ impl Intake {
         let inquiries = inquiries.into_iter().map(|(tid, (inquiry, moved))| -> Job {
             let proc = proc.clone();
             let job = move || {
-                if let Some(facts) = proc.folder(tid).ok().and_then(|thread| proc.facts(thread, moved)) {
+                if let Some(facts) =
+                    proc.folder(tid).ok().and_then(|thread| proc.facts(thread, moved))
+                {
                     let _ = inquiry.set(facts);
                 }
             };
@@ -141,7 +186,10 @@ impl Intake {
             let line = std::iter::successors(Some(pid), |pid| self.parents.get(pid).copied());
             let (ancestors, library): (Vec<u32>, _) =
                 (line.skip(1).take(MOST_ANCESTORS).collect(), self.scout.library.clone());
-            (Some(lane), Box::new(move || library.holdings.capture([pid, tid], &ancestors, &mappings)))
+            (
+                Some(lane),
+                Box::new(move || library.holdings.capture([pid, tid], &ancestors, &mappings)),
+            )
         });
         self.urgent.submit(inquiries.chain(captures));
     }

@@ -42,7 +42,8 @@ impl Lanes {
 
     /// Asks those that are behind `time` for a watermark before their deadline.
     pub fn hurry(&mut self, time: u64) {
-        for lane in self.lanes.values_mut().filter(|lane| !lane.is_kicked && lane.watermark < time) {
+        for lane in self.lanes.values_mut().filter(|lane| !lane.is_kicked && lane.watermark < time)
+        {
             lane.is_kicked = true;
             lane.kick.kick();
         }

@@ -68,10 +68,19 @@ impl Questions {
 
     /// `process` is the pid and serial of the one that was sampled.
     #[inline]
-    pub fn bind<'a>(&mut self, encoder: &mut Encoder, image: &'a ImageRef, process: (u32, u64)) -> Binding<'a> {
+    pub fn bind<'a>(
+        &mut self,
+        encoder: &mut Encoder,
+        image: &'a ImageRef,
+        process: (u32, u64),
+    ) -> Binding<'a> {
         let (key, capture) = image.identify();
         let Source::Jit { pid, home } = &image.source else {
-            return Binding { binary: encoder.binary(key, image.kind(), &image.path), image, capture };
+            return Binding {
+                binary: encoder.binary(key, image.kind(), &image.path),
+                image,
+                capture,
+            };
         };
         let jit = self.jits.entry(process.1).or_insert_with(|| {
             let code = JitCode::new(process.0, home.get().filter(|_| *pid == process.0).cloned());
@@ -81,7 +90,9 @@ impl Questions {
             jit.binary = encoder.binary((process.1, jit.epoch), binary_kind::JIT, &image.path);
         }
         // Even without new places, its map is read again, to learn whether known ones have changed.
-        self.unasked.entry(jit.binary).or_insert_with(|| (Subject::Jit(jit.code.clone()), Vec::new()));
+        self.unasked
+            .entry(jit.binary)
+            .or_insert_with(|| (Subject::Jit(jit.code.clone()), Vec::new()));
         Binding { binary: jit.binary, image, capture }
     }
 
@@ -90,18 +101,26 @@ impl Questions {
     pub fn location(&mut self, encoder: &mut Encoder, binding: &Binding<'_>, offset: u64) -> u32 {
         let (id, is_new) = encoder.stacks.location(Location { binary: binding.binary, offset });
         if is_new {
-            let subject = || (Subject::Image(binding.image.clone(), binding.capture.cloned()), Vec::new());
+            let subject =
+                || (Subject::Image(binding.image.clone(), binding.capture.cloned()), Vec::new());
             self.unasked.entry(binding.binary).or_insert_with(subject).1.push(offset);
         }
         id
     }
 
     /// What there is to ask. A perf map gets a last reading when its process or the segment ends.
-    pub fn take(&mut self, segment: u64, tracker: &Tracker<ImageRef>, ends_segment: bool) -> Vec<Question> {
+    pub fn take(
+        &mut self,
+        segment: u64,
+        tracker: &Tracker<ImageRef>,
+        ends_segment: bool,
+    ) -> Vec<Question> {
         self.jits.retain(|&serial, jit| {
             let is_running = tracker.is_running(jit.code.pid(), serial);
             if jit.binary != 0 && (ends_segment || !is_running) {
-                self.unasked.entry(jit.binary).or_insert_with(|| (Subject::Jit(jit.code.clone()), Vec::new()));
+                self.unasked
+                    .entry(jit.binary)
+                    .or_insert_with(|| (Subject::Jit(jit.code.clone()), Vec::new()));
             }
             is_running
         });
@@ -139,7 +158,10 @@ impl Questions {
         }
         if answer.is_lasting && !answer.functions.is_empty() {
             asked.named.extend(
-                answer.functions.iter().map(|function| (function.start, function.start.saturating_add(function.size))),
+                answer
+                    .functions
+                    .iter()
+                    .map(|function| (function.start, function.start.saturating_add(function.size))),
             );
             asked.named.sort();
         }
@@ -148,7 +170,8 @@ impl Questions {
             Some(jit) => {
                 jit.has_changed |= answer.has_changed;
                 if jit.has_changed && jit.epoch_began + SHORTEST_EPOCH <= time {
-                    (jit.epoch, jit.epoch_began, jit.has_changed, jit.binary) = (jit.epoch + 1, time, false, 0);
+                    (jit.epoch, jit.epoch_began, jit.has_changed, jit.binary) =
+                        (jit.epoch + 1, time, false, 0);
                 }
             }
             None => self.has_new_modules |= answer.has_changed,
@@ -158,7 +181,11 @@ impl Questions {
     /// Says of each binary that is still unanswered that its names are missing for that reason.
     pub fn give_up(&mut self, encoder: &mut Encoder) {
         for (binary, asked) in self.asked.drain().filter(|(_, asked)| asked.unanswered > 0) {
-            encoder.define(&BinaryDetails { binary, unnamed: Unnamed::STALLED, ..asked.details.unwrap_or_default() });
+            encoder.define(&BinaryDetails {
+                binary,
+                unnamed: Unnamed::STALLED,
+                ..asked.details.unwrap_or_default()
+            });
         }
     }
 }

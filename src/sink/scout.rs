@@ -33,9 +33,14 @@ impl Scout {
     ) -> Result<(Arc<Self>, Receiver<Mail>)> {
         let ((mail, mailbox), (watcher, requests)) = (unbounded(), bounded(1024));
         let news = mail.clone();
-        let watch =
-            move || CgroupWatcher::new(hierarchy, runtimes, |item| _ = news.send(Mail::Cgroup(item))).run(&requests);
-        std::thread::Builder::new().name("nsr-cgroups".into()).spawn(watch).context("cannot start a thread")?;
+        let watch = move || {
+            CgroupWatcher::new(hierarchy, runtimes, |item| _ = news.send(Mail::Cgroup(item)))
+                .run(&requests)
+        };
+        std::thread::Builder::new()
+            .name("nsr-cgroups".into())
+            .spawn(watch)
+            .context("cannot start a thread")?;
         let library = Arc::new(Library::new(proc.clone()));
         Ok((
             Arc::new(Self {
@@ -98,11 +103,15 @@ impl Scout {
 
     fn snapshot(&self, pids: Vec<u32>) {
         self.pool.submit(pids.into_iter().map(|pid| {
-            let (proc, library, mail) = (self.proc.clone(), self.library.clone(), self.mail.clone());
+            let (proc, library, mail) =
+                (self.proc.clone(), self.library.clone(), self.mail.clone());
             let job = move || {
                 let began = clock::now();
                 if let Some(snapshot) = proc.snapshot(pid, library.holdings.capturer(pid)) {
-                    let _ = mail.send(Mail::Change(Timed::new(began, Change::Snapshot(Box::new(snapshot)))));
+                    let _ = mail.send(Mail::Change(Timed::new(
+                        began,
+                        Change::Snapshot(Box::new(snapshot)),
+                    )));
                 }
             };
             (Some(pid.into()), Box::new(job) as Box<_>)
@@ -124,10 +133,14 @@ impl Scout {
         if !tids.is_empty() {
             let (proc, mail) = (self.proc.clone(), self.mail.clone());
             self.pool.run(move || {
-                for (tid, cgroup) in
-                    tids.into_iter().filter_map(|tid| Some((tid, proc.cgroup(proc.folder(tid).ok()?)?)))
+                for (tid, cgroup) in tids
+                    .into_iter()
+                    .filter_map(|tid| Some((tid, proc.cgroup(proc.folder(tid).ok()?)?)))
                 {
-                    let _ = mail.send(Mail::Change(Timed::new(clock::now(), Change::Placed { tid, cgroup })));
+                    let _ = mail.send(Mail::Change(Timed::new(
+                        clock::now(),
+                        Change::Placed { tid, cgroup },
+                    )));
                 }
             });
         }

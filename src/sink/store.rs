@@ -33,11 +33,16 @@ pub struct Retention {
 impl Retention {
     pub fn checked(self) -> Result<Self> {
         if self.max_size < SMALLEST_BUDGET {
-            return Err(Error::usage(format!("a store of {} is too small", text::size(self.max_size)))
-                .remedy("Give --max-size at least 128K."));
+            return Err(Error::usage(format!(
+                "a store of {} is too small",
+                text::size(self.max_size)
+            ))
+            .remedy("Give --max-size at least 128K."));
         }
         if self.rotate < SHORTEST_ROTATION || self.max_age.is_zero() {
-            return Err(Error::usage("--rotate must be at least 10ms, and --max-age more than zero"));
+            return Err(Error::usage(
+                "--rotate must be at least 10ms, and --max-age more than zero",
+            ));
         }
         // Data expires with its file, so a file must not stay open for longer than data may be kept.
         Ok(Self { rotate: self.rotate.min(self.max_age).max(SHORTEST_ROTATION), ..self })
@@ -87,8 +92,14 @@ fn room(size: u64) -> u64 {
 fn own_files(folder: &Path) -> io::Result<Vec<(u64, StoredFile)>> {
     let own = |entry: fs::DirEntry| {
         let number = number_of(entry.file_name().to_str()?)?;
-        let status = entry.metadata().ok().filter(|status| status.is_file() && is_recording(&entry.path()))?;
-        Some((number, StoredFile { path: entry.path(), size: status.len(), written: status.modified().ok()? }))
+        let status = entry
+            .metadata()
+            .ok()
+            .filter(|status| status.is_file() && is_recording(&entry.path()))?;
+        Some((
+            number,
+            StoredFile { path: entry.path(), size: status.len(), written: status.modified().ok()? },
+        ))
     };
     let mut files: Vec<_> = fs::read_dir(folder)?.flatten().filter_map(own).collect();
     files.sort_by_key(|(number, _)| *number);
@@ -112,10 +123,13 @@ fn locked_folder(path: &Path) -> io::Result<File> {
 impl Store {
     pub fn open(path: &Path, retention: Retention, health: Arc<Health>) -> Result<Self> {
         let refused = |error: io::Error| match error.kind() {
-            io::ErrorKind::WouldBlock => {
-                Error::new(format!("another nsrecord is already recording into {}", path.display()))
-                    .remedy("Stop that one, or give --dir another folder. Reading the store needs neither.")
-            }
+            io::ErrorKind::WouldBlock => Error::new(format!(
+                "another nsrecord is already recording into {}",
+                path.display()
+            ))
+            .remedy(
+                "Stop that one, or give --dir another folder. Reading the store needs neither.",
+            ),
             _ => Error::new(format!("cannot use {} as a store: {error}", path.display()))
                 .remedy("Give --dir a folder that can be made and written."),
         };
@@ -152,7 +166,8 @@ impl Store {
     /// Forgets the files that somebody else has removed.
     fn take_stock(&mut self) {
         self.sealed.retain(|file| !matches!(file.path.try_exists(), Ok(false)));
-        self.sealed_room = self.protected_room + self.sealed.iter().map(|file| room(file.size)).sum::<u64>();
+        self.sealed_room =
+            self.protected_room + self.sealed.iter().map(|file| room(file.size)).sum::<u64>();
     }
 
     /// Removes what is too old, and then the oldest until the open file can grow to `size`.
@@ -162,12 +177,17 @@ impl Store {
             return Err(io::Error::other("one second of it is more than --max-size"));
         }
         while let Some(oldest) = self.sealed.front() {
-            if self.sealed_room + room(size) <= max_size && oldest.written.elapsed().unwrap_or_default() <= max_age {
+            if self.sealed_room + room(size) <= max_size
+                && oldest.written.elapsed().unwrap_or_default() <= max_age
+            {
                 break;
             }
             match fs::remove_file(&oldest.path) {
                 Err(error) if error.raw_os_error() == Some(libc::EPERM) => {
-                    log::warn!("cannot remove {}, which keeps its share of the budget: {error}", oldest.path.display());
+                    log::warn!(
+                        "cannot remove {}, which keeps its share of the budget: {error}",
+                        oldest.path.display()
+                    );
                     self.protected_room += room(oldest.size);
                 }
                 Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
@@ -200,7 +220,8 @@ impl Store {
         if self.path.metadata().map(identity).ok() != Some(identity(self.folder.metadata()?)) {
             self.folder = locked_folder(&self.path)?;
         }
-        let stamp = jiff::Timestamp::from_nanosecond(time.into()).unwrap_or_default().strftime(STAMP);
+        let stamp =
+            jiff::Timestamp::from_nanosecond(time.into()).unwrap_or_default().strftime(STAMP);
         let path = self.path.join(format!("nsrecord-{stamp}-{:08}.bin", self.next_number));
         self.next_number += 1;
         Ok((create_private(&path)?, StoredFile { path, size: 0, written: SystemTime::now() }))
@@ -210,7 +231,9 @@ impl Store {
         if starts_file {
             self.seal()?;
         }
-        self.expire(self.open.as_ref().map_or(0, |(_, stored)| stored.size) + sealed.bytes.len() as u64)?;
+        self.expire(
+            self.open.as_ref().map_or(0, |(_, stored)| stored.size) + sealed.bytes.len() as u64,
+        )?;
         let open = match self.open.take() {
             Some(open) => open,
             None => self.create(sealed.wall_start())?,
@@ -221,7 +244,8 @@ impl Store {
             return Err(io::Error::other("its open file was removed"));
         }
         file.write_all(&sealed.bytes).inspect_err(|_| _ = file.set_len(stored.size))?;
-        (stored.size, stored.written) = (stored.size + sealed.bytes.len() as u64, SystemTime::now());
+        (stored.size, stored.written) =
+            (stored.size + sealed.bytes.len() as u64, SystemTime::now());
         Ok(())
     }
 
@@ -237,8 +261,10 @@ impl Output for Store {
         let mut totals = self.health.totals();
         totals.store_bytes = self.sealed_room + open.unwrap_or(0);
         totals.store_files = self.sealed.len() as u64 + u64::from(open.is_some());
-        outcome
-            .map_err(|error| self.explain(&error).remedy("Samples are dropped and counted until writing works again."))
+        outcome.map_err(|error| {
+            self.explain(&error)
+                .remedy("Samples are dropped and counted until writing works again.")
+        })
     }
 
     fn finish(&mut self) -> Result<()> {
@@ -247,7 +273,10 @@ impl Output for Store {
 
     fn rotation(&self) -> Rotation {
         let Retention { rotate, max_size, .. } = self.retention;
-        Rotation { nanos: rotate.as_nanos() as u64, bytes: (max_size / FILES_IN_BUDGET).min(LARGEST_FILE) }
+        Rotation {
+            nanos: rotate.as_nanos() as u64,
+            bytes: (max_size / FILES_IN_BUDGET).min(LARGEST_FILE),
+        }
     }
 
     fn outlives_errors(&self) -> bool {

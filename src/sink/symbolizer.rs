@@ -51,7 +51,8 @@ impl Symbolizer {
     ) -> Round {
         let (alive, round) = bounded(0);
         let job = |item: T| -> Job {
-            let (library, work, alive, lane) = (self.library.clone(), work.clone(), alive.clone(), lane(&item));
+            let (library, work, alive, lane) =
+                (self.library.clone(), work.clone(), alive.clone(), lane(&item));
             let job = move || {
                 work(&library, item);
                 drop(alive);
@@ -64,18 +65,27 @@ impl Symbolizer {
 
     pub fn ask(&mut self, questions: Vec<Question>) -> Round {
         let replies = self.replies.0.clone();
-        let work = move |library: &Library, Question { segment, binary, subject, offsets }: Question| {
-            let _ =
-                replies.send(Reply { segment, binary, answer: library.answer(&subject, (segment, binary), offsets) });
-        };
-        let (round, now) = (self.submit(questions, |question| question.subject.lane(), work), clock::now());
+        let work =
+            move |library: &Library, Question { segment, binary, subject, offsets }: Question| {
+                let _ = replies.send(Reply {
+                    segment,
+                    binary,
+                    answer: library.answer(&subject, (segment, binary), offsets),
+                });
+            };
+        let (round, now) =
+            (self.submit(questions, |question| question.subject.lane(), work), clock::now());
         self.rounds.retain(|(round, began)| !is_over(round) && began + HOPELESS > now);
         self.rounds.push((round.clone(), now));
         round
     }
 
     pub fn load_unwind_table(&self, held: Arc<Held>) -> Round {
-        self.submit(vec![held], |held| held.lane(), |library, held| library.load_unwind_table(&held))
+        self.submit(
+            vec![held],
+            |held| held.lane(),
+            |library, held| library.load_unwind_table(&held),
+        )
     }
 
     pub fn open_rounds(&self) -> Vec<Round> {

@@ -77,18 +77,26 @@ fn introduce_task(encoder: &mut Encoder, task: &Task, time: u64) {
 /// Defines a cgroup's ancestors and then the cgroup, unless the segment has it.
 fn cgroup_id(encoder: &mut Encoder, cgroups: &Cgroups, key: u64) -> u32 {
     let undefined = |key: &u64| *key != 0 && encoder.known_cgroup(*key).is_none();
-    let line: Vec<u64> =
-        std::iter::successors(Some(key), |&key| Some(cgroups.get(key)?.parent)).take_while(undefined).collect();
+    let line: Vec<u64> = std::iter::successors(Some(key), |&key| Some(cgroups.get(key)?.parent))
+        .take_while(undefined)
+        .collect();
     line.into_iter().rev().for_each(|key| define_cgroup(encoder, cgroups, key));
     encoder.known_cgroup(key).unwrap_or(0)
 }
 
 fn define_cgroup(encoder: &mut Encoder, cgroups: &Cgroups, key: u64) {
     let Some(cgroup) = cgroups.get(key) else { return };
-    let (parent, path) = (encoder.known_cgroup(cgroup.parent).unwrap_or(0), cgroup.path.as_deref().map(Vec::from));
+    let (parent, path) =
+        (encoder.known_cgroup(cgroup.parent).unwrap_or(0), cgroup.path.as_deref().map(Vec::from));
     let id = encoder.cgroup(
         key,
-        entries::Cgroup { id: 0, parent, kernel_id: Cgroups::kernel_id(key), path, created: cgroup.created },
+        entries::Cgroup {
+            id: 0,
+            parent,
+            kernel_id: Cgroups::kernel_id(key),
+            path,
+            created: cgroup.created,
+        },
     );
     if let Some(container) = &cgroup.container {
         encoder.container(
@@ -152,8 +160,11 @@ impl Transcriber {
         keys.sort_unstable();
         keys.into_iter().take(MOST_INTRODUCTIONS).for_each(|key| self.restate_cgroup(key));
         self.introduce_containers();
-        let mut tasks: Vec<&Task> =
-            self.tracker.live_tasks().filter(|task| self.scope.is_none() || task.followed).collect();
+        let mut tasks: Vec<&Task> = self
+            .tracker
+            .live_tasks()
+            .filter(|task| self.scope.is_none() || task.followed)
+            .collect();
         tasks.sort_unstable_by_key(|task| (task.pid, task.tid));
         for task in tasks.into_iter().take(MOST_INTRODUCTIONS) {
             introduce_task(&mut self.encoder, task, self.time);
@@ -165,8 +176,10 @@ impl Transcriber {
         let running = self.cgroups.iter().filter(|(key, cgroup)| {
             cgroup.container.is_some() && cgroup.removed.is_none() && Cgroups::kernel_id(*key) != 0
         });
-        let mut running: Vec<(u64, Option<u32>)> =
-            running.map(|(key, cgroup)| (key, cgroup.resident)).take(MOST_INTRODUCTIONS / 8).collect();
+        let mut running: Vec<(u64, Option<u32>)> = running
+            .map(|(key, cgroup)| (key, cgroup.resident))
+            .take(MOST_INTRODUCTIONS / 8)
+            .collect();
         running.sort_unstable();
         for (key, resident) in running {
             if self.encoder.known_cgroup(key).is_none() {
@@ -187,7 +200,9 @@ impl Transcriber {
     }
 
     fn is_in_scope(&self, path: &[u8]) -> bool {
-        self.scope.as_ref().is_none_or(|tops| tops.iter().any(|top| text::is_at_or_below(path, top)))
+        self.scope
+            .as_ref()
+            .is_none_or(|tops| tops.iter().any(|top| text::is_at_or_below(path, top)))
     }
 
     /// Takes note of a cgroup. `created` is absent for one that was found.
@@ -203,7 +218,9 @@ impl Transcriber {
     /// Writes what is now known of a cgroup, if it is in the segment or belongs there.
     pub fn restate_cgroup(&mut self, key: u64) {
         let Some(cgroup) = self.cgroups.get(key).filter(|_| !self.is_muted) else { return };
-        if self.encoder.known_cgroup(key).is_some() || cgroup.path.as_ref().is_some_and(|path| self.is_in_scope(path)) {
+        if self.encoder.known_cgroup(key).is_some()
+            || cgroup.path.as_ref().is_some_and(|path| self.is_in_scope(path))
+        {
             cgroup_id(&mut self.encoder, &self.cgroups, cgroup.parent);
             define_cgroup(&mut self.encoder, &self.cgroups, key);
         }
@@ -213,9 +230,9 @@ impl Transcriber {
         let Some(cgroup) = self.cgroups.get_mut(key) else { return };
         let container = cgroup.container.insert(container);
         match (self.encoder.known_cgroup(key).filter(|_| !self.is_muted), &cgroup.path) {
-            (Some(id), Some(path)) => {
-                self.encoder.container(entries::Container { cgroup: id, ..(**container).clone() }, path)
-            }
+            (Some(id), Some(path)) => self
+                .encoder
+                .container(entries::Container { cgroup: id, ..(**container).clone() }, path),
             _ => self.restate_cgroup(key),
         }
     }
@@ -259,7 +276,12 @@ impl Transcriber {
             };
             encoder.task(TaskEntry { time, pid: task.pid, tid: task.tid, step });
         });
-        self.gaps.extend(unsampled.map(|from| Gap { from, to: time, cause: Cause::DETACHED, cpu: None }));
+        self.gaps.extend(unsampled.map(|from| Gap {
+            from,
+            to: time,
+            cause: Cause::DETACHED,
+            cpu: None,
+        }));
         if emptied > ROOT_CGROUP {
             self.want(Want::CgroupCheck(emptied));
         }
@@ -268,11 +290,9 @@ impl Transcriber {
     fn introduce_resident(&mut self, key: u64, pid: u32) {
         let Some(cgroup) = self.cgroups.get_mut(key) else { return };
         cgroup.resident = Some(pid);
-        if let Some(task) = self
-            .tracker
-            .task(pid)
-            .filter(|task| task.exited.is_none() && !self.is_muted && self.encoder.known_cgroup(key).is_some())
-        {
+        if let Some(task) = self.tracker.task(pid).filter(|task| {
+            task.exited.is_none() && !self.is_muted && self.encoder.known_cgroup(key).is_some()
+        }) {
             self.context_id(&task.clone(), key, false);
         }
     }
@@ -280,12 +300,19 @@ impl Transcriber {
     /// Writes a run of one CPU's samples.
     ///
     /// Stops at a sample whose stack needs a binary's table, and gives that binary and how many samples are left.
-    pub fn samples(&mut self, cpu: Option<u32>, stamps: &[Stamp], batch: &SampleBatch) -> Option<(Arc<Held>, usize)> {
+    pub fn samples(
+        &mut self,
+        cpu: Option<u32>,
+        stamps: &[Stamp],
+        batch: &SampleBatch,
+    ) -> Option<(Arc<Held>, usize)> {
         let (mut left, bytes) = (stamps.len(), &batch.bytes);
-        let task = |stamp: &Stamp| (batch.at(*stamp).tid, batch.at(*stamp).pid, batch.at(*stamp).cgroup);
+        let task =
+            |stamp: &Stamp| (batch.at(*stamp).tid, batch.at(*stamp).pid, batch.at(*stamp).cgroup);
         for run in stamps.chunk_by(|a, b| a.sample == b.sample || task(a) == task(b)) {
             let newest = run[run.len() - 1];
-            let (context, pid, cgroup) = self.attribute(&Sample { time: newest.time, ..*batch.at(newest) }, cpu);
+            let (context, pid, cgroup) =
+                self.attribute(&Sample { time: newest.time, ..*batch.at(newest) }, cpu);
             let user = self.tracker.process(pid).map(|process| (process.serial, &process.maps));
             let spaces = Spaces { kernel: &self.tracker.kernel, user };
             let (mut last, busy) = (None, self.samples_by_cgroup.entry(cgroup).or_default());
@@ -309,10 +336,16 @@ impl Transcriber {
                                 count: 0,
                             };
                             let loss = self.not_unwound.get_or_insert(first);
-                            (loss.from, loss.to, loss.count) = (loss.from.min(time), loss.to.max(time), loss.count + 1);
+                            (loss.from, loss.to, loss.count) =
+                                (loss.from.min(time), loss.to.max(time), loss.count + 1);
                             loss.event = loss.event.filter(|&other| other == event);
                         }
-                        let stack = self.stacks.chain(&mut self.encoder, spaces, sample, sample.chain.of(bytes));
+                        let stack = self.stacks.chain(
+                            &mut self.encoder,
+                            spaces,
+                            sample,
+                            sample.chain.of(bytes),
+                        );
                         last.insert((sample.chain, stack)).1
                     }
                 };
@@ -321,8 +354,10 @@ impl Transcriber {
                     cpu,
                     &Row { time, context, stack, period, payload: sample.payload.of(bytes) },
                 );
-                let latest = self.encoder.repeat_sample(alike[1..].iter().map(|stamp| stamp.time)).max(time);
-                (*busy, left, self.time) = (*busy + alike.len() as u64, left - alike.len(), self.time.max(latest));
+                let latest =
+                    self.encoder.repeat_sample(alike[1..].iter().map(|stamp| stamp.time)).max(time);
+                (*busy, left, self.time) =
+                    (*busy + alike.len() as u64, left - alike.len(), self.time.max(latest));
             }
         }
         None
@@ -428,10 +463,12 @@ impl Transcriber {
     pub fn take_busy_cgroups(&mut self) -> impl Iterator<Item = (String, u64)> {
         self.samples_by_cgroup.drain().map(|(key, count)| {
             let cgroup = self.cgroups.get(key);
-            let container =
-                cgroup.and_then(|cgroup| cgroup.container.as_ref()).filter(|container| !container.name.is_empty());
+            let container = cgroup
+                .and_then(|cgroup| cgroup.container.as_ref())
+                .filter(|container| !container.name.is_empty());
             let path = || Some(text::from_bytes(cgroup?.path.as_ref()?).into_owned());
-            let name = container.map(|container| container.full_name(&container.name)).or_else(path);
+            let name =
+                container.map(|container| container.full_name(&container.name)).or_else(path);
             (name.unwrap_or_else(|| format!("[cgroup {key}]")), count)
         })
     }

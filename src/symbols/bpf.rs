@@ -46,13 +46,19 @@ fn functions(program: &OwnedFd) -> Vec<Mapping<ImageRef>> {
         ..Info::default()
     };
     let address = &raw mut info as u64;
-    let mut arguments = [program.as_raw_fd() as u32, size_of::<Info>() as u32, address as u32, (address >> 32) as u32];
+    let mut arguments = [
+        program.as_raw_fd() as u32,
+        size_of::<Info>() as u32,
+        address as u32,
+        (address >> 32) as u32,
+    ];
     // SAFETY: `info` and the two lists outlive the call, and are as long as is said. Its other pointers are null.
     unsafe { bpf(GET_INFO_BY_FD, &mut arguments) };
     let own_name = Cursor::new(&info.name).text();
     let mut name = format!("bpf_prog_{}", text::hex(&info.tag)).into_bytes();
     name.extend(own_name.first().map(|_| b'_').iter().chain(own_name));
-    let parts = starts.into_iter().zip(lengths).filter(|&(start, length)| start != 0 && length != 0);
+    let parts =
+        starts.into_iter().zip(lengths).filter(|&(start, length)| start != 0 && length != 0);
     parts.map(|(start, length)| Image::generated(&name, start, length.into())).collect()
 }
 
@@ -65,5 +71,9 @@ pub fn programs() -> Vec<Mapping<ImageRef>> {
     });
     // SAFETY: this command takes no pointer, and its result is a new descriptor.
     let open = |id: u32| unsafe { sys::adopt(bpf(GET_FD_BY_ID, &mut [id, 0, 0, 0])) }.ok();
-    ids.skip(1).take(MOST_PROGRAMS).filter_map(open).flat_map(|program| functions(&program)).collect()
+    ids.skip(1)
+        .take(MOST_PROGRAMS)
+        .filter_map(open)
+        .flat_map(|program| functions(&program))
+        .collect()
 }

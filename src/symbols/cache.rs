@@ -69,9 +69,13 @@ impl<V: Weighed> Cache<V> {
         let loaded = Cached::new(load());
         let mut entries = lock(&self.entries);
         let weight = |entry: &Cached<V>| entry.value.memory() + OVERHEAD;
-        let mut total = entries.values().map(|entry| weight(entry)).sum::<usize>() + weight(&loaded);
+        let mut total =
+            entries.values().map(|entry| weight(entry)).sum::<usize>() + weight(&loaded);
         while total > self.budget {
-            let oldest = entries.iter().min_by_key(|(_, entry)| entry.used.load(Relaxed)).map(|(key, _)| key.clone());
+            let oldest = entries
+                .iter()
+                .min_by_key(|(_, entry)| entry.used.load(Relaxed))
+                .map(|(key, _)| key.clone());
             let Some(evicted) = oldest.and_then(|key| entries.remove(&key)) else { break };
             total -= weight(&evicted);
         }
@@ -81,6 +85,9 @@ impl<V: Weighed> Cache<V> {
 
     /// Gives whether anything went.
     pub fn expire(&self, now: u64) -> bool {
-        lock(&self.entries).extract_if(|_, entry| entry.used.load(Relaxed) + LONGEST_IDLE < now).count() > 0
+        lock(&self.entries)
+            .extract_if(|_, entry| entry.used.load(Relaxed) + LONGEST_IDLE < now)
+            .count()
+            > 0
     }
 }

@@ -73,10 +73,13 @@ impl JitHome {
     pub(super) fn map(&self) -> Option<Arc<OwnedFd>> {
         let is_own = |pinned: &OwnedFd| {
             sys::cached_status(pinned, "").is_ok_and(|status| {
-                status.is_regular && [0, self.user].contains(&status.owner) && status.modified >= self.started
+                status.is_regular
+                    && [0, self.user].contains(&status.owner)
+                    && status.modified >= self.started
             })
         };
-        let current = sys::pin_beneath(&self.tmp.pinned, &self.name).ok().filter(is_own).map(Arc::new);
+        let current =
+            sys::pin_beneath(&self.tmp.pinned, &self.name).ok().filter(is_own).map(Arc::new);
         let mut map = lock(&self.map);
         *map = current.or(map.take());
         map.clone()
@@ -118,7 +121,9 @@ impl Holdings {
     pub fn new(proc: Arc<Proc>) -> Self {
         let mount_of = |path: &str| Some(sys::cached_status(sys::pin(path).ok()?, "").ok()?.mount);
         // Each may bring a root with it, and the rest of the recorder needs descriptors too.
-        let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |limits| limits.0 / 3).min(MOST_HELD) as usize;
+        let limit = getrlimit(Resource::RLIMIT_NOFILE)
+            .map_or(0, |limits| limits.0 / 3)
+            .min(MOST_HELD) as usize;
         let (files, host_files, folders, homes) = Default::default();
         Self {
             proc,
@@ -141,14 +146,23 @@ impl Holdings {
         }
         let through_twin = || {
             let twin = sys::pin_if_cached(std::fs::read_link(sys::fd_path(&pinned)).ok()?).ok()?;
-            let seen =
-                sys::cached_status(&twin, "").ok().filter(|seen| Status { mount: status.mount, ..*seen } == *status)?;
-            if self.permanent.contains(&seen.mount) { Some(twin) } else { sys::copy_mount(twin).ok() }
+            let seen = sys::cached_status(&twin, "")
+                .ok()
+                .filter(|seen| Status { mount: status.mount, ..*seen } == *status)?;
+            if self.permanent.contains(&seen.mount) {
+                Some(twin)
+            } else {
+                sys::copy_mount(twin).ok()
+            }
         };
         sys::copy_mount(&pinned).ok().or_else(through_twin).unwrap_or(pinned)
     }
 
-    fn folder(&self, status: &Status, pin: impl FnOnce() -> std::io::Result<OwnedFd>) -> Named<Arc<Folder>> {
+    fn folder(
+        &self,
+        status: &Status,
+        pin: impl FnOnce() -> std::io::Result<OwnedFd>,
+    ) -> Named<Arc<Folder>> {
         let key = (status.mount, status.device, status.inode);
         if let Some(known) = lock(&self.folders).get(&key).and_then(Weak::upgrade) {
             return Ok(known);
@@ -174,7 +188,13 @@ impl Holdings {
         lock(&self.files).get(&(*status, root.key)).cloned()
     }
 
-    fn hold(&self, pinned: OwnedFd, status: Status, root: &Arc<Folder>, recorded_as: FileId) -> Capture {
+    fn hold(
+        &self,
+        pinned: OwnedFd,
+        status: Status,
+        root: &Arc<Folder>,
+        recorded_as: FileId,
+    ) -> Capture {
         if let Some(known) = self.known(&status, root) {
             return Ok(known);
         }
@@ -183,7 +203,8 @@ impl Holdings {
         }
         // Images with fixed times, such as squashfs, can repeat all of a status once their device is reused.
         let is_telling = status.changed % SECOND as i64 != 0;
-        let contents = if is_telling { digest(Status { mount: 0, ..status }) } else { sys::random() };
+        let contents =
+            if is_telling { digest(Status { mount: 0, ..status }) } else { sys::random() };
         let pinned = self.off_the_mount(pinned, &status);
         let (unwind_table, headers, lacked_debug_file) = Default::default();
         let held = Held {
@@ -214,10 +235,18 @@ impl Holdings {
     }
 
     /// The file that is mapped at exactly this range now. Unless that is `certain` to be `file`, its status must say so.
-    fn through_mapping(&self, view: &View<impl AsFd>, name: &str, file: FileId, certain: bool) -> Capture {
+    fn through_mapping(
+        &self,
+        view: &View<impl AsFd>,
+        name: &str,
+        file: FileId,
+        certain: bool,
+    ) -> Capture {
         let status = sys::cached_status(&view.process, name).map_err(reason)?;
         let fits = |status: &Status| certain || is_recorded_as(status, file);
-        if let Some(known) = self.known(&status, &view.root).filter(|known| fits(&status) || known.recorded_as == file)
+        if let Some(known) = self
+            .known(&status, &view.root)
+            .filter(|known| fits(&status) || known.recorded_as == file)
         {
             return Ok(known);
         }
@@ -229,9 +258,12 @@ impl Holdings {
     /// The file at a mapping's path under some process's root, if it is provably the one that was mapped.
     fn through_path(&self, view: &View<impl AsFd>, mapped: &Mapped) -> Capture {
         let root = sys::pin_at(&view.process, "root").map_err(reason)?;
-        let pinned = sys::pin_beneath(root, OsStr::from_bytes(&mapped.image.path)).map_err(|_| Unnamed::GONE)?;
+        let pinned = sys::pin_beneath(root, OsStr::from_bytes(&mapped.image.path))
+            .map_err(|_| Unnamed::GONE)?;
         let status = sys::cached_status(&pinned, "").map_err(reason)?;
-        let is_alias = || self.known(&status, &view.root).is_some_and(|known| known.recorded_as == mapped.file);
+        let is_alias = || {
+            self.known(&status, &view.root).is_some_and(|known| known.recorded_as == mapped.file)
+        };
         // A file that is newer than the record may have been given the inode of the one that was mapped.
         let is_older = status.changed <= (mapped.time as i64).saturating_add(clock::wall_offset());
         if !is_older || !(is_recorded_as(&status, mapped.file) || is_alias()) {
@@ -259,15 +291,22 @@ impl Holdings {
     /// Captures what a process has just mapped. `tasks` are ids that it may be found by. If it has already gone,
     /// its files may still be found under the root of one of its `ancestors`.
     pub fn capture(&self, tasks: [u32; 2], ancestors: &[u32], mappings: &[Mapped]) {
-        let view = self.view_of(tasks[0]).or_else(|failure| self.view_of(tasks[1]).map_err(|_| failure));
-        let inherited = std::cell::LazyCell::new(|| ancestors.iter().find_map(|&pid| self.view_of(pid).ok()));
+        let view =
+            self.view_of(tasks[0]).or_else(|failure| self.view_of(tasks[1]).map_err(|_| failure));
+        let inherited =
+            std::cell::LazyCell::new(|| ancestors.iter().find_map(|&pid| self.view_of(pid).ok()));
         for mapped in mappings {
             match (&mapped.image.source, &view) {
                 (Source::File(capture), _) => {
-                    let own =
-                        view.as_ref().map_err(|failure| *failure).and_then(|view| self.in_live_process(view, mapped));
+                    let own = view
+                        .as_ref()
+                        .map_err(|failure| *failure)
+                        .and_then(|view| self.in_live_process(view, mapped));
                     let _ = capture.set(own.or_else(|failure| {
-                        inherited.as_ref().and_then(|view| self.through_path(view, mapped).ok()).ok_or(failure)
+                        inherited
+                            .as_ref()
+                            .and_then(|view| self.through_path(view, mapped).ok())
+                            .ok_or(failure)
                     }));
                 }
                 (Source::Jit { .. }, Ok(view)) => self.find_home(&view.process, &mapped.image),
@@ -282,14 +321,20 @@ impl Holdings {
         move |process, line| {
             let mapping = Image::mapping(pid, line);
             if let Source::File(capture) = &mapping.image.source {
-                let root = root.get_or_insert_with(|| self.view(process).map(|view| view.root)).clone();
+                let root =
+                    root.get_or_insert_with(|| self.view(process).map(|view| view.root)).clone();
                 let (image, MapsLine { start, end, file, .. }) = (mapping.image.clone(), line);
                 let _ = capture.set(root.and_then(|root| {
                     let view = View { process, root };
-                    self.through_mapping(&view, &Proc::mapped_file(start, end), file, true).or_else(|failure| {
-                        self.through_path(&view, &Mapped { image, start, end, file, time: clock::now() })
+                    self.through_mapping(&view, &Proc::mapped_file(start, end), file, true).or_else(
+                        |failure| {
+                            self.through_path(
+                                &view,
+                                &Mapped { image, start, end, file, time: clock::now() },
+                            )
                             .map_err(|_| failure)
-                    })
+                        },
+                    )
                 }));
             }
             self.find_home(process, &mapping.image);
@@ -314,7 +359,8 @@ impl Holdings {
         let started = self.proc.started(&Proc::stat(process)?);
         let known = lock(&self.homes).get(&(pid, started)).cloned();
         let home = known.or_else(|| {
-            let (own_pid, user) = Proc::own_ids(process).filter(|_| lock(&self.homes).len() < self.limit / 4)?;
+            let (own_pid, user) =
+                Proc::own_ids(process).filter(|_| lock(&self.homes).len() < self.limit / 4)?;
             let tmp = sys::pin_beneath(sys::pin_at(process, "root").ok()?, "tmp").ok()?;
             let home = JitHome {
                 tmp: self.folder(&sys::cached_status(&tmp, "").ok()?, || Ok(tmp)).ok()?,
@@ -334,8 +380,10 @@ impl Holdings {
 
     /// Takes out what no mapping uses any more. Dropping it can block, as it may tear a filesystem down.
     pub fn take_unused(&self) -> Option<impl Send + use<>> {
-        let files: Vec<_> = lock(&self.files).extract_if(|_, held| Arc::strong_count(held) == 1).collect();
-        let homes: Vec<_> = lock(&self.homes).extract_if(|_, home| Arc::strong_count(home) == 1).collect();
+        let files: Vec<_> =
+            lock(&self.files).extract_if(|_, held| Arc::strong_count(held) == 1).collect();
+        let homes: Vec<_> =
+            lock(&self.homes).extract_if(|_, home| Arc::strong_count(home) == 1).collect();
         lock(&self.host_files).retain(|_, held| held.strong_count() > 0);
         lock(&self.folders).retain(|_, folder| folder.strong_count() > 0);
         (!files.is_empty() || !homes.is_empty()).then_some((files, homes))

@@ -5,8 +5,8 @@ use super::elf::Elf;
 use crate::format::ReadAt;
 use crate::format::entries::Load;
 use gimli::{
-    BaseAddresses, CfaRule, CieOrFde, EhFrame, EhFrameOffset, EndianSlice, LittleEndian, RegisterRule, UnwindContext,
-    UnwindExpression, UnwindSection, Vendor,
+    BaseAddresses, CfaRule, CieOrFde, EhFrame, EhFrameOffset, EndianSlice, LittleEndian,
+    RegisterRule, UnwindContext, UnwindExpression, UnwindSection, Vendor,
 };
 
 const LARGEST_SECTION: u64 = 64 << 20;
@@ -62,21 +62,31 @@ impl Weighed for Cfi {
 
 impl Cfi {
     pub fn load(elf: &Elf, file: &dyn ReadAt) -> Self {
-        let mut cfi = Self { is_arm: elf.machine == object::elf::EM_AARCH64, is_go: elf.is_go(), ..Self::default() };
+        let mut cfi = Self {
+            is_arm: elf.machine == object::elf::EM_AARCH64,
+            is_go: elf.is_go(),
+            ..Self::default()
+        };
         let Some(section) = elf.section(".eh_frame").filter(|_| elf.is_64_bit) else { return cfi };
-        (cfi.bytes, cfi.address, cfi.loads) =
-            (section.read(file, LARGEST_SECTION).unwrap_or_default(), section.address, elf.loads.clone());
+        (cfi.bytes, cfi.address, cfi.loads) = (
+            section.read(file, LARGEST_SECTION).unwrap_or_default(),
+            section.address,
+            elf.loads.clone(),
+        );
         let (section, bases) = cfi.section();
         let (mut entries, mut index, mut last_cie) = (section.entries(&bases), Vec::new(), None);
         while let Ok(Some(entry)) = entries.next() {
             let CieOrFde::Fde(partial) = entry else { continue };
             let parsed = partial.parse(|section, bases, offset| match &last_cie {
                 Some((known, cie)) if *known == offset => Ok(Clone::clone(cie)),
-                _ => section.cie_from_offset(bases, offset).inspect(|cie| last_cie = Some((offset, cie.clone()))),
+                _ => section
+                    .cie_from_offset(bases, offset)
+                    .inspect(|cie| last_cie = Some((offset, cie.clone()))),
             });
             if let Ok(entry) = parsed
                 && entry.entry_len() + entry.cie().entry_len() <= LARGEST_ENTRY
-                && let Ok(start) = i32::try_from(entry.initial_address().wrapping_sub(cfi.address) as i64)
+                && let Ok(start) =
+                    i32::try_from(entry.initial_address().wrapping_sub(cfi.address) as i64)
             {
                 index.push((start, entry.offset() as u32));
             }
@@ -103,25 +113,41 @@ impl Cfi {
         let entry = section.fde_from_offset(&bases, entry, Section::cie_from_offset).ok()?;
         let row = entry.unwind_info_for_address(&section, &bases, context, address).ok()?;
         let code = |expression: &UnwindExpression<usize>| -> Option<Box<[u8]>> {
-            Some(expression.get(&section).ok().filter(|code| code.0.len() <= LONGEST_EXPRESSION)?.0.slice().into())
+            Some(
+                expression
+                    .get(&section)
+                    .ok()
+                    .filter(|code| code.0.len() <= LONGEST_EXPRESSION)?
+                    .0
+                    .slice()
+                    .into(),
+            )
         };
-        let followed = |register: gimli::Register| (usize::from(register.0) < REGISTERS).then_some(register.0 as u8);
+        let followed = |register: gimli::Register| {
+            (usize::from(register.0) < REGISTERS).then_some(register.0 as u8)
+        };
         let recover = |rule: &RegisterRule<usize>| match rule {
             RegisterRule::Offset(distance) => Some(Recover::SavedAt(*distance)),
             RegisterRule::ValOffset(distance) => Some(Recover::BasePlus(*distance)),
             RegisterRule::Register(other) => Some(Recover::RegisterPlus(followed(*other)?, 0)),
-            RegisterRule::Expression(expression) => code(expression).map(Recover::SavedAtExpression),
+            RegisterRule::Expression(expression) => {
+                code(expression).map(Recover::SavedAtExpression)
+            }
             RegisterRule::ValExpression(expression) => code(expression).map(Recover::Expression),
             _ => None,
         };
         let changed = row.registers().filter(|(_, rule)| *rule != RegisterRule::SameValue);
         Some(Rule {
             base: match row.cfa() {
-                CfaRule::RegisterAndOffset { register, offset } => Recover::RegisterPlus(followed(*register)?, *offset),
+                CfaRule::RegisterAndOffset { register, offset } => {
+                    Recover::RegisterPlus(followed(*register)?, *offset)
+                }
                 CfaRule::Expression(expression) => Recover::Expression(code(expression)?),
             },
             registers: changed
-                .filter_map(|(register, rule)| Some((followed(*register)?, recover(rule).unwrap_or(Recover::Lost))))
+                .filter_map(|(register, rule)| {
+                    Some((followed(*register)?, recover(rule).unwrap_or(Recover::Lost)))
+                })
                 .collect(),
             return_register: followed(entry.cie().return_address_register())?,
             is_signal: entry.is_signal_trampoline(),

@@ -9,7 +9,11 @@ struct Bounded(String);
 
 impl Write for Bounded {
     fn write_str(&mut self, text: &str) -> fmt::Result {
-        if self.0.len() + text.len() > 4 * LONGEST_NAME { Err(fmt::Error) } else { self.0.write_str(text) }
+        if self.0.len() + text.len() > 4 * LONGEST_NAME {
+            Err(fmt::Error)
+        } else {
+            self.0.write_str(text)
+        }
     }
 }
 
@@ -20,7 +24,10 @@ fn rust_or_cpp(name: &str) -> Option<String> {
         // A clone's suffix, such as `.cold` or `.isra.0`, is no part of the function's name.
         Err(_) => cpp_demangle::Symbol::new(name.split('.').next()?)
             .ok()?
-            .structured_demangle(&mut bare, &cpp_demangle::DemangleOptions::new().no_params().no_return_type())
+            .structured_demangle(
+                &mut bare,
+                &cpp_demangle::DemangleOptions::new().no_params().no_return_type(),
+            )
             .ok()?,
     }
     // An empty parameter pack leaves its comma behind.
@@ -32,8 +39,12 @@ pub fn demangle(name: &[u8]) -> String {
     let name = text::from_bytes(name);
     let (name, stub) = name.strip_suffix("@plt").map_or((&*name, ""), |name| (name, "@plt"));
     // Go has `@` inside paths, which always have more after the version.
-    let is_version = |version: &str| version.starts_with(|c: char| c == '@' || c.is_ascii_uppercase());
-    let name = name.split_once('@').filter(|(_, version)| is_version(version)).map_or(name, |(name, _)| name);
+    let is_version =
+        |version: &str| version.starts_with(|c: char| c == '@' || c.is_ascii_uppercase());
+    let name = name
+        .split_once('@')
+        .filter(|(_, version)| is_version(version))
+        .map_or(name, |(name, _)| name);
     let is_mangled = name.starts_with("_Z") || name.starts_with("_R");
     is_mangled.then(|| rust_or_cpp(name)).flatten().unwrap_or_else(|| name.into()) + stub
 }

@@ -50,10 +50,13 @@ impl OpenFile {
     /// A new ctime alone may be a `cp -p` of as many bytes. It is harmless if a deletion explains it, or if it is
     /// older than the samples that are being named.
     pub fn is_still(&self, status: &Status) -> bool {
-        let before_the_samples = clock::now().saturating_sub(3 * SECOND) as i64 + clock::wall_offset();
+        let before_the_samples =
+            clock::now().saturating_sub(3 * SECOND) as i64 + clock::wall_offset();
         sys::cached_status(&self.file, "").is_ok_and(|now| {
             (now.size, now.modified) == (status.size, status.modified)
-                && (now.changed == status.changed || now.links != status.links || now.changed < before_the_samples)
+                && (now.changed == status.changed
+                    || now.links != status.links
+                    || now.changed < before_the_samples)
         })
     }
 }
@@ -78,11 +81,19 @@ pub fn read(file: &dyn ReadAt, offset: u64, size: u64, limit: u64) -> Named<Vec<
         return Err(Unnamed::TOO_LARGE);
     }
     let mut bytes = vec![0; size as usize];
-    if file.read_at(&mut bytes, offset).map_err(reason)? == bytes.len() { Ok(bytes) } else { Err(Unnamed::MALFORMED) }
+    if file.read_at(&mut bytes, offset).map_err(reason)? == bytes.len() {
+        Ok(bytes)
+    } else {
+        Err(Unnamed::MALFORMED)
+    }
 }
 
 /// Visits the entries of a list in the file.
-pub fn each<T: Pod>(file: &dyn ReadAt, (offset, size): (u64, u64), mut visit: impl FnMut(&T)) -> Named<()> {
+pub fn each<T: Pod>(
+    file: &dyn ReadAt,
+    (offset, size): (u64, u64),
+    mut visit: impl FnMut(&T),
+) -> Named<()> {
     let entry = size_of::<T>() as u64;
     let (size, chunk) = (size / entry * entry, CHUNK / entry * entry);
     if offset.checked_add(size).is_none_or(|end| end > file.size()) {
@@ -93,7 +104,10 @@ pub fn each<T: Pod>(file: &dyn ReadAt, (offset, size): (u64, u64), mut visit: im
     }
     for done in (0..size).step_by(chunk as usize) {
         let bytes = read(file, offset + done, chunk.min(size - done), chunk)?;
-        object::pod::slice_from_all_bytes(&bytes).map_err(|()| Unnamed::MALFORMED)?.iter().for_each(&mut visit);
+        object::pod::slice_from_all_bytes(&bytes)
+            .map_err(|()| Unnamed::MALFORMED)?
+            .iter()
+            .for_each(&mut visit);
     }
     Ok(())
 }
@@ -143,15 +157,17 @@ pub const ENDIAN: Endianness = Endianness::Little;
 /// The GNU build id in a run of notes.
 pub fn build_id_in(notes: &[u8], align: u64) -> Option<Vec<u8>> {
     let mut notes = NoteIterator::<FileHeader64<Endianness>>::new(ENDIAN, align, notes).ok()?;
-    let note = std::iter::from_fn(|| notes.next().ok()?)
-        .find(|note| note.name() == elf::ELF_NOTE_GNU && note.n_type(ENDIAN) == elf::NT_GNU_BUILD_ID)?;
+    let note = std::iter::from_fn(|| notes.next().ok()?).find(|note| {
+        note.name() == elf::ELF_NOTE_GNU && note.n_type(ENDIAN) == elf::NT_GNU_BUILD_ID
+    })?;
     (note.desc().len() <= LONGEST_BUILD_ID).then(|| note.desc().into())
 }
 
 impl Elf {
     pub fn parse(file: &dyn ReadAt) -> Named<Self> {
         let head = read(file, 0, size_of::<FileHeader64<Endianness>>() as u64, CHUNK)?;
-        match (FileHeader64::<Endianness>::parse(&*head), FileHeader32::<Endianness>::parse(&*head)) {
+        match (FileHeader64::<Endianness>::parse(&*head), FileHeader32::<Endianness>::parse(&*head))
+        {
             (Ok(header), _) if header.is_little_endian() => Self::of_header(header, file),
             (_, Ok(header)) if header.is_little_endian() => Self::of_header(header, file),
             _ => Err(Unnamed::MALFORMED),
@@ -160,11 +176,14 @@ impl Elf {
 
     fn of_header<H: FileHeader<Endian = Endianness>>(header: &H, file: &dyn ReadAt) -> Named<Self> {
         let (mut loads, mut notes) = (Vec::new(), Vec::new());
-        let size = u64::from(header.e_phnum(ENDIAN)).min(MOST_HEADERS) * size_of::<H::ProgramHeader>() as u64;
+        let size = u64::from(header.e_phnum(ENDIAN)).min(MOST_HEADERS)
+            * size_of::<H::ProgramHeader>() as u64;
         each(file, (header.e_phoff(ENDIAN).into(), size), |segment: &H::ProgramHeader| {
             let (offset, size) = segment.file_range(ENDIAN);
             match segment.p_type(ENDIAN) {
-                elf::PT_LOAD if segment.p_flags(ENDIAN).0 & elf::PF_X.0 != 0 && loads.len() < MOST_LOADS => {
+                elf::PT_LOAD
+                    if segment.p_flags(ENDIAN).0 & elf::PF_X.0 != 0 && loads.len() < MOST_LOADS =>
+                {
                     loads.push(Load { offset, address: segment.p_vaddr(ENDIAN).into(), size });
                 }
                 elf::PT_NOTE => notes.push((offset, size, segment.p_align(ENDIAN).into())),
@@ -181,7 +200,9 @@ impl Elf {
             .map(|section| (section.offset, section.size, 4))
             .chain(notes)
             .take(MOST_LOADS)
-            .find_map(|(offset, size, align)| build_id_in(&read(file, offset, size, CHUNK).ok()?, align));
+            .find_map(|(offset, size, align)| {
+                build_id_in(&read(file, offset, size, CHUNK).ok()?, align)
+            });
         Ok(Self {
             is_64_bit: header.is_type_64(),
             machine: header.e_machine(ENDIAN),
@@ -193,7 +214,10 @@ impl Elf {
         })
     }
 
-    fn sections_of<H: FileHeader<Endian = Endianness>>(header: &H, file: &dyn ReadAt) -> Named<Vec<Section>> {
+    fn sections_of<H: FileHeader<Endian = Endianness>>(
+        header: &H,
+        file: &dyn ReadAt,
+    ) -> Named<Vec<Section>> {
         let count = u64::from(header.e_shnum(ENDIAN));
         if count > MOST_HEADERS {
             return Err(Unnamed::TOO_LARGE);
@@ -201,8 +225,11 @@ impl Elf {
         let mut headers = Vec::new();
         let list = (header.e_shoff(ENDIAN).into(), count * size_of::<H::SectionHeader>() as u64);
         each(file, list, |section: &H::SectionHeader| headers.push(*section))?;
-        let names = headers.get(usize::from(header.e_shstrndx(ENDIAN).0)).and_then(|names| names.file_range(ENDIAN));
-        let names = names.map_or(Ok(Vec::new()), |(offset, size)| read(file, offset, size, CHUNK))?;
+        let names = headers
+            .get(usize::from(header.e_shstrndx(ENDIAN).0))
+            .and_then(|names| names.file_range(ENDIAN));
+        let names =
+            names.map_or(Ok(Vec::new()), |(offset, size)| read(file, offset, size, CHUNK))?;
         let section = |section: H::SectionHeader| {
             let name = names.get(section.sh_name(ENDIAN) as usize..).unwrap_or_default();
             Section {
@@ -221,7 +248,9 @@ impl Elf {
 
     /// A section that has contents in this file.
     pub fn section(&self, name: &str) -> Option<&Section> {
-        self.sections.iter().find(|section| &*section.name == name.as_bytes() && section.kind != elf::SHT_NOBITS)
+        self.sections
+            .iter()
+            .find(|section| &*section.name == name.as_bytes() && section.kind != elf::SHT_NOBITS)
     }
 
     pub fn section_of_kind(&self, kind: elf::SectionType) -> Option<&Section> {
@@ -229,7 +258,9 @@ impl Elf {
     }
 
     pub fn is_go(&self) -> bool {
-        [".gopclntab", ".go.buildinfo", ".note.go.buildid"].iter().any(|name| self.section(name).is_some())
+        [".gopclntab", ".go.buildinfo", ".note.go.buildid"]
+            .iter()
+            .any(|name| self.section(name).is_some())
     }
 
     /// The functions of a symbol table. One without a size is left out, since nothing says where it ends.
@@ -249,12 +280,17 @@ impl Elf {
         let mut found = Vec::new();
         each(file, table.range(), |symbol: &S| {
             let section = self.sections.get(usize::from(symbol.st_shndx(ENDIAN).0));
-            let is_function = matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC | elf::STT_NOTYPE);
+            let is_function =
+                matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC | elf::STT_NOTYPE);
             let size = u32::try_from(symbol.st_size(ENDIAN).into()).unwrap_or(0);
-            if is_function && size > 0 && section.is_some_and(|section| section.is_code) && found.len() <= MOST_SYMBOLS
+            if is_function
+                && size > 0
+                && section.is_some_and(|section| section.is_code)
+                && found.len() <= MOST_SYMBOLS
             {
                 // On 32-bit Arm the lowest bit only marks Thumb code.
-                let start = symbol.st_value(ENDIAN).into() & !u64::from(self.machine == elf::EM_ARM);
+                let start =
+                    symbol.st_value(ENDIAN).into() & !u64::from(self.machine == elf::EM_ARM);
                 let binding = match symbol.st_bind() {
                     elf::STB_LOCAL => Binding::Local,
                     elf::STB_WEAK => Binding::Weak,
@@ -274,8 +310,19 @@ mod tests {
     #[test]
     fn a_section_does_not_wrap_around_the_address_space() {
         let (name, kind) = (Box::default(), elf::SHT_PROGBITS);
-        let section =
-            Section { name, kind, is_code: true, address: u64::MAX - 7, offset: 0, size: 64, link: 0, entry_size: 0 };
-        assert_eq!([u64::MAX - 8, u64::MAX, 0].map(|address| section.contains(address)), [false, true, false]);
+        let section = Section {
+            name,
+            kind,
+            is_code: true,
+            address: u64::MAX - 7,
+            offset: 0,
+            size: 64,
+            link: 0,
+            entry_size: 0,
+        };
+        assert_eq!(
+            [u64::MAX - 8, u64::MAX, 0].map(|address| section.contains(address)),
+            [false, true, false]
+        );
     }
 }

@@ -22,7 +22,12 @@ pub struct ElfNames {
     pub fault: Option<Unnamed>,
 }
 
-fn symbol_table(elf: &Elf, file: &dyn ReadAt, kind: SectionType, copies_names: bool) -> Option<Named<Table>> {
+fn symbol_table(
+    elf: &Elf,
+    file: &dyn ReadAt,
+    kind: SectionType,
+    copies_names: bool,
+) -> Option<Named<Table>> {
     let table = elf.section_of_kind(kind)?;
     Some(elf.sections.get(table.link as usize).ok_or(Unnamed::MALFORMED).and_then(|strings| {
         let names = if copies_names {
@@ -41,17 +46,22 @@ fn mini_debug_info(elf: &Elf, file: &dyn ReadAt) -> Option<Named<Table>> {
     Some(elf.section(".gnu_debugdata")?.read(file, LARGEST_MINI_DEBUG_INFO).and_then(|packed| {
         let mut inner = Vec::new();
         let unpacker = lzma_rust2::XzReader::new_mem_limit(&*packed, false, LARGEST_DICTIONARY_KIB);
-        unpacker.take(LARGEST_MINI_DEBUG_INFO + 1).read_to_end(&mut inner).map_err(|_| Unnamed::MALFORMED)?;
+        unpacker
+            .take(LARGEST_MINI_DEBUG_INFO + 1)
+            .read_to_end(&mut inner)
+            .map_err(|_| Unnamed::MALFORMED)?;
         if inner.len() as u64 > LARGEST_MINI_DEBUG_INFO {
             return Err(Unnamed::TOO_LARGE);
         }
-        symbol_table(&Elf::parse(&inner)?, &inner, SHT_SYMTAB, true).unwrap_or(Err(Unnamed::MALFORMED))
+        symbol_table(&Elf::parse(&inner)?, &inner, SHT_SYMTAB, true)
+            .unwrap_or(Err(Unnamed::MALFORMED))
     }))
 }
 
 impl ElfNames {
     pub fn load(elf: &Elf, file: &dyn ReadAt) -> Self {
-        let mut names = Self { tables: Vec::new(), slots: plt::Slots::load(elf, file), fault: elf.fault };
+        let mut names =
+            Self { tables: Vec::new(), slots: plt::Slots::load(elf, file), fault: elf.fault };
         names.add(symbol_table(elf, file, SHT_SYMTAB, false));
         if names.tables.is_empty() {
             names.add(go::table(elf, file));
@@ -75,7 +85,8 @@ impl ElfNames {
 
     /// `address` and the function's start are addresses of the file's own.
     pub fn function_at(&self, elf: &Elf, file: &dyn ReadAt, address: u64) -> Option<Function> {
-        let in_tables = |address: u64| self.tables.iter().find_map(|table| table.function_at(address, file));
+        let in_tables =
+            |address: u64| self.tables.iter().find_map(|table| table.function_at(address, file));
         in_tables(address).or_else(|| plt::stub_at(elf, file, &self.slots, address, in_tables))
     }
 }
@@ -87,7 +98,14 @@ impl Weighed for ElfNames {
 }
 
 /// The function at an offset in a file with these `loads`, from `find`, which works in the file's addresses.
-pub fn function_at_offset(loads: &[Load], offset: u64, find: impl FnOnce(u64) -> Option<Function>) -> Option<Function> {
+pub fn function_at_offset(
+    loads: &[Load],
+    offset: u64,
+    find: impl FnOnce(u64) -> Option<Function>,
+) -> Option<Function> {
     let address = Load::address_of(loads, offset)?;
-    find(address).map(|function| Function { start: offset.wrapping_sub(address - function.start), ..function })
+    find(address).map(|function| Function {
+        start: offset.wrapping_sub(address - function.start),
+        ..function
+    })
 }

@@ -39,9 +39,16 @@ impl<'a> Numbers<'a> {
 
     fn at(&mut self, offset: u64, size: u64) -> Option<u64> {
         let offset = self.base.checked_add(offset)?;
-        if offset < self.window.0 || offset.checked_add(size)? > self.window.0 + self.window.1.len() as u64 {
+        if offset < self.window.0
+            || offset.checked_add(size)? > self.window.0 + self.window.1.len() as u64
+        {
             self.reads += 1;
-            let length = self.file.size().checked_sub(offset).filter(|_| self.reads <= MOST_WINDOWS)?.min(WINDOW);
+            let length = self
+                .file
+                .size()
+                .checked_sub(offset)
+                .filter(|_| self.reads <= MOST_WINDOWS)?
+                .min(WINDOW);
             self.window = (offset, elf::read(self.file, offset, length, WINDOW).ok()?);
         }
         let bytes = self.window.1.get((offset - self.window.0) as usize..)?.get(..size as usize)?;
@@ -51,7 +58,8 @@ impl<'a> Numbers<'a> {
 
 /// The table's offset. An external linker merges it into other data, where only its marker shows it.
 fn locate(elf: &Elf, file: &dyn ReadAt) -> Option<u64> {
-    let own = [".gopclntab", ".data.rel.ro.gopclntab"].into_iter().find_map(|name| elf.section(name));
+    let own =
+        [".gopclntab", ".data.rel.ro.gopclntab"].into_iter().find_map(|name| elf.section(name));
     own.map(|section| section.offset).or_else(|| {
         let data = elf.section(".data.rel.ro").filter(|_| elf.is_go())?;
         (0..data.size.min(LARGEST_SEARCH)).step_by(WINDOW as usize).find_map(|done| {
@@ -82,17 +90,23 @@ fn parse(elf: &Elf, file: &dyn ReadAt, offset: u64, text: &Section) -> Option<Ta
     let stated_start = word(2);
     let mut found = Vec::new();
     for index in 0..count {
-        let mut value = |place: u64| list.at(entries.checked_add((2 * index + place) * field)?, field);
+        let mut value =
+            |place: u64| list.at(entries.checked_add((2 * index + place) * field)?, field);
         let (start, function, end) = (value(0)?, value(1)?, value(2)?);
         let name = details.at(base.checked_add(function)?.checked_add(field)?, 4)? as u32;
-        found.push((Symbol { start, size: u32::try_from(end.checked_sub(start)?).ok()?, name }, Binding::Global));
+        found.push((
+            Symbol { start, size: u32::try_from(end.checked_sub(start)?).ok()?, name },
+            Binding::Global,
+        ));
     }
     if version >= 18 {
         // Starts count from `runtime.text`, which the header has only if no relocation fills it in, and before Go 1.26.
-        let in_module = || Numbers::new(file, elf.section(".go.module")?.offset).at(22 * pointer, pointer);
+        let in_module =
+            || Numbers::new(file, elf.section(".go.module")?.offset).at(22 * pointer, pointer);
         // An external linker puts C code first, and then the entry point is no Go function.
-        let starts_text = found.iter().any(|(symbol, _)| text.address.wrapping_add(symbol.start) == elf.entry)
-            && elf.section(".init").is_none();
+        let starts_text =
+            found.iter().any(|(symbol, _)| text.address.wrapping_add(symbol.start) == elf.entry)
+                && elf.section(".init").is_none();
         let candidates = [stated_start, in_module(), starts_text.then_some(text.address)];
         let first = candidates.into_iter().flatten().find(|&address| text.contains(address))?;
         found.iter_mut().for_each(|(symbol, _)| symbol.start = symbol.start.wrapping_add(first));

@@ -42,8 +42,15 @@ pub fn digest(value: impl Hash) -> u64 {
 
 /// Shared anonymous memory has an inode, and .NET maps its code from a memfd.
 fn is_anonymous(path: &[u8]) -> bool {
-    let starts: [&[u8]; 7] =
-        [b"//anon", b"[anon", b"[heap]", b"[stack", b"/dev/zero", b"/anon_hugepage", b"/memfd:doublemapper"];
+    let starts: [&[u8]; 7] = [
+        b"//anon",
+        b"[anon",
+        b"[heap]",
+        b"[stack",
+        b"/dev/zero",
+        b"/anon_hugepage",
+        b"/memfd:doublemapper",
+    ];
     path.is_empty() || starts.iter().any(|start| path.starts_with(start))
 }
 
@@ -65,7 +72,9 @@ impl Image {
     pub fn mapping(pid: u32, line: MapsLine<'_>) -> Mapping<ImageRef> {
         let MapsLine { start, end, offset, file, path } = line;
         let (offset, image) = match path {
-            _ if is_anonymous(path) => (start, Self::new(b"[jit]", Source::Jit { pid, home: OnceLock::new() }, 0)),
+            _ if is_anonymous(path) => {
+                (start, Self::new(b"[jit]", Source::Jit { pid, home: OnceLock::new() }, 0))
+            }
             // A 32-bit process has another one.
             b"[vdso]" if start >> 32 != 0 => (offset, Self::new(path, Source::Vdso, "own")),
             [b'[', ..] => (offset, Self::new(path, Source::Recorded(Vec::new()), 0)),

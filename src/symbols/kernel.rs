@@ -22,10 +22,16 @@ fn modules() -> Vec<Module> {
     let module = |line: &str| {
         let fields: Vec<&str> = line.split(' ').collect();
         let start = crate::text::parse_number(fields.get(5)?).filter(|&start| start != 0)?;
-        Some(Module { name: format!("[{}]", fields[0]), range: start..start.checked_add(fields[1].parse().ok()?)? })
+        Some(Module {
+            name: format!("[{}]", fields[0]),
+            range: start..start.checked_add(fields[1].parse().ok()?)?,
+        })
     };
-    let mut modules: Vec<Module> =
-        std::fs::read_to_string("/proc/modules").unwrap_or_default().lines().filter_map(module).collect();
+    let mut modules: Vec<Module> = std::fs::read_to_string("/proc/modules")
+        .unwrap_or_default()
+        .lines()
+        .filter_map(module)
+        .collect();
     modules.sort_unstable_by_key(|module| module.range.start);
     for next in 1..modules.len() {
         modules[next - 1].range.end = modules[next - 1].range.end.min(modules[next].range.start);
@@ -52,12 +58,18 @@ struct Line<'a> {
 
 impl<'a> Line<'a> {
     fn parse(line: &'a [u8]) -> Option<Self> {
-        let (digits, rest) =
-            line.split_at(if line.get(16) == Some(&b' ') { 16 } else { line.iter().position(|&byte| byte == b' ')? });
+        let (digits, rest) = line.split_at(if line.get(16) == Some(&b' ') {
+            16
+        } else {
+            line.iter().position(|&byte| byte == b' ')?
+        });
         let [b' ', kind, b' ', ref rest @ ..] = *rest.trim_ascii_end() else { return None };
         // There are 100,000 lines and more, and the kernel's digits need no check.
-        let address = digits.iter().fold(0, |address, digit| address << 4 | u64::from((digit & 15) + 9 * (digit >> 6)));
-        let tab = rest.ends_with(b"]").then(|| rest.iter().rposition(|&byte| byte == b'\t')).flatten();
+        let address = digits
+            .iter()
+            .fold(0, |address, digit| address << 4 | u64::from((digit & 15) + 9 * (digit >> 6)));
+        let tab =
+            rest.ends_with(b"]").then(|| rest.iter().rposition(|&byte| byte == b'\t')).flatten();
         let (name, module) = tab.map_or((rest, &[][..]), |at| (&rest[..at], &rest[at + 1..]));
         Some(Self { address, kind, name, module })
     }
@@ -75,8 +87,12 @@ impl Collector {
     fn add(&mut self, line: &Line<'_>) {
         self.boundaries.push(line.address);
         // These mark padding, a section's start or Arm's mapping of code and data, and would hide real names.
-        let is_marker = [&b"__pfx_"[..], b"__cfi_", b"$", b".L"].iter().any(|start| line.name.starts_with(start))
-            || [&b"text_start"[..], b"text_end", b"_stext", b"_etext"].iter().any(|end| line.name.ends_with(end));
+        let is_marker = [&b"__pfx_"[..], b"__cfi_", b"$", b".L"]
+            .iter()
+            .any(|start| line.name.starts_with(start))
+            || [&b"text_start"[..], b"text_end", b"_stext", b"_etext"]
+                .iter()
+                .any(|end| line.name.ends_with(end));
         let binding = match line.kind {
             _ if is_marker => return,
             b'T' => Binding::Global,
@@ -84,7 +100,10 @@ impl Collector {
             b'W' | b'w' => Binding::Weak,
             _ => return,
         };
-        self.found.push((Symbol { start: line.address, size: 0, name: self.names.len() as u32 }, binding));
+        self.found.push((
+            Symbol { start: line.address, size: 0, name: self.names.len() as u32 },
+            binding,
+        ));
         self.names.extend(line.name);
         self.names.push(0);
     }
@@ -95,7 +114,10 @@ impl Collector {
         let mut next = 0;
         self.found.sort_unstable_by_key(|(symbol, _)| symbol.start);
         for (symbol, _) in &mut self.found {
-            next += self.boundaries[next..].iter().take_while(|&&address| address <= symbol.start).count();
+            next += self.boundaries[next..]
+                .iter()
+                .take_while(|&&address| address <= symbol.start)
+                .count();
             let end = limit(symbol.start, self.boundaries.get(next).copied());
             symbol.size = end.saturating_sub(symbol.start).try_into().unwrap_or(0);
         }
@@ -158,14 +180,17 @@ fn module_table(lines: impl Read, modules: &[Module]) -> Table {
     };
     let mut collector = Collector::default();
     each_line(lines, |line| {
-        if !line.module.is_empty() && owner(line.address).is_some_and(|module| module.name.as_bytes() == line.module) {
+        if !line.module.is_empty()
+            && owner(line.address).is_some_and(|module| module.name.as_bytes() == line.module)
+        {
             collector.add(line);
         }
         true
     });
     // Only its page is sure to be the module's after its last symbol.
     collector.finish(|start, next| {
-        next.filter(|&next| owner(next) == owner(start)).unwrap_or((start | (PAGE - 1)).saturating_add(1))
+        next.filter(|&next| owner(next) == owner(start))
+            .unwrap_or((start | (PAGE - 1)).saturating_add(1))
     })
 }
 
@@ -180,13 +205,22 @@ pub struct KernelNames {
 impl KernelNames {
     /// Both tables from one text, for the fuzzer and for tests.
     pub fn parse(kallsyms: &[u8], modules: &[(&str, Range<u64>)]) -> Self {
-        let modules: Vec<Module> =
-            modules.iter().map(|(name, range)| Module { name: (*name).into(), range: range.clone() }).collect();
-        Self { core: Some(Core::parse(kallsyms)), module_table: Some(module_table(kallsyms, &modules)), modules }
+        let modules: Vec<Module> = modules
+            .iter()
+            .map(|(name, range)| Module { name: (*name).into(), range: range.clone() })
+            .collect();
+        Self {
+            core: Some(Core::parse(kallsyms)),
+            module_table: Some(module_table(kallsyms, &modules)),
+            modules,
+        }
     }
 
     pub fn build_id() -> Vec<u8> {
-        std::fs::read("/sys/kernel/notes").ok().and_then(|notes| build_id_in(&notes, 4)).unwrap_or_default()
+        std::fs::read("/sys/kernel/notes")
+            .ok()
+            .and_then(|notes| build_id_in(&notes, 4))
+            .unwrap_or_default()
     }
 
     /// The address of a symbol at or before the start of the running kernel's code.
@@ -217,7 +251,9 @@ impl KernelNames {
     }
 
     pub fn has_module(&self, name: &[u8], start: u64) -> bool {
-        self.modules.iter().any(|module| module.name.as_bytes() == name && module.range.start == start)
+        self.modules
+            .iter()
+            .any(|module| module.name.as_bytes() == name && module.range.start == start)
     }
 
     pub fn function_at(&mut self, address: u64) -> Option<Function> {

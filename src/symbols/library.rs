@@ -3,7 +3,10 @@
 use super::cache::{Cache, Cached, Contents};
 use super::elf::{Elf, OpenFile};
 use super::elf_names::function_at_offset;
-use super::{Capture, Cfi, ElfNames, Held, Holdings, ImageRef, JitCode, KernelNames, Named, Source, debug_files};
+use super::{
+    Capture, Cfi, ElfNames, Held, Holdings, ImageRef, JitCode, KernelNames, Named, Source,
+    debug_files,
+};
 use crate::format::entries::{BinaryDetails, Function, Load, Unnamed};
 use crate::host::Proc;
 use crate::sys::lock;
@@ -20,8 +23,10 @@ const MOST_NAME_BYTES: usize = 4 << 20;
 /// The vDSO that the kernel gives to every 64-bit process.
 pub static VDSO: LazyLock<Option<(Elf, Vec<u8>)>> = LazyLock::new(|| {
     let (folder, mut range) = (crate::sys::pin("/proc/self").ok()?, None);
-    Proc::each_mapping(folder, |line| range = range.or((line.path == b"[vdso]").then_some((line.start, line.end))))
-        .ok()?;
+    Proc::each_mapping(folder, |line| {
+        range = range.or((line.path == b"[vdso]").then_some((line.start, line.end)))
+    })
+    .ok()?;
     let mut bytes = vec![0; (range?.1 - range?.0) as usize];
     File::open("/proc/self/mem").ok()?.read_exact_at(&mut bytes, range?.0).ok()?;
     Some((Elf::parse(&bytes).ok()?, bytes))
@@ -92,7 +97,8 @@ impl Answer {
     fn fill(mut self, offsets: &[u64], mut find: impl FnMut(u64) -> Option<Function>) -> Self {
         self.is_lasting = true;
         for &offset in offsets {
-            if self.functions.last().is_some_and(|last| offset.wrapping_sub(last.start) < last.size) {
+            if self.functions.last().is_some_and(|last| offset.wrapping_sub(last.start) < last.size)
+            {
                 self.named += 1;
             } else if self.name_bytes <= MOST_NAME_BYTES {
                 find(offset).into_iter().for_each(|function| self.add(function));
@@ -136,30 +142,45 @@ impl Library {
         offsets.sort_unstable();
         let (image, capture) = match subject {
             Subject::Jit(code) => return code.answer(&self.holdings, asker, &offsets),
-            Subject::Image(image, capture) => (image, capture.clone().unwrap_or(Err(Unnamed::STALLED))),
+            Subject::Image(image, capture) => {
+                (image, capture.clone().unwrap_or(Err(Unnamed::STALLED)))
+            }
         };
         let answer = match &image.source {
-            Source::File(_) => capture.and_then(|held| self.of_file(&held, &image.path, asker.0, &offsets)),
-            Source::Kernel { module } => {
-                Self::of_kernel(&mut lock(&self.kernel), module.map(|start| (&*image.path, start)), &offsets)
+            Source::File(_) => {
+                capture.and_then(|held| self.of_file(&held, &image.path, asker.0, &offsets))
             }
+            Source::Kernel { module } => Self::of_kernel(
+                &mut lock(&self.kernel),
+                module.map(|start| (&*image.path, start)),
+                &offsets,
+            ),
             Source::Vdso => VDSO.as_ref().ok_or(Unnamed::DENIED).map(|(elf, bytes)| {
                 let names = ElfNames::load(elf, bytes);
                 let find = |offset: u64| {
-                    function_at_offset(&elf.loads, offset, |address| names.function_at(elf, bytes, address))
+                    function_at_offset(&elf.loads, offset, |address| {
+                        names.function_at(elf, bytes, address)
+                    })
                 };
                 Answer::of_elf(elf, None).fill(&offsets, find)
             }),
-            &Source::Generated { start, size } => Ok(Answer::generated(&image.path, start, size, &offsets)),
+            &Source::Generated { start, size } => {
+                Ok(Answer::generated(&image.path, start, size, &offsets))
+            }
             Source::Recorded(_) | Source::Jit { .. } => Err(Unnamed::NO_FUNCTION),
         };
         answer.unwrap_or_else(Answer::failed)
     }
 
     /// `module` is a name and a start.
-    pub fn of_kernel(kernel: &mut KernelNames, module: Option<(&[u8], u64)>, offsets: &[u64]) -> Named<Answer> {
+    pub fn of_kernel(
+        kernel: &mut KernelNames,
+        module: Option<(&[u8], u64)>,
+        offsets: &[u64],
+    ) -> Named<Answer> {
         let text = kernel.text()?;
-        let has_changed = offsets.iter().any(|offset| !text.contains(&!offset)) && kernel.refresh_modules();
+        let has_changed =
+            offsets.iter().any(|offset| !text.contains(&!offset)) && kernel.refresh_modules();
         if module.is_some_and(|(name, start)| !kernel.has_module(name, start)) {
             return Ok(Answer { has_changed, ..Answer::failed(Unnamed::CHANGED) });
         }
@@ -167,15 +188,21 @@ impl Library {
         let mut answer = Answer { has_changed, ..Answer::failed(Unnamed::NO_FUNCTION) };
         if module.is_none() {
             answer.details.build_id = BUILD_ID.clone();
-            answer.details.loads.push(Load { offset: 0, address: text.start, size: text.end - text.start });
+            answer.details.loads.push(Load {
+                offset: 0,
+                address: text.start,
+                size: text.end - text.start,
+            });
         }
         Ok(answer.fill(offsets, |offset| kernel.function_at(!offset).map(inverted)))
     }
 
     fn open(held: &Held) -> Named<(Arc<Elf>, OpenFile)> {
-        let file =
-            Some(OpenFile::new(&held.pinned)?).filter(|file| file.is_still(&held.status)).ok_or(Unnamed::CHANGED)?;
-        let elf = held.headers.get().cloned().map_or_else(|| Elf::parse(&file).map(Arc::new), Ok)?;
+        let file = Some(OpenFile::new(&held.pinned)?)
+            .filter(|file| file.is_still(&held.status))
+            .ok_or(Unnamed::CHANGED)?;
+        let elf =
+            held.headers.get().cloned().map_or_else(|| Elf::parse(&file).map(Arc::new), Ok)?;
         // They are outside the caches' budgets, so only those of the usual size are kept.
         if elf.sections.len() <= 64 {
             held.headers.get_or_init(|| elf.clone());
@@ -186,17 +213,27 @@ impl Library {
     fn of_file(&self, held: &Held, path: &[u8], segment: u64, offsets: &[u64]) -> Named<Answer> {
         let (elf, file) = Self::open(held)?;
         let names =
-            self.names.get_or_load(Contents::new(&elf, &held.status, held.contents), || ElfNames::load(&elf, &file));
+            self.names.get_or_load(Contents::new(&elf, &held.status, held.contents), || {
+                ElfNames::load(&elf, &file)
+            });
         let debug = std::cell::LazyCell::new(|| {
             let path = path.strip_suffix(b" (deleted)").unwrap_or(path);
-            let is_worth_a_search = elf.section(".symtab").is_none() && held.lacked_debug_file.load(Relaxed) != segment;
-            let found = is_worth_a_search.then(|| debug_files::find_beneath(&held.root.pinned, path, &elf, &file))?;
+            let is_worth_a_search =
+                elf.section(".symtab").is_none() && held.lacked_debug_file.load(Relaxed) != segment;
+            let found = is_worth_a_search
+                .then(|| debug_files::find_beneath(&held.root.pinned, path, &elf, &file))?;
             held.lacked_debug_file.store(if found.is_some() { 0 } else { segment }, Relaxed);
             let (debug, file, checksum) = found?;
             // It is only as trustworthy as its container, so no other container shares its table.
-            let key = Contents::new(&Elf { build_id: Vec::new(), ..debug.clone() }, &file.status, held.contents);
+            let key = Contents::new(
+                &Elf { build_id: Vec::new(), ..debug.clone() },
+                &file.status,
+                held.contents,
+            );
             let names = self.names.get_or_load(key, || match checksum {
-                Some(checksum) if !debug_files::has_checksum(&file, checksum) => ElfNames::default(),
+                Some(checksum) if !debug_files::has_checksum(&file, checksum) => {
+                    ElfNames::default()
+                }
                 _ => ElfNames::load(&debug, &file),
             });
             Some((names, debug, file))
@@ -204,11 +241,13 @@ impl Library {
         let names = names.get();
         let find = |address: u64| {
             names.function_at(&elf, &file, address).or_else(|| {
-                debug.as_ref().and_then(|(names, debug, file)| names.get().function_at(debug, file, address))
+                debug
+                    .as_ref()
+                    .and_then(|(names, debug, file)| names.get().function_at(debug, file, address))
             })
         };
-        let answer =
-            Answer::of_elf(&elf, names.fault).fill(offsets, |offset| function_at_offset(&elf.loads, offset, find));
+        let answer = Answer::of_elf(&elf, names.fault)
+            .fill(offsets, |offset| function_at_offset(&elf.loads, offset, find));
         if file.is_still(&held.status) { Ok(answer) } else { Err(Unnamed::CHANGED) }
     }
 
@@ -217,7 +256,8 @@ impl Library {
         match Self::open(held) {
             Ok((elf, file)) => {
                 let key = Contents::new(&elf, &held.status, held.contents);
-                held.unwind_table.lend(&self.unwind_tables.get_or_load(key, || Cfi::load(&elf, &file)));
+                held.unwind_table
+                    .lend(&self.unwind_tables.get_or_load(key, || Cfi::load(&elf, &file)));
             }
             Err(_) => held.unwind_table.keep(Cached::new(Cfi::default())),
         }

@@ -74,7 +74,10 @@ impl PerfMap {
             let is_same = old.checksum == entry.checksum;
             entry.is_stored |= is_same && old.is_stored;
             if !is_same {
-                self.doubtful[0].entry(old_start).and_modify(|end| *end = old.end.max(*end)).or_insert(old.end);
+                self.doubtful[0]
+                    .entry(old_start)
+                    .and_modify(|end| *end = old.end.max(*end))
+                    .or_insert(old.end);
             }
             if old.is_stored && (!is_same || old_start < start || old.end > entry.end) {
                 self.withdrawn.push(old_start..old.end);
@@ -87,23 +90,30 @@ impl PerfMap {
     pub fn follow(&mut self, file: &dyn ReadAt) -> Named<()> {
         self.doubtful = [BTreeMap::new(), std::mem::take(&mut self.doubtful[0])];
         let known = self.last_bytes.len() as u64;
-        if elf::read(file, self.position - known, known, CHUNK).ok().as_ref() != Some(&self.last_bytes) {
+        if elf::read(file, self.position - known, known, CHUNK).ok().as_ref()
+            != Some(&self.last_bytes)
+        {
             (self.position, self.last_bytes, self.was_rewritten) = (0, Vec::new(), true);
         }
         if file.size().saturating_sub(self.position) > LARGEST_READING {
             return Err(Unnamed::TOO_LARGE);
         }
         while self.position < file.size() {
-            let chunk = elf::read(file, self.position, CHUNK.min(file.size() - self.position), CHUNK)?;
+            let chunk =
+                elf::read(file, self.position, CHUNK.min(file.size() - self.position), CHUNK)?;
             // An unfinished line waits for the next reading.
             let Some(last) = chunk.iter().rposition(|&byte| byte == b'\n') else {
                 return if chunk.len() as u64 == CHUNK { Err(Unnamed::MALFORMED) } else { Ok(()) };
             };
             for line in chunk[..=last].split_inclusive(|&byte| byte == b'\n') {
                 if let Some((Range { start, end }, name)) = parse_line(line) {
-                    let (name_at, name_length) = (self.position + name.start as u64, name.len() as u16);
+                    let (name_at, name_length) =
+                        (self.position + name.start as u64, name.len() as u16);
                     let checksum = crc32fast::hash(&line[name]);
-                    self.insert(start, Entry { end, name_at, name_length, checksum, is_stored: false });
+                    self.insert(
+                        start,
+                        Entry { end, name_at, name_length, checksum, is_stored: false },
+                    );
                 }
                 self.position += line.len() as u64;
             }
@@ -112,7 +122,11 @@ impl PerfMap {
             let change = count.wrapping_sub(std::mem::replace(&mut self.counted, count));
             let in_all = ENTRIES_IN_ALL.fetch_add(change, Relaxed).wrapping_add(change);
             // A few large maps must leave room for small ones.
-            let room = if count > MOST_ENTRIES / 10 { MOST_ENTRIES_IN_ALL } else { 2 * MOST_ENTRIES_IN_ALL };
+            let room = if count > MOST_ENTRIES / 10 {
+                MOST_ENTRIES_IN_ALL
+            } else {
+                2 * MOST_ENTRIES_IN_ALL
+            };
             if in_all > room || count > MOST_ENTRIES {
                 return Err(Unnamed::TOO_LARGE);
             }
@@ -122,13 +136,17 @@ impl PerfMap {
 
     /// A function without a name says that the code there changed.
     pub fn function_at(&mut self, address: u64, file: &dyn ReadAt) -> Option<Function> {
-        let is_in =
-            |ranges: &BTreeMap<u64, u64>| ranges.range(..=address).rev().take(16).any(|(_, &end)| address < end);
+        let is_in = |ranges: &BTreeMap<u64, u64>| {
+            ranges.range(..=address).rev().take(16).any(|(_, &end)| address < end)
+        };
         if self.doubtful.iter().any(is_in) {
             return Some(Function { start: address, size: 1, name: Box::default() });
         }
-        let (&start, entry) =
-            self.entries.range_mut(..=address).next_back().filter(|(_, entry)| address < entry.end)?;
+        let (&start, entry) = self
+            .entries
+            .range_mut(..=address)
+            .next_back()
+            .filter(|(_, entry)| address < entry.end)?;
         let name = elf::read(file, entry.name_at, entry.name_length.into(), CHUNK).ok()?;
         entry.is_stored = true;
         (crc32fast::hash(&name) == entry.checksum).then(|| Function {
@@ -165,7 +183,11 @@ pub struct JitCode {
 
 impl JitCode {
     pub fn new(pid: u32, home: Option<Arc<JitHome>>) -> Arc<Self> {
-        Arc::new(Self { pid, home: home.map_or_else(OnceLock::new, OnceLock::from), state: Mutex::default() })
+        Arc::new(Self {
+            pid,
+            home: home.map_or_else(OnceLock::new, OnceLock::from),
+            state: Mutex::default(),
+        })
     }
 
     pub fn pid(&self) -> u32 {
@@ -180,7 +202,12 @@ impl JitCode {
     }
 
     /// `asker` is the segment and the binary that the answer is for.
-    pub(super) fn answer(&self, holdings: &Holdings, asker: (u64, u32), addresses: &[u64]) -> Answer {
+    pub(super) fn answer(
+        &self,
+        holdings: &Holdings,
+        asker: (u64, u32),
+        addresses: &[u64],
+    ) -> Answer {
         let mut state = lock(&self.state);
         let Following { map, status, failure, waiting } = &mut *state;
         if waiting.0 != asker {

@@ -20,15 +20,19 @@ impl Slots {
     pub fn load(elf: &Elf, file: &dyn ReadAt) -> Self {
         const MOST_SLOTS: usize = 1 << 17;
         let others = elf.section(".plt.got").or(elf.section(".iplt")).and(elf.section(".rela.dyn"));
-        let lists =
-            elf.section(".rela.plt").map(|list| (list, true)).into_iter().chain(others.map(|list| (list, false)));
+        let lists = elf
+            .section(".rela.plt")
+            .map(|list| (list, true))
+            .into_iter()
+            .chain(others.map(|list| (list, false)));
         let mut slots = Vec::new();
-        for (list, is_all_stubs) in
-            lists.filter(|(list, _)| elf.is_64_bit && list.kind == SHT_RELA && list.size <= 16 << 20)
+        for (list, is_all_stubs) in lists
+            .filter(|(list, _)| elf.is_64_bit && list.kind == SHT_RELA && list.size <= 16 << 20)
         {
             let _ = elf::each(file, list.range(), |entry: &Rela64<Endianness>| {
                 // GLOB_DAT and IRELATIVE, on x86-64 and on arm64.
-                if (is_all_stubs || [6, 37, 1025, 1032].contains(&(entry.r_info.get(ENDIAN) as u32)))
+                if (is_all_stubs
+                    || [6, 37, 1025, 1032].contains(&(entry.r_info.get(ENDIAN) as u32)))
                     && slots.len() < MOST_SLOTS
                 {
                     slots.push((list.link, *entry));
@@ -53,7 +57,8 @@ fn code(file: &dyn ReadAt, section: &Section, address: u64, size: u64) -> Option
 fn x86_stub(file: &dyn ReadAt, section: &Section, address: u64) -> Option<Stub> {
     const ENDBR64: &[u8] = &[0xf3, 0x0f, 0x1e, 0xfa];
     let first = code(file, section, section.address, 8)?;
-    let is_short = section.entry_size == 8 || (first.starts_with(&[0xff, 0x25]) && first.ends_with(&[0x66, 0x90]));
+    let is_short = section.entry_size == 8
+        || (first.starts_with(&[0xff, 0x25]) && first.ends_with(&[0x66, 0x90]));
     let size = if is_short { 8 } else { 16 };
     let start = address - (address - section.address) % size;
     let bytes = code(file, section, start, size)?;
@@ -84,21 +89,25 @@ pub fn stub_at(
     address: u64,
     function_at: impl Fn(u64) -> Option<Function>,
 ) -> Option<Function> {
-    let mut sections = [".plt", ".plt.sec", ".plt.got", ".iplt"].into_iter().filter_map(|name| elf.section(name));
+    let mut sections =
+        [".plt", ".plt.sec", ".plt.got", ".iplt"].into_iter().filter_map(|name| elf.section(name));
     let section = sections.find(|section| elf.is_64_bit && section.contains(address))?;
     let (start, size, slot) = match elf.machine {
         EM_X86_64 => x86_stub(file, section, address)?,
         EM_AARCH64 => arm_stub(file, section, address)?,
         _ => return None,
     };
-    let (list, relocation) =
-        slots.0.get(slots.0.binary_search_by_key(&slot, |entry| entry.1.r_offset.get(ENDIAN)).ok()?)?;
+    let (list, relocation) = slots
+        .0
+        .get(slots.0.binary_search_by_key(&slot, |entry| entry.1.r_offset.get(ENDIAN)).ok()?)?;
     let name = match relocation.r_info.get(ENDIAN) >> 32 {
         0 => function_at(relocation.r_addend.get(ENDIAN) as u64)?.name,
         index => {
-            let (symbols, entry) = (elf.sections.get(*list as usize)?, size_of::<Sym64<Endianness>>() as u64);
+            let (symbols, entry) =
+                (elf.sections.get(*list as usize)?, size_of::<Sym64<Endianness>>() as u64);
             let name = elf::read(file, symbols.offset.checked_add(index * entry)?, 4, 4).ok()?;
-            let strings = elf.sections.get(symbols.link as usize).filter(|_| index * entry < symbols.size)?;
+            let strings =
+                elf.sections.get(symbols.link as usize).filter(|_| index * entry < symbols.size)?;
             Names::InFile { offset: strings.offset, size: strings.size }
                 .get(u32::from_le_bytes(*name.first_chunk()?), file)?
         }

@@ -50,7 +50,10 @@ impl Names {
                     file.read_at(&mut bytes[..room], offset.checked_add(at.into())?).ok()?
                 }
             };
-            let end = bytes[..size].iter().position(|&byte| byte == 0).or((size == LONGEST_NAME).then_some(size))?;
+            let end = bytes[..size]
+                .iter()
+                .position(|&byte| byte == 0)
+                .or((size == LONGEST_NAME).then_some(size))?;
             (end > 0).then(|| bytes[..end].into())
         })
     }
@@ -66,7 +69,9 @@ pub struct Table {
 impl Table {
     pub fn new(mut found: Vec<(Symbol, Binding)>, names: Names) -> Self {
         found.sort_unstable_by_key(|(symbol, _)| symbol.start);
-        for aliases in found.chunk_by_mut(|a, b| a.0.start == b.0.start).filter(|aliases| aliases.len() > 1) {
+        for aliases in
+            found.chunk_by_mut(|a, b| a.0.start == b.0.start).filter(|aliases| aliases.len() > 1)
+        {
             aliases.sort_unstable_by_key(|(symbol, binding)| (Reverse(symbol.size), *binding));
         }
         found.dedup_by(|(alias, worse), (symbol, best)| {
@@ -78,7 +83,8 @@ impl Table {
     }
 
     pub fn memory(&self) -> usize {
-        size_of_val(&*self.symbols) + if let Names::InMemory(names) = &self.names { names.len() } else { 0 }
+        size_of_val(&*self.symbols)
+            + if let Names::InMemory(names) = &self.names { names.len() } else { 0 }
     }
 
     /// The innermost function that covers `address`, cut so that it overlaps no other that this can give.
@@ -90,11 +96,17 @@ impl Table {
             start = start.max(passed.end());
         }
         let found = **earlier.peek()?;
-        let aliases = earlier.take_while(|alias| (alias.start, alias.size) == (found.start, found.size));
+        let aliases =
+            earlier.take_while(|alias| (alias.start, alias.size) == (found.start, found.size));
         // perf chooses in the same way.
-        let name = aliases.filter_map(|alias| self.names.get(alias.name, file)).min_by_key(|name| {
-            (name.iter().take_while(|&&byte| byte == b'_').count(), Reverse(name.len()), name.clone())
-        })?;
+        let name =
+            aliases.filter_map(|alias| self.names.get(alias.name, file)).min_by_key(|name| {
+                (
+                    name.iter().take_while(|&&byte| byte == b'_').count(),
+                    Reverse(name.len()),
+                    name.clone(),
+                )
+            })?;
         let start = start.max(found.start);
         let end = self.symbols.get(after).map_or(u64::MAX, |next| next.start).min(found.end());
         Some(Function { start, size: end - start, name })

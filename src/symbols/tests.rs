@@ -3,7 +3,9 @@ use super::*;
 use crate::format::entries::Function;
 
 fn shown(function: Option<Function>) -> Option<(u64, u64, String)> {
-    function.map(|found| (found.start, found.start + found.size, String::from_utf8(found.name.into()).unwrap()))
+    function.map(|found| {
+        (found.start, found.start + found.size, String::from_utf8(found.name.into()).unwrap())
+    })
 }
 
 fn named(start: u64, end: u64, name: &str) -> Option<(u64, u64, String)> {
@@ -59,8 +61,9 @@ fn jit_code_that_is_replaced_is_unknown_until_the_change_is_past() {
         (PerfMap::default(), b"1000 20 JS:*old a.js:1\n0x2000 0x10 kept\n3000 10 unfini".to_vec());
     let mut read = |file: &Vec<u8>| {
         map.follow(file).unwrap();
-        [0x1008, 0x2008, 0x3008]
-            .map(|address| shown(map.function_at(address, file)).map_or("-".into(), |found| found.2))
+        [0x1008, 0x2008, 0x3008].map(|address| {
+            shown(map.function_at(address, file)).map_or("-".into(), |found| found.2)
+        })
     };
     assert_eq!(read(&file), ["JS:*old a.js:1", "kept", "-"]);
     file.extend(b"shed\n1000 10 new\n");

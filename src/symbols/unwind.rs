@@ -24,8 +24,11 @@ const MOST_RULES: usize = 14_000;
 const IS_ARM: bool = cfg!(target_arch = "aarch64");
 
 /// DWARF's numbers for the registers of a sample, in the kernel's order.
-const SAMPLED: &[u8] =
-    if IS_ARM { &[29, 30, 31, 32] } else { &[0, 3, 2, 1, 4, 5, 6, 7, 16, 8, 9, 10, 11, 12, 13, 14, 15] };
+const SAMPLED: &[u8] = if IS_ARM {
+    &[29, 30, 31, 32]
+} else {
+    &[0, 3, 2, 1, 4, 5, 6, 7, 16, 8, 9, 10, 11, 12, 13, 14, 15]
+};
 const FRAME_POINTER: u8 = if IS_ARM { 29 } else { 6 };
 const STACK_POINTER: u8 = if IS_ARM { 31 } else { 7 };
 const INSTRUCTION: u8 = if IS_ARM { 32 } else { 16 };
@@ -109,17 +112,20 @@ impl Machine<'_> {
     }
 
     fn evaluate(&self, code: &[u8], base: Option<u64>) -> Option<u64> {
-        let encoding = gimli::Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 4 };
-        let mut evaluation = gimli::Expression(EndianSlice::new(code, LittleEndian)).evaluation(encoding);
+        let encoding =
+            gimli::Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 4 };
+        let mut evaluation =
+            gimli::Expression(EndianSlice::new(code, LittleEndian)).evaluation(encoding);
         evaluation.set_max_iterations(64);
         base.into_iter().for_each(|base| evaluation.set_initial_value(base));
         let mut state = evaluation.evaluate();
         loop {
             state = match state.ok()? {
-                EvaluationResult::Complete => return evaluation.value_result()?.to_u64(u64::MAX).ok(),
-                EvaluationResult::RequiresRegister { register, .. } => {
-                    evaluation.resume_with_register(Value::Generic(self.get(register.0.try_into().ok()?)?))
+                EvaluationResult::Complete => {
+                    return evaluation.value_result()?.to_u64(u64::MAX).ok();
                 }
+                EvaluationResult::RequiresRegister { register, .. } => evaluation
+                    .resume_with_register(Value::Generic(self.get(register.0.try_into().ok()?)?)),
                 EvaluationResult::RequiresMemory { address, size: 8, .. } => {
                     evaluation.resume_with_memory(Value::Generic(self.memory(address)?))
                 }
@@ -134,7 +140,9 @@ impl Machine<'_> {
             Recover::Lost => None,
             Recover::SavedAt(distance) => self.memory(base?.wrapping_add_signed(*distance)),
             Recover::BasePlus(distance) => Some(base?.wrapping_add_signed(*distance)),
-            Recover::RegisterPlus(register, distance) => Some(self.get(*register)?.wrapping_add_signed(*distance)),
+            Recover::RegisterPlus(register, distance) => {
+                Some(self.get(*register)?.wrapping_add_signed(*distance))
+            }
             Recover::SavedAtExpression(code) => self.memory(self.evaluate(code, base)?),
             Recover::Expression(code) => self.evaluate(code, base),
         }
@@ -149,8 +157,7 @@ impl Machine<'_> {
         self.set(STACK_POINTER, Some(base));
         for (register, how) in &rule.registers {
             // In an epilogue the rules still name slots that were popped, and so lie below the copy.
-            let is_popped =
-                matches!(how, Recover::SavedAt(distance) if base.wrapping_add_signed(*distance) < self.stack_start);
+            let is_popped = matches!(how, Recover::SavedAt(distance) if base.wrapping_add_signed(*distance) < self.stack_start);
             if !is_popped {
                 self.set(*register, callee.recover(how, Some(base)));
             }
@@ -162,7 +169,8 @@ impl Machine<'_> {
     }
 
     fn follow_frame_pointer(&mut self) -> Option<u64> {
-        let frame = self.get(FRAME_POINTER).filter(|&frame| Some(frame) >= self.get(STACK_POINTER))?;
+        let frame =
+            self.get(FRAME_POINTER).filter(|&frame| Some(frame) >= self.get(STACK_POINTER))?;
         let (saved, address) = (self.memory(frame)?, self.memory(frame.checked_add(8)?)?);
         self.known = 0;
         self.set(FRAME_POINTER, Some(saved));
@@ -177,7 +185,8 @@ fn arm_signal_rule(offset: u64) -> Option<Rule> {
     const SAVED_REGISTERS: i64 = 128 + 176 + 8;
     let code = &VDSO.as_ref().filter(|_| IS_ARM)?.1;
     // As a caller it is looked up one byte early, and as a leaf at either instruction.
-    let is_at = |start: u64| code.get(start as usize..).is_some_and(|code| code.starts_with(&SIGRETURN));
+    let is_at =
+        |start: u64| code.get(start as usize..).is_some_and(|code| code.starts_with(&SIGRETURN));
     [offset + 1, offset, offset.saturating_sub(4)].into_iter().any(is_at).then(|| Rule {
         base: Recover::RegisterPlus(STACK_POINTER, 0),
         registers: [FRAME_POINTER, LINK, STACK_POINTER, INSTRUCTION]
@@ -213,14 +222,19 @@ impl Unwinder {
             Entry::Vacant(vacancy) => vacancy,
         };
         let mut look_up = |table: &Cfi| {
-            table.rule_at(offset, &mut self.context).map_or(Step::FramePointer { is_promised: table.is_go }, Step::Rule)
+            table
+                .rule_at(offset, &mut self.context)
+                .map_or(Step::FramePointer { is_promised: table.is_go }, Step::Rule)
         };
         let Some(held) = held else {
-            return Ok(vacancy.insert(arm_signal_rule(offset).map_or_else(|| look_up(&VDSO_TABLE), Step::Rule)));
+            return Ok(vacancy
+                .insert(arm_signal_rule(offset).map_or_else(|| look_up(&VDSO_TABLE), Step::Rule)));
         };
         let mut state = lock(&held.unwind_table.0);
         let table = match &*state {
-            TableState::Loading(since) if clock::now() < since + RETRY => return Err(Unwound::Waiting),
+            TableState::Loading(since) if clock::now() < since + RETRY => {
+                return Err(Unwound::Waiting);
+            }
             TableState::Loading(_) => None,
             TableState::Kept(table) => Some(table.clone()),
             TableState::Lent(table) => table.upgrade(),
@@ -240,7 +254,10 @@ impl Unwinder {
             return Unwound::Ended(root::CUT);
         };
         let mut machine = Machine { values: [0; REGISTERS], known: 0, stack, stack_start: 0 };
-        SAMPLED.iter().zip(words(registers)).for_each(|(&register, value)| machine.set(register, Some(value)));
+        SAMPLED
+            .iter()
+            .zip(words(registers))
+            .for_each(|(&register, value)| machine.set(register, Some(value)));
         machine.stack_start = machine.values[usize::from(STACK_POINTER)];
         let (mut site, mut end) = (machine.values[usize::from(INSTRUCTION)], root::COMPLETE);
         while sites.len() < DEEPEST_STACK {
@@ -249,11 +266,15 @@ impl Unwinder {
             let (address, is_exact) = match self.step_at(mapping, site) {
                 Err(outcome) => return outcome,
                 Ok(Step::Rule(rule)) => (machine.follow_rule(rule), rule.is_signal),
-                Ok(_) if machine.get(FRAME_POINTER) == Some(0) => return Unwound::Ended(root::OPEN),
+                Ok(_) if machine.get(FRAME_POINTER) == Some(0) => {
+                    return Unwound::Ended(root::OPEN);
+                }
                 Ok(Step::FramePointer { is_promised }) => {
                     // Code that keeps no frame pointer would be skipped, so the stack cannot be called whole.
                     end = if *is_promised { end } else { root::OPEN };
-                    let Some(address) = machine.follow_frame_pointer() else { return Unwound::LeftTheCopy };
+                    let Some(address) = machine.follow_frame_pointer() else {
+                        return Unwound::LeftTheCopy;
+                    };
                     (Some(address), false)
                 }
             };

@@ -60,7 +60,11 @@ impl Cgroups {
 
     /// Gives whether this is news.
     pub fn learn(&mut self, id: u64, path: Option<&[u8]>, created: Option<u64>) -> bool {
-        let parent = path.and_then(parent_path).and_then(|parent| self.by_path.get(parent)).copied().unwrap_or(0);
+        let parent = path
+            .and_then(parent_path)
+            .and_then(|parent| self.by_path.get(parent))
+            .copied()
+            .unwrap_or(0);
         let is_new = !self.by_key.contains_key(&id);
         let cgroup = self.by_key.entry(id).or_default();
         cgroup.created = cgroup.created.or(created);
@@ -79,8 +83,10 @@ impl Cgroups {
             self.from_proc.insert(path.into(), FROM_PROC | self.serial);
             FROM_PROC | self.serial
         });
-        self.by_key.entry(key).or_insert_with(|| Cgroup { path: Some(path.into()), ..Cgroup::default() }).last_placed =
-            time;
+        self.by_key
+            .entry(key)
+            .or_insert_with(|| Cgroup { path: Some(path.into()), ..Cgroup::default() })
+            .last_placed = time;
         key
     }
 
@@ -92,7 +98,8 @@ impl Cgroups {
     }
 
     pub fn evict(&mut self, time: u64) {
-        while let Some((_, id)) = self.removed.pop_front_if(|(removed, _)| *removed + GRACE < time) {
+        while let Some((_, id)) = self.removed.pop_front_if(|(removed, _)| *removed + GRACE < time)
+        {
             self.forget(id);
         }
         if self.by_key.len() > MOST_CGROUPS || self.from_proc.len() > MOST_CGROUPS / 20 {
@@ -103,8 +110,11 @@ impl Cgroups {
                     cgroup.last_placed + GRACE < time
                 }
             };
-            let mut stale: Vec<u64> =
-                self.iter().filter(|(key, cgroup)| is_stale(*key, cgroup)).map(|(key, _)| key).collect();
+            let mut stale: Vec<u64> = self
+                .iter()
+                .filter(|(key, cgroup)| is_stale(*key, cgroup))
+                .map(|(key, _)| key)
+                .collect();
             stale.sort_unstable();
             stale.truncate(MOST_CGROUPS / 2);
             stale.into_iter().for_each(|key| self.forget(key));
@@ -113,8 +123,11 @@ impl Cgroups {
 
     fn forget(&mut self, key: u64) {
         let paths = if key & FROM_PROC == 0 { &mut self.by_path } else { &mut self.from_proc };
-        if let Some(path) =
-            self.by_key.remove(&key).and_then(|cgroup| cgroup.path).filter(|path| paths.get(path) == Some(&key))
+        if let Some(path) = self
+            .by_key
+            .remove(&key)
+            .and_then(|cgroup| cgroup.path)
+            .filter(|path| paths.get(path) == Some(&key))
         {
             paths.remove(&path);
         }

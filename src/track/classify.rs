@@ -98,15 +98,25 @@ fn engine_claim(above: &[&str], name: &str) -> Option<Claim> {
     }) {
         return Some((kind, Some(runtime), Some(id.into())));
     }
-    let is_build_step =
-        |id: &str| id.len() == 25 && id.bytes().all(|byte| byte.is_ascii_digit() || byte.is_ascii_lowercase());
+    let is_build_step = |id: &str| {
+        id.len() == 25 && id.bytes().all(|byte| byte.is_ascii_digit() || byte.is_ascii_lowercase())
+    };
     let (kind, runtime, id) = match above {
         [.., "buildkit"] if is_build_step(name) => (Kind::Container, Some("buildkit"), name),
-        _ if joined.is_some() => {
-            (Kind::Container, Some("buildkit"), name.rsplit('-').next().filter(|id| is_build_step(id))?)
+        _ if joined.is_some() => (
+            Kind::Container,
+            Some("buildkit"),
+            name.rsplit('-').next().filter(|id| is_build_step(id))?,
+        ),
+        [.., "libpod_parent"] if name == "conmon" => {
+            return Some((Kind::Monitor, Some("podman"), None));
         }
-        [.., "libpod_parent"] if name == "conmon" => return Some((Kind::Monitor, Some("podman"), None)),
-        [.., "ecs", task] if name.strip_prefix(task).and_then(|rest| rest.strip_prefix('-')).is_some_and(is_number) => {
+        [.., "ecs", task]
+            if name
+                .strip_prefix(task)
+                .and_then(|rest| rest.strip_prefix('-'))
+                .is_some_and(is_number) =>
+        {
             (Kind::Container, Some("ecs"), name)
         }
         _ if !is_engine_id(name) => return None,
@@ -127,21 +137,27 @@ fn machine_claim(above: &[&str], name: &str, below: &[&str]) -> Option<Claim> {
             Some(unescape(name)),
         ))
     };
-    if let Some(name) =
-        between(name, "lxc.payload.", "").or((parent == "lxc.payload" || parent == "lxc").then_some(name))
+    if let Some(name) = between(name, "lxc.payload.", "")
+        .or((parent == "lxc.payload" || parent == "lxc").then_some(name))
     {
         lxc(Kind::Container, name)
-    } else if let Some(name) = between(name, "lxc.monitor.", "").or((parent == "lxc.monitor").then_some(name)) {
+    } else if let Some(name) =
+        between(name, "lxc.monitor.", "").or((parent == "lxc.monitor").then_some(name))
+    {
         lxc(Kind::Monitor, name)
     } else if let Some(name) = between(name, "systemd-nspawn@", ".service") {
         nspawn(name)
     } else if let Some(machine) = between(name, "machine-", ".scope") {
         libvirt_domain(&unescape(machine)).or_else(|| nspawn(machine))
-    } else if let Some(machine) = between(name, "", ".libvirt-qemu").or(between(name, "", ".libvirt-lxc")) {
+    } else if let Some(machine) =
+        between(name, "", ".libvirt-qemu").or(between(name, "", ".libvirt-lxc"))
+    {
         libvirt_domain(machine)
     } else {
         match (parent, between(name, "", ".scope")?, below) {
-            ("qemu.slice", number, _) if is_number(number) => Some((Kind::Vm, Some("proxmox"), Some(number.into()))),
+            ("qemu.slice", number, _) if is_number(number) => {
+                Some((Kind::Vm, Some("proxmox"), Some(number.into())))
+            }
             ("machine.slice", machine, ["payload" | "supervisor", ..]) => nspawn(machine),
             _ => None,
         }
@@ -156,14 +172,19 @@ fn job_claim(above: &[&str], name: &str, below: &[&str]) -> Option<Claim> {
             .filter(|&allocation| is_uuid(allocation) && task.len() > 37)
             .map(|_| (Kind::Job, Some("nomad"), Some(task.into())));
     }
-    above
-        .iter()
-        .find(|folder| **folder == "slurm" || folder.starts_with("slurm_") || folder.ends_with("slurmstepd.scope"))?;
+    above.iter().find(|folder| {
+        **folder == "slurm" || folder.starts_with("slurm_") || folder.ends_with("slurmstepd.scope")
+    })?;
     let is_sluid = name.len() == 14
         && name.starts_with('s')
         && name.bytes().skip(1).all(|byte| byte.is_ascii_digit() || byte.is_ascii_uppercase());
-    let id = name.strip_prefix("job_").filter(|number| is_number(number)).or(is_sluid.then_some(name))?;
-    Some((if below.get(1) == Some(&"slurm") { Kind::Monitor } else { Kind::Job }, Some("slurm"), Some(id.into())))
+    let id =
+        name.strip_prefix("job_").filter(|number| is_number(number)).or(is_sluid.then_some(name))?;
+    Some((
+        if below.get(1) == Some(&"slurm") { Kind::Monitor } else { Kind::Job },
+        Some("slurm"),
+        Some(id.into()),
+    ))
 }
 
 /// The first unit below the leading slices, or the user's own under `user@N.service`.
@@ -171,25 +192,32 @@ fn unit_of<'a>(folders: &[&'a str]) -> Option<&'a str> {
     let at = folders.iter().position(|folder| !folder.ends_with(".slice"))?;
     // systemd puts an underscore before a name that would clash with a controller's files.
     let name = folders[at].strip_prefix('_').unwrap_or(folders[at]);
-    [".service", ".scope", ".mount", ".socket", ".swap"].iter().find(|ending| name.ends_with(**ending))?;
+    [".service", ".scope", ".mount", ".socket", ".swap"]
+        .iter()
+        .find(|ending| name.ends_with(**ending))?;
     match name {
         // Nomad makes its scopes with mkdir, and systemd does not know them.
         _ if job_claim(&folders[..at], name, &[]).is_some() => None,
-        _ if between(name, "user@", ".service").is_some_and(is_number) => unit_of(&folders[at + 1..]).or(Some(name)),
+        _ if between(name, "user@", ".service").is_some_and(is_number) => {
+            unit_of(&folders[at + 1..]).or(Some(name))
+        }
         _ => Some(name),
     }
 }
 
 pub fn classify(path: &str) -> Class {
     let path = path.strip_suffix(" (deleted)").unwrap_or(path);
-    let folders: Vec<&str> = path.split('/').filter(|&folder| !folder.is_empty() && folder != "..").collect();
+    let folders: Vec<&str> =
+        path.split('/').filter(|&folder| !folder.is_empty() && folder != "..").collect();
     let mut class = Class { unit: unit_of(&folders).map(String::from), ..Class::default() };
     let mut in_kubepods = false;
     for (index, &name) in folders.iter().enumerate() {
         let slice = name.split_once(".slice").map_or(name, |(slice, _)| slice);
         in_kubepods |= slice.split('-').any(|word| word == "kubepods");
         if in_kubepods {
-            let qos = ["burstable", "besteffort"].into_iter().find(|&qos| slice.split('-').any(|word| word == qos));
+            let qos = ["burstable", "besteffort"]
+                .into_iter()
+                .find(|&qos| slice.split('-').any(|word| word == qos));
             let uid = slice
                 .strip_prefix("pod")
                 .or(slice.rsplit_once("-pod").map(|(_, uid)| uid))
@@ -209,8 +237,11 @@ pub fn classify(path: &str) -> Class {
         }
     }
     if class.kind == Kind::None {
-        class.kind =
-            if class.pod_uid.is_some() { Kind::Pod } else { class.unit.as_ref().map_or(Kind::None, |_| Kind::Unit) };
+        class.kind = if class.pod_uid.is_some() {
+            Kind::Pod
+        } else {
+            class.unit.as_ref().map_or(Kind::None, |_| Kind::Unit)
+        };
     }
     class
 }

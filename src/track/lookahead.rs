@@ -28,7 +28,9 @@ impl Since {
         for (index, timed) in later.iter().take_while(|timed| timed.time <= until).enumerate() {
             match timed.change {
                 Change::Namespaces { tid: other, .. } if other == tid => since.moved = true,
-                Change::Comm { pid: other, exec: true, .. } if other == pid => since.executed = true,
+                Change::Comm { pid: other, exec: true, .. } if other == pid => {
+                    since.executed = true
+                }
                 _ => since.moved = index >= MOST_LOOKAHEAD,
             }
             if since.moved {

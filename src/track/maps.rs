@@ -27,7 +27,9 @@ impl<I> Default for Maps<I> {
 impl<I: Clone> Maps<I> {
     #[inline]
     pub fn find(&self, address: u64) -> Option<&Mapping<I>> {
-        self.0.get(self.0.partition_point(|mapping| mapping.end <= address)).filter(|mapping| mapping.start <= address)
+        self.0
+            .get(self.0.partition_point(|mapping| mapping.end <= address))
+            .filter(|mapping| mapping.start <= address)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Mapping<I>> {

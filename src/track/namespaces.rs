@@ -72,17 +72,30 @@ impl Namespaces {
             }
             generation = entry.current.generation.wrapping_add(1);
         }
-        let found_since = if let Arrival::Found { started } = arrival { Some(started) } else { None };
-        let current =
-            Namespace { kind: seen.kind, dev: seen.link.dev, inode: seen.link.inode, generation, found_since };
-        self.entries.insert(key, Entry { current, unique: seen.unique, users: 0, last_left: found_since.unwrap_or(0) });
+        let found_since =
+            if let Arrival::Found { started } = arrival { Some(started) } else { None };
+        let current = Namespace {
+            kind: seen.kind,
+            dev: seen.link.dev,
+            inode: seen.link.inode,
+            generation,
+            found_since,
+        };
+        self.entries.insert(
+            key,
+            Entry { current, unique: seen.unique, users: 0, last_left: found_since.unwrap_or(0) },
+        );
         current
     }
 
     pub fn set_of(&mut self, members: &[Namespace]) -> Rc<NamespaceSet> {
         self.sets.get(members).cloned().unwrap_or_else(|| {
             self.serial += 1;
-            let set = Rc::new(NamespaceSet { serial: self.serial, members: members.into(), tasks: Cell::new(0) });
+            let set = Rc::new(NamespaceSet {
+                serial: self.serial,
+                members: members.into(),
+                tasks: Cell::new(0),
+            });
             self.sets.insert(set.members.clone(), set.clone());
             set
         })
@@ -96,14 +109,18 @@ impl Namespaces {
 
     pub fn leave(&mut self, set: &NamespaceSet, time: u64) {
         if set.tasks.replace(set.tasks.get().saturating_sub(1)) == 1 {
-            self.each_entry(set, |entry| (entry.users, entry.last_left) = (entry.users.saturating_sub(1), time));
+            self.each_entry(set, |entry| {
+                (entry.users, entry.last_left) = (entry.users.saturating_sub(1), time)
+            });
         }
     }
 
     fn each_entry(&mut self, set: &NamespaceSet, change: impl Fn(&mut Entry)) {
         for member in set.members.iter() {
-            if let Some(entry) =
-                self.entries.get_mut(&(member.kind, member.inode)).filter(|entry| entry.current == *member)
+            if let Some(entry) = self
+                .entries
+                .get_mut(&(member.kind, member.inode))
+                .filter(|entry| entry.current == *member)
             {
                 change(entry);
             }
@@ -114,7 +131,8 @@ impl Namespaces {
         self.sets.retain(|_, set| Rc::strong_count(set) > 1);
         if self.entries.len() > MOST_ENTRIES {
             for (_, entry) in self.entries.extract_if(|_, entry| entry.users == 0) {
-                self.first_generation = self.first_generation.max(entry.current.generation.wrapping_add(1));
+                self.first_generation =
+                    self.first_generation.max(entry.current.generation.wrapping_add(1));
             }
         }
     }

@@ -87,14 +87,18 @@ impl<I> Sequencer<I> {
     }
 
     fn settle(&mut self) {
-        let Some((cpu, queue)) = self.in_use.take().and_then(|cpu| Some((cpu, self.queues.get_mut(&cpu)?))) else {
+        let Some((cpu, queue)) =
+            self.in_use.take().and_then(|cpu| Some((cpu, self.queues.get_mut(&cpu)?)))
+        else {
             return;
         };
         if queue.batches.front().is_some_and(|batch| queue.done == batch.stamps.len()) {
             self.spent.extend(queue.batches.pop_front());
             queue.done = 0;
         }
-        self.heads.extend(queue.batches.front().map(|batch| Reverse((batch.stamps[queue.done].time, cpu))));
+        self.heads.extend(
+            queue.batches.front().map(|batch| Reverse((batch.stamps[queue.done].time, cpu))),
+        );
     }
 
     /// The next thing older than `limit`. At equal times a change comes before a sample.
@@ -111,7 +115,8 @@ impl<I> Sequencer<I> {
             let queue = self.queues.get_mut(&cpu)?;
             let batch = queue.batches.front()?;
             let stamps = &batch.stamps[queue.done..];
-            let stamps = &stamps[..stamps.iter().position(|stamp| stamp.time >= bound).unwrap_or(stamps.len())];
+            let stamps = &stamps
+                [..stamps.iter().position(|stamp| stamp.time >= bound).unwrap_or(stamps.len())];
             queue.done += stamps.len();
             return Some(Next::Samples { cpu, stamps, batch });
         }

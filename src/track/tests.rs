@@ -32,7 +32,8 @@ fn exec(pid: u32, name: &str) -> Step {
 }
 
 fn time_facts(at: u64, own: u64, children: u64) -> Facts {
-    let seen = |inode| Sighting { kind: Namespace::TIME, link: Link { dev: 4, inode }, unique: None };
+    let seen =
+        |inode| Sighting { kind: Namespace::TIME, link: Link { dev: 4, inode }, unique: None };
     Facts { at, namespaces: vec![seen(own)], children_time: Some(seen(children)), cgroup: None }
 }
 
@@ -75,12 +76,21 @@ impl World {
     fn moved(&mut self, step: Step, (own, children): (u64, u64), later: Option<Step>) {
         let inquiry = Some(Arc::new(time_facts(self.time + 30, own, children).into()));
         let later = later.map(|step| Timed::new(self.time + 20, step)).into_iter().collect();
-        self.tracker.apply(Timed { time: self.time + 10, change: step, inquiry }, &later, |_, _| ());
+        self.tracker.apply(
+            Timed { time: self.time + 10, change: step, inquiry },
+            &later,
+            |_, _| (),
+        );
         self.time += 10;
     }
 
     fn of(&self, tid: u32, kind: u32) -> Option<(u64, u32)> {
-        self.tracker.task(tid)?.namespaces.as_ref()?.get(kind).map(|space| (space.inode, space.generation))
+        self.tracker
+            .task(tid)?
+            .namespaces
+            .as_ref()?
+            .get(kind)
+            .map(|space| (space.inode, space.generation))
     }
 
     fn comm(&self, tid: u32) -> Option<&[u8]> {
@@ -91,12 +101,20 @@ impl World {
 #[test]
 fn one_thread_can_move_alone_and_an_unknown_kind_is_kept() {
     let world = World::after([fork(11, 10), namespaces(11, 1, true), namespaces(11, 2, false)]);
-    assert_eq!([world.of(10, 0), world.of(11, 0), world.of(11, 7)], [Some((1, 0)), Some((2, 0)), Some((77, 0))]);
+    assert_eq!(
+        [world.of(10, 0), world.of(11, 0), world.of(11, 7)],
+        [Some((1, 0)), Some((2, 0)), Some((77, 0))]
+    );
 }
 
 #[test]
 fn a_reused_inode_is_a_new_namespace_and_a_joined_one_is_not() {
-    let mut world = World::after([fork(20, 10), namespaces(20, 2, true), fork(30, 10), namespaces(30, 2, false)]);
+    let mut world = World::after([
+        fork(20, 10),
+        namespaces(20, 2, true),
+        fork(30, 10),
+        namespaces(30, 2, false),
+    ]);
     assert_eq!([world.of(20, 0), world.of(30, 0)], [Some((2, 0)); 2]);
     world.apply([exit(20), exit(30), fork(40, 10), namespaces(40, 2, false)]);
     assert_eq!([world.of(20, 0), world.of(40, 0)], [Some((2, 0)), Some((2, 1))]);
@@ -104,7 +122,8 @@ fn a_reused_inode_is_a_new_namespace_and_a_joined_one_is_not() {
 
 #[test]
 fn an_exec_by_another_thread_carries_that_threads_namespaces() {
-    let mut world = World::after([fork(11, 10), namespaces(11, 2, false), exit(10), exec(10, "new")]);
+    let mut world =
+        World::after([fork(11, 10), namespaces(11, 2, false), exit(10), exec(10, "new")]);
     assert_eq!((world.of(10, 0), world.comm(10)), (Some((2, 0)), Some(&b"new"[..])));
     world.tracker.evict(10 * SECOND);
     assert_eq!(world.tracker.live_tasks().map(|task| task.tid).collect::<Vec<_>>(), [10]);
@@ -116,7 +135,10 @@ fn the_time_namespace_changes_at_fork_and_exec() {
     let mut world = World::after([]);
     world.moved(namespaces(10, 1, false), (50, 51), None);
     world.apply([fork(20, 10), namespaces(20, 1, true)]);
-    assert_eq!([world.of(10, Namespace::TIME), world.of(20, Namespace::TIME)], [Some((50, 0)), Some((51, 0))]);
+    assert_eq!(
+        [world.of(10, Namespace::TIME), world.of(20, Namespace::TIME)],
+        [Some((50, 0)), Some((51, 0))]
+    );
     world.apply([exec(10, "new")]);
     assert_eq!(world.of(10, Namespace::TIME), Some((51, 0)));
 }
@@ -154,7 +176,10 @@ fn a_namespace_found_after_lost_records_is_new_if_its_process_is() {
 fn a_clone_that_makes_namespaces_does_not_inherit_the_time_namespace_unseen() {
     let mut world = World::after([fork(20, 10), namespaces(20, 2, true), fork(30, 10)]);
     world.moved(namespaces(30, 3, true), (51, 51), None);
-    assert_eq!([world.of(20, Namespace::TIME), world.of(30, Namespace::TIME)], [None, Some((51, 0))]);
+    assert_eq!(
+        [world.of(20, Namespace::TIME), world.of(30, Namespace::TIME)],
+        [None, Some((51, 0))]
+    );
 }
 
 #[test]
@@ -167,7 +192,10 @@ fn a_late_snapshot_does_not_undo_an_exec() {
 #[test]
 fn samples_after_an_exit_keep_their_task_until_they_stop() {
     let mut world = World::after([fork(20, 10), exec(20, "short"), exit(20)]);
-    assert_eq!(world.tracker.sampled(NO_TASK, NO_TASK, Some(0), 9, 100).map(|task| task.tid), Some(20));
+    assert_eq!(
+        world.tracker.sampled(NO_TASK, NO_TASK, Some(0), 9, 100).map(|task| task.tid),
+        Some(20)
+    );
     assert!(world.tracker.sampled(NO_TASK, NO_TASK, Some(0), 8, 100).is_none());
     world.tracker.sampled(20, 20, Some(0), 9, 2 * SECOND).unwrap();
     world.tracker.evict(3 * SECOND);

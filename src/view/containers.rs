@@ -5,7 +5,9 @@ use super::times::rfc3339;
 use super::{ABSENT, Style, TableFormat, Zone, missing, write_json};
 use crate::error::Result;
 use crate::format::entries::{Context, Namespace};
-use crate::query::{self, Filter, Findings, Hit, Identity, Key, NamespacePattern, Segment, Visitor};
+use crate::query::{
+    self, Filter, Findings, Hit, Identity, Key, NamespacePattern, Segment, Visitor,
+};
 use foldhash::HashMap;
 use serde_json::{Map, Value, json};
 use std::io::Write;
@@ -41,7 +43,13 @@ pub struct Census<'a> {
 
 impl<'a> Census<'a> {
     pub fn new(filter: &'a Filter, asked: &'a [String]) -> Self {
-        Self { filter, asked, entries: Vec::new(), places: HashMap::default(), of_context: Vec::new() }
+        Self {
+            filter,
+            asked,
+            entries: Vec::new(),
+            places: HashMap::default(),
+            of_context: Vec::new(),
+        }
     }
 
     fn is_asked(&self, segment: &Segment, context: &Context) -> bool {
@@ -52,14 +60,18 @@ impl<'a> Census<'a> {
                 .any(|member| pattern.matches(member.kind, member.inode, segment.ordinal(member)))
         };
         let answers = |word: &String| {
-            [Key::Container, Key::Pod, Key::Cgroup].into_iter().any(|key| query::names(word, key, segment, context))
+            [Key::Container, Key::Pod, Key::Cgroup]
+                .into_iter()
+                .any(|key| query::names(word, key, segment, context))
                 || word.parse().is_ok_and(has_inode)
         };
-        (self.asked.is_empty() || self.asked.iter().any(answers)) && self.filter.wants_context(segment, context)
+        (self.asked.is_empty() || self.asked.iter().any(answers))
+            && self.filter.wants_context(segment, context)
     }
 
     fn enter(&mut self, segment: &Segment, context: &Context) -> Option<usize> {
-        let identity = Some(segment.identity(context)).filter(|identity| identity.container.is_some())?;
+        let identity =
+            Some(segment.identity(context)).filter(|identity| identity.container.is_some())?;
         let top = segment.dictionary.cgroups.get(identity.top);
         let kernel_id = top.map(|cgroup| cgroup.kernel_id).filter(|&id| id != 0);
         let index = *self
@@ -75,9 +87,16 @@ impl<'a> Census<'a> {
             });
         }
         let entry = &mut self.entries[index];
-        entry.started = entry.started.or(top.and_then(|cgroup| cgroup.created).map(|time| segment.wall(time)));
-        entry.ended = entry.ended.or(segment.dictionary.removals.get(&identity.top).map(|&time| segment.wall(time)));
-        if let Some(container) = segment.dictionary.containers.get(&identity.top).filter(|_| entry.labels.is_empty()) {
+        entry.started =
+            entry.started.or(top.and_then(|cgroup| cgroup.created).map(|time| segment.wall(time)));
+        entry.ended = entry.ended.or(segment
+            .dictionary
+            .removals
+            .get(&identity.top)
+            .map(|&time| segment.wall(time)));
+        if let Some(container) =
+            segment.dictionary.containers.get(&identity.top).filter(|_| entry.labels.is_empty())
+        {
             entry.labels = container.labels.clone();
         }
         entry.identity = identity;
@@ -86,9 +105,13 @@ impl<'a> Census<'a> {
 
     fn listed(&self) -> Vec<&Entry> {
         let lived_then = |entry: &&Entry| {
-            self.filter.window.clip((entry.started.unwrap_or(i64::MIN), entry.ended.unwrap_or(i64::MAX))).is_some()
+            self.filter
+                .window
+                .clip((entry.started.unwrap_or(i64::MIN), entry.ended.unwrap_or(i64::MAX)))
+                .is_some()
         };
-        let mut entries: Vec<&Entry> = self.entries.iter().filter(|entry| entry.is_wanted).filter(lived_then).collect();
+        let mut entries: Vec<&Entry> =
+            self.entries.iter().filter(|entry| entry.is_wanted).filter(lived_then).collect();
         entries.sort_by_key(|entry| (entry.started, &entry.identity.container));
         entries
     }
@@ -117,9 +140,9 @@ impl<'a> Census<'a> {
             }
             TableFormat::Csv => {
                 write_csv(out, Entry::default().fields().keys())?;
-                entries
-                    .iter()
-                    .try_for_each(|entry| write_csv(out, entry.fields().values().map(|value| plain(value, ""))))?;
+                entries.iter().try_for_each(|entry| {
+                    write_csv(out, entry.fields().values().map(|value| plain(value, "")))
+                })?;
             }
             TableFormat::Text => {
                 for (index, entry) in entries.iter().enumerate() {
@@ -136,9 +159,11 @@ fn plain(value: &Value, absent: &str) -> String {
     match value {
         Value::Null => absent.into(),
         Value::String(text) => text.clone(),
-        Value::Object(pairs) => {
-            pairs.iter().map(|(name, value)| format!("{name}={}", plain(value, absent))).collect::<Vec<_>>().join(" ")
-        }
+        Value::Object(pairs) => pairs
+            .iter()
+            .map(|(name, value)| format!("{name}={}", plain(value, absent)))
+            .collect::<Vec<_>>()
+            .join(" "),
         other => other.to_string(),
     }
 }
@@ -148,7 +173,9 @@ impl Entry {
         let pairs = |pairs: &[(String, String)]| {
             pairs.iter().map(|(name, value)| (name.clone(), json!(value))).collect::<Map<_, _>>()
         };
-        let Identity { container, container_id, image, runtime, pod, pod_uid, pod_namespace, .. } = &*self.identity;
+        let Identity {
+            container, container_id, image, runtime, pod, pod_uid, pod_namespace, ..
+        } = &*self.identity;
         let fields = json!({
             "container": container, "container_id": container_id, "image": image, "runtime": runtime, "pod": pod, "pod_uid": pod_uid, "namespace": pod_namespace,
             "host": self.host, "started": self.started.map(rfc3339), "ended": self.ended.map(rfc3339), "cgroup": self.cgroup, "kernel_cgroup_id": self.kernel_id,
@@ -168,23 +195,36 @@ impl Entry {
         grid.column("container", Align::Fixed);
         grid.column(crate::text::printable(&field("container")), Align::Left);
         let mut line = |title: &str, text: String| grid.row([title.into(), text]);
-        line("id", format!("{} ({})", field("container_id"), plain(&fields["runtime"], "runtime unknown")));
+        line(
+            "id",
+            format!("{} ({})", field("container_id"), plain(&fields["runtime"], "runtime unknown")),
+        );
         self.identity.image.iter().for_each(|image| line("image", image.to_string()));
-        self.identity
-            .pod_uid
-            .iter()
-            .for_each(|uid| line("pod", format!("{}/{} ({uid})", field("namespace"), field("pod"))));
+        self.identity.pod_uid.iter().for_each(|uid| {
+            line("pod", format!("{}/{} ({uid})", field("namespace"), field("pod")))
+        });
         if self.kernel_id.is_some() {
             line(
                 "lifetime",
-                format!("{} to {}", at(self.started, "before the recording"), at(self.ended, "after the recording")),
+                format!(
+                    "{} to {}",
+                    at(self.started, "before the recording"),
+                    at(self.ended, "after the recording")
+                ),
             );
         }
-        line("cgroup", field("cgroup") + &self.kernel_id.map_or_else(String::new, |id| format!(" (id {id})")));
+        line(
+            "cgroup",
+            field("cgroup") + &self.kernel_id.map_or_else(String::new, |id| format!(" (id {id})")),
+        );
         for (index, members) in self.namespaces.chunks(4).enumerate() {
             line(
                 if index == 0 { "namespaces" } else { "" },
-                members.iter().map(|(kind, label)| format!("{kind}:{label}")).collect::<Vec<_>>().join(" "),
+                members
+                    .iter()
+                    .map(|(kind, label)| format!("{kind}:{label}"))
+                    .collect::<Vec<_>>()
+                    .join(" "),
             );
         }
         line("samples", field("samples"));
@@ -203,29 +243,38 @@ impl Visitor for Census<'_> {
         }
         let contexts = segment.dictionary.contexts.items();
         self.of_context = contexts.iter().map(|context| self.enter(segment, context)).collect();
-        let placed: Vec<(&Context, usize)> =
-            contexts.iter().zip(&self.of_context).filter_map(|(context, index)| Some((context, (*index)?))).collect();
+        let placed: Vec<(&Context, usize)> = contexts
+            .iter()
+            .zip(&self.of_context)
+            .filter_map(|(context, index)| Some((context, (*index)?)))
+            .collect();
         for &(context, index) in &placed {
-            let (entry, own) = (&mut self.entries[index], segment.own_namespaces(context.namespaces).count());
+            let (entry, own) =
+                (&mut self.entries[index], segment.own_namespaces(context.namespaces).count());
             if own >= entry.own_namespaces && !segment.namespaces(context.namespaces).is_empty() {
                 entry.own_namespaces = own;
                 entry.namespaces = segment
                     .namespaces(context.namespaces)
                     .iter()
-                    .map(|member| (Namespace::kind_name(member.kind), segment.namespace_label(member)))
+                    .map(|member| {
+                        (Namespace::kind_name(member.kind), segment.namespace_label(member))
+                    })
                     .collect();
             }
         }
         for (context, index) in placed {
             let is_inside = self.entries[index].own_namespaces == 0
-                || segment.own_namespaces(context.namespaces).count() * 2 > self.entries[index].own_namespaces;
+                || segment.own_namespaces(context.namespaces).count() * 2
+                    > self.entries[index].own_namespaces;
             self.entries[index].is_wanted |= is_inside && self.is_asked(segment, context);
         }
         Ok(())
     }
 
     fn sample(&mut self, segment: &Segment, hit: &Hit<'_>) -> Result<()> {
-        if let Some(index) = segment.dictionary.contexts.index(hit.row.context).and_then(|at| self.of_context[at]) {
+        if let Some(index) =
+            segment.dictionary.contexts.index(hit.row.context).and_then(|at| self.of_context[at])
+        {
             self.entries[index].samples += 1;
         }
         Ok(())

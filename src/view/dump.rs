@@ -46,16 +46,21 @@ fn namespaces(segment: &Segment, set: u32) -> Value {
 }
 
 fn cgroup_fields(segment: &Segment, id: u32) -> Value {
-    let kernel_id = segment.dictionary.cgroups.get(id).map(|cgroup| cgroup.kernel_id).filter(|&id| id != 0);
+    let kernel_id =
+        segment.dictionary.cgroups.get(id).map(|cgroup| cgroup.kernel_id).filter(|&id| id != 0);
     let identity = segment.identity(&Context { cgroup: id, ..Context::default() });
     json!({"id": kernel_id, "cgroup": segment.cgroup_path(id), "container": identity.container, "image": identity.image})
 }
 
-fn task_fields(segment: &Segment, &TaskEntry { pid, tid, step, .. }: &TaskEntry) -> (&'static str, Value) {
+fn task_fields(
+    segment: &Segment,
+    &TaskEntry { pid, tid, step, .. }: &TaskEntry,
+) -> (&'static str, Value) {
     match step {
-        Step::Fork { parent_pid, parent_tid } => {
-            ("fork", json!({"pid": pid, "tid": tid, "parent_pid": parent_pid, "parent_tid": parent_tid}))
-        }
+        Step::Fork { parent_pid, parent_tid } => (
+            "fork",
+            json!({"pid": pid, "tid": tid, "parent_pid": parent_pid, "parent_tid": parent_tid}),
+        ),
         Step::Exit => ("exit", json!({"pid": pid, "tid": tid})),
         Step::Comm { comm } | Step::Exec { comm } => (
             "comm",
@@ -69,7 +74,11 @@ fn task_fields(segment: &Segment, &TaskEntry { pid, tid, step, .. }: &TaskEntry)
             json!({"pid": pid, "tid": tid, "comm": segment.comm(comm), "namespaces": namespaces(segment, set)}),
         ),
         Step::Map { binary, start, size, offset } => {
-            let path = segment.dictionary.binaries.get(binary).map(|binary| text::from_bytes(&binary.path));
+            let path = segment
+                .dictionary
+                .binaries
+                .get(binary)
+                .map(|binary| text::from_bytes(&binary.path));
             (
                 "mmap",
                 json!({"pid": pid, "start": format!("{start:#x}"), "size": size, "offset": format!("{offset:#x}"), "path": path}),
@@ -93,11 +102,20 @@ fn word(value: &Value) -> String {
 }
 
 fn words(fields: &Map<String, Value>) -> String {
-    fields.iter().map(|(name, value)| format!("{name}={}", word(value))).collect::<Vec<_>>().join(" ")
+    fields
+        .iter()
+        .map(|(name, value)| format!("{name}={}", word(value)))
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 impl<'a> Dumper<'a> {
-    pub fn new(out: &'a mut dyn Write, format: DumpFormat, filter: &'a Filter, zone: &'a Zone) -> Self {
+    pub fn new(
+        out: &'a mut dyn Write,
+        format: DumpFormat,
+        filter: &'a Filter,
+        zone: &'a Zone,
+    ) -> Self {
         Self {
             out,
             format,
@@ -109,7 +127,12 @@ impl<'a> Dumper<'a> {
         }
     }
 
-    fn describe(&self, segment: &Segment, record: &Record, wall_offset: i64) -> (&'static str, Value) {
+    fn describe(
+        &self,
+        segment: &Segment,
+        record: &Record,
+        wall_offset: i64,
+    ) -> (&'static str, Value) {
         let time = |time: u64| rfc3339((time as i64).wrapping_add(wall_offset));
         match record {
             Record::Segment => (
@@ -118,8 +141,9 @@ impl<'a> Dumper<'a> {
             ),
             Record::Cgroup(id) => {
                 let mut fields = cgroup_fields(segment, *id);
-                fields["created"] =
-                    json!(segment.dictionary.cgroups.get(*id).and_then(|cgroup| cgroup.created).map(time));
+                fields["created"] = json!(
+                    segment.dictionary.cgroups.get(*id).and_then(|cgroup| cgroup.created).map(time)
+                );
                 ("cgroup", fields)
             }
             Record::CgroupRemoved(id) => ("cgroup_removed", cgroup_fields(segment, *id)),
@@ -142,7 +166,10 @@ impl<'a> Dumper<'a> {
                 if let Some(format) = self.formats.get(event) {
                     fields["fields"] = format.fields(payload).into();
                 }
-                fields["stack"] = segment.frames(*stack).map(|location| frame_fields(segment, location)).collect();
+                fields["stack"] = segment
+                    .frames(*stack)
+                    .map(|location| frame_fields(segment, location))
+                    .collect();
                 if segment.event(*event).is_some_and(|event| event.call_graph != call_graph::NONE) {
                     fields["stack_complete"] = segment.is_whole(*stack).into();
                 }
@@ -154,12 +181,17 @@ impl<'a> Dumper<'a> {
     /// Writes the waiting records that are older than `horizon`.
     fn release(&mut self, segment: &Segment, horizon: u64) -> Result<()> {
         while let Some((time, (wall, record))) = self.waiting.pop_before(horizon) {
-            let (kind, Value::Object(mut fields)) = self.describe(segment, &record, wall.wrapping_sub(time as i64))
+            let (kind, Value::Object(mut fields)) =
+                self.describe(segment, &record, wall.wrapping_sub(time as i64))
             else {
                 continue;
             };
             if self.format == DumpFormat::Jsonl {
-                let head = [("type", json!(kind)), ("time", json!(rfc3339(wall))), ("monotonic_ns", json!(time))];
+                let head = [
+                    ("type", json!(kind)),
+                    ("time", json!(rfc3339(wall))),
+                    ("monotonic_ns", json!(time)),
+                ];
                 write_json(
                     self.out,
                     &head
@@ -170,11 +202,18 @@ impl<'a> Dumper<'a> {
                 )?;
                 continue;
             }
-            let (stack, is_whole) = (fields.shift_remove("stack"), fields.shift_remove("stack_complete"));
-            writeln!(self.out, "{} {kind} {}", self.zone.format(wall, "%F %T.%9f"), text::printable(&words(&fields)))?;
+            let (stack, is_whole) =
+                (fields.shift_remove("stack"), fields.shift_remove("stack_complete"));
+            writeln!(
+                self.out,
+                "{} {kind} {}",
+                self.zone.format(wall, "%F %T.%9f"),
+                text::printable(&words(&fields))
+            )?;
             for frame in stack.iter().filter_map(Value::as_array).flatten() {
                 let place = format!("{}+{}", word(&frame["dso"]), word(&frame["offset"]));
-                let line = frame["sym"].as_str().map_or(place.clone(), |sym| format!("{sym} ({place})"));
+                let line =
+                    frame["sym"].as_str().map_or(place.clone(), |sym| format!("{sym} ({place})"));
                 writeln!(self.out, "    {}", text::printable(&line))?;
             }
             if is_whole == Some(false.into()) {
@@ -214,7 +253,12 @@ impl Visitor for Dumper<'_> {
         for &Cgroup { id, created, .. } in segment.dictionary.cgroups.items() {
             if filter.wants_context(segment, &Context { cgroup: id, ..Context::default() }) {
                 add(created.unwrap_or(0), Record::Cgroup(id));
-                segment.dictionary.removals.get(&id).into_iter().for_each(|&time| add(time, Record::CgroupRemoved(id)));
+                segment
+                    .dictionary
+                    .removals
+                    .get(&id)
+                    .into_iter()
+                    .for_each(|&time| add(time, Record::CgroupRemoved(id)));
             }
         }
         Ok(())
@@ -230,7 +274,8 @@ impl Visitor for Dumper<'_> {
     }
 
     fn item(&mut self, _: &Segment, header: &FrameHeader, item: &Item) {
-        if !matches!(item, Item::Task(entry) if self.filter.tests_tasks() && !self.pids.contains(&entry.pid)) {
+        if !matches!(item, Item::Task(entry) if self.filter.tests_tasks() && !self.pids.contains(&entry.pid))
+        {
             self.waiting.push(item.time(), (header.wall(item.time()), Record::Item(item.clone())));
         }
     }

@@ -59,10 +59,15 @@ pub fn shorten(text: &str, width: usize) -> String {
         return text.into();
     }
     let take = |chars: &mut dyn Iterator<Item = char>, mut room: usize| -> Vec<char> {
-        chars.take_while(|c| room.checked_sub(c.width().unwrap_or(0)).map(|left| room = left).is_some()).collect()
+        chars
+            .take_while(|c| {
+                room.checked_sub(c.width().unwrap_or(0)).map(|left| room = left).is_some()
+            })
+            .collect()
     };
     let room = width.saturating_sub(1);
-    let (head, tail) = (take(&mut text.chars(), room.div_ceil(2)), take(&mut text.chars().rev(), room / 2));
+    let (head, tail) =
+        (take(&mut text.chars(), room.div_ceil(2)), take(&mut text.chars().rev(), room / 2));
     head.into_iter().chain(['…']).chain(tail.into_iter().rev()).collect()
 }
 
@@ -95,7 +100,9 @@ impl Grid {
             .map(widest)
             .map(|width| width.min(limit.unwrap_or(WIDEST_PADDING)))
             .collect();
-        while limit.is_some_and(|limit| widths.iter().map(|width| width + 2).sum::<usize>() > limit + 2) {
+        while limit
+            .is_some_and(|limit| widths.iter().map(|width| width + 2).sum::<usize>() > limit + 2)
+        {
             let shrinkable = widths
                 .iter_mut()
                 .zip(&self.columns)
@@ -108,14 +115,20 @@ impl Grid {
 
     /// The title line, then one line for each row. None is wider than `limit`.
     pub fn lines(&self, limit: Option<usize>) -> impl Iterator<Item = String> {
-        let (widths, titles) =
-            (self.widths(limit), self.columns.iter().map(|(title, _)| title.clone()).collect::<Vec<_>>());
+        let (widths, titles) = (
+            self.widths(limit),
+            self.columns.iter().map(|(title, _)| title.clone()).collect::<Vec<_>>(),
+        );
         let line = move |cells: &[String]| {
             let mut line = String::new();
             for ((cell, &width), (_, align)) in cells.iter().zip(&widths).zip(&self.columns) {
                 let cell = if limit.is_some() { shorten(cell, width) } else { cell.clone() };
                 let padding = " ".repeat(width.saturating_sub(cell.width()));
-                line.extend(if *align == Align::Right { [&*padding, &cell, "  "] } else { [&*cell, &padding, "  "] });
+                line.extend(if *align == Align::Right {
+                    [&*padding, &cell, "  "]
+                } else {
+                    [&*cell, &padding, "  "]
+                });
             }
             shorten(line.trim_end(), limit.unwrap_or(usize::MAX))
         };
@@ -123,21 +136,32 @@ impl Grid {
     }
 
     pub fn write(&self, out: &mut dyn Write, style: Style) -> io::Result<()> {
-        self.lines(style.width)
-            .enumerate()
-            .try_for_each(|(index, line)| writeln!(out, "{}", if index == 0 { style.bold(&line) } else { line }))
+        self.lines(style.width).enumerate().try_for_each(|(index, line)| {
+            writeln!(out, "{}", if index == 0 { style.bold(&line) } else { line })
+        })
     }
 }
 
 /// Writes one line of CSV.
-pub fn write_csv(out: &mut dyn Write, cells: impl IntoIterator<Item = impl AsRef<str>>) -> io::Result<()> {
+pub fn write_csv(
+    out: &mut dyn Write,
+    cells: impl IntoIterator<Item = impl AsRef<str>>,
+) -> io::Result<()> {
     let quote = |cell: &str| {
         // A spreadsheet would run a name that starts like a formula.
         let guard = if cell.trim_start().starts_with(['=', '+', '-', '@']) { "'" } else { "" };
         let cell = format!("{guard}{}", text::printable(cell));
-        if cell.contains([',', '"', ';']) { format!("\"{}\"", cell.replace('"', "\"\"")) } else { cell }
+        if cell.contains([',', '"', ';']) {
+            format!("\"{}\"", cell.replace('"', "\"\""))
+        } else {
+            cell
+        }
     };
-    writeln!(out, "{}", cells.into_iter().map(|cell| quote(cell.as_ref())).collect::<Vec<_>>().join(","))
+    writeln!(
+        out,
+        "{}",
+        cells.into_iter().map(|cell| quote(cell.as_ref())).collect::<Vec<_>>().join(",")
+    )
 }
 
 #[cfg(test)]

@@ -84,14 +84,32 @@ impl Survey {
             })
         };
         let distinct = |line: fn(&Origin) -> String| -> Vec<String> {
-            findings.origins.iter().map(line).collect::<BTreeSet<_>>().into_iter().take(20).collect()
+            findings
+                .origins
+                .iter()
+                .map(line)
+                .collect::<BTreeSet<_>>()
+                .into_iter()
+                .take(20)
+                .collect()
         };
-        let or_none = |lines: Vec<String>| if lines.is_empty() { vec!["none".into()] } else { lines };
-        section("Host", distinct(|origin| format!("{}, Linux {} on {}", origin.host, origin.kernel, origin.machine)))?;
+        let or_none =
+            |lines: Vec<String>| if lines.is_empty() { vec!["none".into()] } else { lines };
+        section(
+            "Host",
+            distinct(|origin| {
+                format!("{}, Linux {} on {}", origin.host, origin.kernel, origin.machine)
+            }),
+        )?;
         section(
             "Target",
             distinct(|origin| {
-                format!("{}, CPUs {}, by {}", origin.target, text::cpu_list(&origin.cpus), origin.writer)
+                format!(
+                    "{}, CPUs {}, by {}",
+                    origin.target,
+                    text::cpu_list(&origin.cpus),
+                    origin.writer
+                )
             }),
         )?;
         section(
@@ -99,14 +117,22 @@ impl Survey {
             or_none(
                 findings
                     .span()
-                    .map(|span| format!("{} ({} recorded)", zone.span(span), text::duration(findings.duration())))
+                    .map(|span| {
+                        format!(
+                            "{} ({} recorded)",
+                            zone.span(span),
+                            text::duration(findings.duration())
+                        )
+                    })
                     .into_iter()
                     .collect(),
             ),
         )?;
-        let per_sample = Some(findings.samples()).filter(|&samples| samples > 0).map_or_else(String::new, |samples| {
-            format!(", {:.1} bytes a sample", findings.bytes as f64 / samples as f64)
-        });
+        let per_sample = Some(findings.samples())
+            .filter(|&samples| samples > 0)
+            .map_or_else(String::new, |samples| {
+                format!(", {:.1} bytes a sample", findings.bytes as f64 / samples as f64)
+            });
         section(
             "Size",
             vec![format!(
@@ -134,7 +160,10 @@ impl Survey {
         section("Symbols", or_none(self.symbol_lines(findings)))?;
         section("Missing", or_none(missing::lines(findings, zone, 50)))?;
         let unfinished = findings.unfinished.iter().map(|name| missing::unfinished_warning(name));
-        Ok(section("Damage", or_none(damage_warnings(findings).into_iter().chain(unfinished).collect()))?)
+        Ok(section(
+            "Damage",
+            or_none(damage_warnings(findings).into_iter().chain(unfinished).collect()),
+        )?)
     }
 
     pub fn json(&self, out: &mut dyn Write, findings: &Findings) -> Result<()> {

@@ -12,21 +12,34 @@ pub fn loss_line(event: Option<&str>, cause: Cause, count: u64) -> String {
     let of = event.map_or_else(String::new, |name| format!(" of {name}"));
     match cause {
         Cause::METADATA => {
-            format!("Lost {} about tasks and cgroups; they were read again from /proc", text::counted(count, "record"))
+            format!(
+                "Lost {} about tasks and cgroups; they were read again from /proc",
+                text::counted(count, "record")
+            )
         }
         Cause::UNWINDING => {
-            format!("{}{of} kept the kernel's stack: {}", text::counted(count, "sample"), cause.describe())
+            format!(
+                "{}{of} kept the kernel's stack: {}",
+                text::counted(count, "sample"),
+                cause.describe()
+            )
         }
         _ => format!("Lost {}{of}: {}", text::counted(count, "sample"), cause.describe()),
     }
 }
 
 fn gap_line(gaps: &[&GapEntry], zone: &Zone) -> String {
-    let cpus: Vec<u32> = gaps.iter().filter_map(|gap| gap.cpu).collect::<BTreeSet<_>>().into_iter().collect();
-    let on = if cpus.is_empty() { String::new() } else { format!(" on CPU {}", text::cpu_list(&cpus)) };
-    let length = text::duration(gaps.iter().fold(0, |sum, gap| sum.saturating_add(gap.to.abs_diff(gap.from))));
-    let (span, cause) =
-        (zone.span((gaps[0].from, gaps.iter().map(|gap| gap.to).max().unwrap_or(0))), gaps[0].cause.describe());
+    let cpus: Vec<u32> =
+        gaps.iter().filter_map(|gap| gap.cpu).collect::<BTreeSet<_>>().into_iter().collect();
+    let on =
+        if cpus.is_empty() { String::new() } else { format!(" on CPU {}", text::cpu_list(&cpus)) };
+    let length = text::duration(
+        gaps.iter().fold(0, |sum, gap| sum.saturating_add(gap.to.abs_diff(gap.from))),
+    );
+    let (span, cause) = (
+        zone.span((gaps[0].from, gaps.iter().map(|gap| gap.to).max().unwrap_or(0))),
+        gaps[0].cause.describe(),
+    );
     if gaps.len() == 1 {
         format!("Gap of {length}{on}, {span}: {cause}")
     } else {
@@ -36,23 +49,28 @@ fn gap_line(gaps: &[&GapEntry], zone: &Zone) -> String {
 
 /// A line for each kind of loss and each gap. With more than `most_gaps` of one cause, they share a line.
 pub fn lines(findings: &Findings, zone: &Zone, most_gaps: usize) -> Vec<String> {
-    let of_events = findings
-        .events
-        .iter()
-        .flat_map(|event| event.lost.iter().map(|(cause, count)| loss_line(Some(&event.name), *cause, *count)));
-    let mut lines: Vec<String> =
-        of_events.chain(findings.other_losses.iter().map(|(cause, count)| loss_line(None, *cause, *count))).collect();
+    let of_events = findings.events.iter().flat_map(|event| {
+        event.lost.iter().map(|(cause, count)| loss_line(Some(&event.name), *cause, *count))
+    });
+    let mut lines: Vec<String> = of_events
+        .chain(findings.other_losses.iter().map(|(cause, count)| loss_line(None, *cause, *count)))
+        .collect();
     let mut by_cause: BTreeMap<Cause, Vec<&GapEntry>> = BTreeMap::new();
     findings.gaps.iter().for_each(|gap| by_cause.entry(gap.cause).or_default().push(gap));
     for gaps in by_cause.values() {
-        lines.extend(gaps.chunks(if gaps.len() > most_gaps { gaps.len() } else { 1 }).map(|gaps| gap_line(gaps, zone)));
+        lines.extend(
+            gaps.chunks(if gaps.len() > most_gaps { gaps.len() } else { 1 })
+                .map(|gaps| gap_line(gaps, zone)),
+        );
     }
     lines.extend(findings.notices.iter().map(|notice| format!("Note: {notice}")));
     lines.into_iter().map(|line| text::printable(&line).into_owned()).collect()
 }
 
 pub fn unfinished_warning(name: &str) -> String {
-    format!("{name} is unfinished: it is still being written, it was cut, or its recorder was killed")
+    format!(
+        "{name} is unfinished: it is still being written, it was cut, or its recorder was killed"
+    )
 }
 
 /// A line for each damaged file.
@@ -72,7 +90,11 @@ pub fn damage_warnings(findings: &Findings) -> Vec<String> {
 }
 
 fn losses_json(losses: &BTreeMap<Cause, u64>) -> Value {
-    losses.iter().map(|(cause, count)| (cause.label().to_owned(), Value::from(*count))).collect::<Map<_, _>>().into()
+    losses
+        .iter()
+        .map(|(cause, count)| (cause.label().to_owned(), Value::from(*count)))
+        .collect::<Map<_, _>>()
+        .into()
 }
 
 pub fn event_json(event: &EventFindings) -> Value {

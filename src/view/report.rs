@@ -23,7 +23,12 @@ pub struct Columns {
 impl Columns {
     pub fn parse(lists: &[String]) -> Result<Self> {
         let mut columns = Self::default();
-        for name in lists.iter().flat_map(|list| list.split(',')).map(str::trim).filter(|name| !name.is_empty()) {
+        for name in lists
+            .iter()
+            .flat_map(|list| list.split(','))
+            .map(str::trim)
+            .filter(|name| !name.is_empty())
+        {
             match name {
                 "sample" | "samples" => columns.samples = true,
                 "period" => columns.period = true,
@@ -37,7 +42,11 @@ impl Columns {
         if columns.keys.contains(&Key::Sym) && !columns.keys.contains(&Key::Address) {
             columns.keys.push(Key::Address);
         }
-        if columns == Self::default() { Err(Error::usage("-s needs at least one key")) } else { Ok(columns) }
+        if columns == Self::default() {
+            Err(Error::usage("-s needs at least one key"))
+        } else {
+            Ok(columns)
+        }
     }
 }
 
@@ -64,7 +73,12 @@ impl Report<'_> {
 
     fn text(&self, out: &mut dyn Write, style: Style) -> Result<()> {
         if let Some(span) = self.findings.span() {
-            writeln!(out, "# {} ({})", self.zone.span(span), text::duration(self.findings.duration()))?;
+            writeln!(
+                out,
+                "# {} ({})",
+                self.zone.span(span),
+                text::duration(self.findings.duration())
+            )?;
         }
         for line in missing::lines(self.findings, self.zone, 3) {
             writeln!(out, "{}", style.warning(&format!("# {line}")))?;
@@ -93,7 +107,9 @@ impl Report<'_> {
                 text::counted(event.samples, "sample"),
                 text::count(event.lost_samples())
             )?;
-            missing::stacks_hint(event).into_iter().try_for_each(|hint| writeln!(out, "# {hint}"))?;
+            missing::stacks_hint(event)
+                .into_iter()
+                .try_for_each(|hint| writeln!(out, "# {hint}"))?;
             if !table.rows.is_empty() {
                 self.table(out, table, event.is_clock, style)?;
             }
@@ -101,7 +117,13 @@ impl Report<'_> {
         Ok(())
     }
 
-    fn table(&self, out: &mut dyn Write, table: &EventTable, is_clock: bool, style: Style) -> Result<()> {
+    fn table(
+        &self,
+        out: &mut dyn Write,
+        table: &EventTable,
+        is_clock: bool,
+        style: Style,
+    ) -> Result<()> {
         let grid = self.grid(table, is_clock);
         let mut lines = grid.lines(style.width);
         writeln!(out, "{}", style.bold(&lines.next().unwrap_or_default()))?;
@@ -112,15 +134,17 @@ impl Report<'_> {
                 tree::draw(branches, None, table.period, "          ", &mut below);
             }
             writeln!(out, "{}", if below.is_empty() { line } else { style.bold(&line) })?;
-            below.iter().try_for_each(|line| writeln!(out, "{}", shorten(line, style.width.unwrap_or(usize::MAX))))?;
+            below.iter().try_for_each(|line| {
+                writeln!(out, "{}", shorten(line, style.width.unwrap_or(usize::MAX)))
+            })?;
         }
         Ok(())
     }
 
     /// The start of a bucket, as `--since` takes it.
     fn moment(&self, buckets: Buckets, index: usize) -> String {
-        let spans_days =
-            self.zone.format(buckets.start, "%F") != self.zone.format(buckets.start_of(buckets.count - 1), "%F");
+        let spans_days = self.zone.format(buckets.start, "%F")
+            != self.zone.format(buckets.start_of(buckets.count - 1), "%F");
         let pattern = format!(
             "{}%T{}",
             if spans_days { "%F " } else { "" },
@@ -161,10 +185,25 @@ impl Report<'_> {
                 Align::Right,
                 Box::new(|row| format!("{:.3}", self.cores(row))),
             ),
-            (self.columns.samples, "samples", Align::Right, Box::new(|row| row.samples.to_string())),
+            (
+                self.columns.samples,
+                "samples",
+                Align::Right,
+                Box::new(|row| row.samples.to_string()),
+            ),
             (self.columns.period, "period", Align::Right, Box::new(|row| row.period.to_string())),
-            (self.buckets.is_some(), "timeline", Align::Fixed, Box::new(|row| sparkline(&row.timeline, highest(row)))),
-            (self.buckets.is_some(), "peak", Align::Fixed, Box::new(|row| peak(row).unwrap_or_default())),
+            (
+                self.buckets.is_some(),
+                "timeline",
+                Align::Fixed,
+                Box::new(|row| sparkline(&row.timeline, highest(row))),
+            ),
+            (
+                self.buckets.is_some(),
+                "peak",
+                Align::Fixed,
+                Box::new(|row| peak(row).unwrap_or_default()),
+            ),
         ];
         let numbers: Vec<_> = numbers.into_iter().filter(|(shown, ..)| *shown).collect();
         let mut grid = Grid::default();
@@ -188,7 +227,8 @@ impl Report<'_> {
         if self.columns.totals {
             let (samples, period) = row.total;
             let totals = [json!(samples), json!(period), json!(percent(period, table.period))];
-            numbers.extend(["total_samples", "total_period", "total_percent"].into_iter().zip(totals));
+            numbers
+                .extend(["total_samples", "total_period", "total_percent"].into_iter().zip(totals));
         }
         numbers.extend(self.buckets.map(|_| ("timeline", json!(row.timeline))));
         numbers
@@ -197,11 +237,18 @@ impl Report<'_> {
     fn json(&self, out: &mut dyn Write) -> Result<()> {
         let events = self.findings.events.iter().zip(self.tables).map(|(event, table)| {
             let rows = table.rows.iter().map(|row| {
-                let values = self.columns.keys.iter().zip(&row.values).map(|(key, value)| (key.name(), json!(value)));
-                let trees =
-                    [("callers", &row.callers), ("callees", &row.callees)].into_iter().filter(|_| self.columns.trees);
+                let values = self
+                    .columns
+                    .keys
+                    .iter()
+                    .zip(&row.values)
+                    .map(|(key, value)| (key.name(), json!(value)));
+                let trees = [("callers", &row.callers), ("callees", &row.callees)]
+                    .into_iter()
+                    .filter(|_| self.columns.trees);
                 let fields = values.chain(self.numbers(row, table, event.is_clock));
-                let fields = fields.chain(trees.map(|(name, branches)| (name, tree::json(branches))));
+                let fields =
+                    fields.chain(trees.map(|(name, branches)| (name, tree::json(branches))));
                 fields.map(|(name, value)| (name.to_owned(), value)).collect::<Map<_, _>>()
             });
             let mut fields = missing::event_json(event);
@@ -210,22 +257,35 @@ impl Report<'_> {
         });
         let mut document = Map::from_iter([("events".to_owned(), events.collect())]);
         document.extend(self.buckets.map(|buckets| {
-            ("timeline".to_owned(), json!({"start": rfc3339(buckets.start), "step_seconds": buckets.step as f64 / 1e9}))
+            (
+                "timeline".to_owned(),
+                json!({"start": rfc3339(buckets.start), "step_seconds": buckets.step as f64 / 1e9}),
+            )
         }));
         document.extend(missing::json(self.findings));
         Ok(write_json(out, &document)?)
     }
 
     fn csv(&self, out: &mut dyn Write) -> Result<()> {
-        let titles = self.numbers(&Row::default(), &EventTable::default(), false).into_iter().map(|(name, _)| name);
-        write_csv(out, ["event"].into_iter().chain(self.columns.keys.iter().map(|key| key.name())).chain(titles))?;
+        let titles = self
+            .numbers(&Row::default(), &EventTable::default(), false)
+            .into_iter()
+            .map(|(name, _)| name);
+        write_csv(
+            out,
+            ["event"]
+                .into_iter()
+                .chain(self.columns.keys.iter().map(|key| key.name()))
+                .chain(titles),
+        )?;
         for (event, table) in self.findings.events.iter().zip(self.tables) {
             for row in &table.rows {
-                let values = row.values.iter().map(|value| value.as_deref().unwrap_or_default().to_owned());
-                let numbers = self
-                    .numbers(row, table, event.is_clock)
-                    .into_iter()
-                    .map(|(_, number)| if number.is_null() { String::new() } else { number.to_string() });
+                let values =
+                    row.values.iter().map(|value| value.as_deref().unwrap_or_default().to_owned());
+                let numbers =
+                    self.numbers(row, table, event.is_clock).into_iter().map(|(_, number)| {
+                        if number.is_null() { String::new() } else { number.to_string() }
+                    });
                 write_csv(out, [event.name.to_string()].into_iter().chain(values).chain(numbers))?;
             }
         }

@@ -58,7 +58,9 @@ impl Top {
 
     /// Shows the last minute of `inputs`.
     pub fn refresh(&mut self, inputs: &Inputs) -> Result<()> {
-        self.end = self.paused_at.unwrap_or(inputs.span().map_or(0, |span| span.1).min(self.filter.window.until));
+        self.end = self
+            .paused_at
+            .unwrap_or(inputs.span().map_or(0, |span| span.1).min(self.filter.window.until));
         let buckets = Buckets {
             start: self.end - (HISTORY_SECONDS as u64 * SECOND) as i64,
             step: SECOND,
@@ -67,7 +69,9 @@ impl Top {
         let exact = self
             .trail
             .iter()
-            .flat_map(|(level, values)| LEVELS[*level].1.iter().copied().zip(values.iter().cloned()))
+            .flat_map(|(level, values)| {
+                LEVELS[*level].1.iter().copied().zip(values.iter().cloned())
+            })
             .collect();
         let filter = Filter {
             window: Window { since: buckets.start.max(self.filter.window.since), until: self.end },
@@ -76,8 +80,12 @@ impl Top {
         };
         let mut tabulator = Tabulator::new(LEVELS[self.level].1, Some(buckets));
         self.findings = query::scan(inputs, &filter, &mut tabulator)?;
-        self.rows =
-            tabulator.finish(self.findings.events.len()).into_iter().next().map(|table| table.rows).unwrap_or_default();
+        self.rows = tabulator
+            .finish(self.findings.events.len())
+            .into_iter()
+            .next()
+            .map(|table| table.rows)
+            .unwrap_or_default();
         self.rows.sort_by_key(|row| std::cmp::Reverse(recent(row)));
         Ok(())
     }
@@ -90,12 +98,16 @@ impl Top {
     pub fn act(&mut self, action: Action) -> bool {
         match action {
             Action::Move(by) => {
-                let to = self.cursor().saturating_add_signed(by).min(self.rows.len().saturating_sub(1));
+                let to =
+                    self.cursor().saturating_add_signed(by).min(self.rows.len().saturating_sub(1));
                 self.selected = self.rows.get(to).map(|row| row.values.clone());
                 return false;
             }
             Action::Descend | Action::Functions => {
-                let Some(row) = self.rows.get(self.cursor()).filter(|_| self.level < FUNCTIONS) else { return false };
+                let Some(row) = self.rows.get(self.cursor()).filter(|_| self.level < FUNCTIONS)
+                else {
+                    return false;
+                };
                 self.trail.push((self.level, row.values.clone()));
                 (self.level, self.selected) =
                     (if action == Action::Descend { self.level + 1 } else { FUNCTIONS }, None);
@@ -145,7 +157,12 @@ impl Top {
             .trail
             .iter()
             .map(|(_, values)| {
-                values.iter().map(|value| value.as_deref().unwrap_or(ABSENT)).collect::<Vec<_>>().join(" ") + " > "
+                values
+                    .iter()
+                    .map(|value| value.as_deref().unwrap_or(ABSENT))
+                    .collect::<Vec<_>>()
+                    .join(" ")
+                    + " > "
             })
             .collect();
         let mut lines = vec![
@@ -161,14 +178,18 @@ impl Top {
             lines.into_iter().map(|line| (text::printable(&line).into_owned(), false)).collect();
         let (room, cursor) = (height.saturating_sub(lines.len() + 2).max(1), self.cursor());
         let first = cursor.saturating_sub(room - 1);
-        let grid = self.grid(&self.rows[first.min(self.rows.len())..self.rows.len().min(first + room)], width);
+        let grid = self
+            .grid(&self.rows[first.min(self.rows.len())..self.rows.len().min(first + room)], width);
         let marked = |(index, line): (usize, String)| {
             let is_selected = index == cursor - first + 1;
             (format!("{}{line}", if is_selected { ">" } else { " " }), is_selected)
         };
         lines.extend(grid.lines(Some(width.saturating_sub(1))).enumerate().map(marked));
         lines.resize(height.saturating_sub(1), Default::default());
-        lines.push(("q quit  ↑↓ select  Enter open  f functions  Esc back  Space pause".into(), false));
+        lines.push((
+            "q quit  ↑↓ select  Enter open  f functions  Esc back  Space pause".into(),
+            false,
+        ));
         lines.into_iter().map(|(line, stands_out)| (shorten(&line, width), stands_out)).collect()
     }
 }

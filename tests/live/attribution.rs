@@ -20,7 +20,14 @@ const SPACES: &str = "comm,netns,utsns,ipcns,pidns,userns,mntns,cgroupns";
 /// /proc knows nothing of generations.
 fn without_generations(rows: BTreeMap<String, u64>) -> BTreeMap<String, u64> {
     counts(rows.into_iter().map(|(label, count)| {
-        (label.split('|').map(|value| value.split('#').next().unwrap()).collect::<Vec<_>>().join("|"), count)
+        (
+            label
+                .split('|')
+                .map(|value| value.split('#').next().unwrap())
+                .collect::<Vec<_>>()
+                .join("|"),
+            count,
+        )
     }))
 }
 
@@ -29,7 +36,11 @@ fn three_cgroups_split_three_two_one() {
     let older = scene.work_until_pause(&format!("join {} pause burn 3000", top.child("a")));
     let recorder = scene.record("-a -o out.bin");
     older.wait().ok();
-    scene.work(&format!("spawn (join {} burn 2000) spawn (join {} burn 1000)", top.child("b"), top.child("c")));
+    scene.work(&format!(
+        "spawn (join {} burn 2000) spawn (join {} burn 1000)",
+        top.child("b"),
+        top.child("c")
+    ));
     scene.sh(&format!("rmdir {}/[abc]", top.folder)).ok();
     assert_has(&recorder.stop().err, &["samples, 0 lost", &format!("{}/a", top.path)]);
     let rows = top.own(scene.rows("cgroup", ""));
@@ -47,7 +58,8 @@ fn kmalloc_counts_match_perf() {
         format!("spawn '(' join {} unshare cnu fire 0 alloc {pipes} sleep 300 ')'", top.child(name))
     });
     let perf = "mount -t tracefs none /sys/kernel/tracing || true; perf record -a --namespaces --all-cgroups -m 8M -e kmem:kmalloc -o perf.data -- workload";
-    let fired = scene.sh(&format!("unshare -m sh -c \"{perf} {}\"", containers.join(" "))).json_lines();
+    let fired =
+        scene.sh(&format!("unshare -m sh -c \"{perf} {}\"", containers.join(" "))).json_lines();
     recorder.stop();
     let (ours, theirs) = (
         scene.sh("nsrecord report -s cgroup_id,sample --stdio").ok().out,
@@ -92,7 +104,11 @@ fn hits_between_moves_are_counted_exactly() {
     }
     assert_eq!(
         found,
-        counts(tally(&fired, SPACES).into_iter().map(|(label, count)| (format!("/{}|{label}", &label[..1]), count)))
+        counts(
+            tally(&fired, SPACES)
+                .into_iter()
+                .map(|(label, count)| (format!("/{}|{label}", &label[..1]), count))
+        )
     );
 }
 
@@ -108,19 +124,22 @@ fn the_time_namespace_follows_fork_and_exec() {
 fn two_thousand_short_processes_all_have_cgroup_and_command() {
     let (scene, top) = (Scene::new(), Cgroup::new());
     let recorder = scene.record("-a -F 999");
-    let lane = format!("spawn (join {} name short repeat 1000 (fork (exec name short burn 20)))", top.folder);
+    let lane = format!(
+        "spawn (join {} name short repeat 1000 (fork (exec name short burn 20)))",
+        top.folder
+    );
     scene.work(&lane.repeat(2));
     recorder.stop();
     let rows = scene.rows("cgroup,comm", "");
     assert!(
-        !rows
-            .keys()
-            .any(|label| label.starts_with("-|") || (label.ends_with("|short") && !label.starts_with(&top.path))),
+        !rows.keys().any(|label| label.starts_with("-|")
+            || (label.ends_with("|short") && !label.starts_with(&top.path))),
         "{rows:?}"
     );
     let own = top.own(rows);
     assert!(
-        own["|short"] > 35_000 && own.keys().all(|comm| ["|short", "|exe", "|workload"].contains(&&**comm)),
+        own["|short"] > 35_000
+            && own.keys().all(|comm| ["|short", "|exe", "|workload"].contains(&&**comm)),
         "{own:?}"
     );
 }
@@ -137,7 +156,9 @@ fn a_cgroup_removed_before_the_rings_are_drained_keeps_its_name() {
 
 fn threads_that_existed_before_have_their_own_namespaces() {
     let scene = Scene::new();
-    let older = scene.work_until_pause("unshare i name leader thread (unshare nu name other pause fire 7) fire 3");
+    let older = scene.work_until_pause(
+        "unshare i name leader thread (unshare nu name other pause fire 7) fire 3",
+    );
     let recorder = scene.record(&format!("-a -e {RARE}"));
     let fired = older.wait().json_lines();
     recorder.stop();
@@ -149,7 +170,8 @@ fn threads_that_existed_before_have_their_own_namespaces() {
 fn a_dump_is_in_time_order_and_decodes_tracepoints() {
     let (scene, top) = (Scene::new(), Cgroup::new());
     let recorder = scene.record(&format!("-a -e {RARE} -e cpu-clock -F 999"));
-    let fired = scene.work(&format!("join {} spawn (burn 1200) unshare u fire 5 burn 1200", top.child("a")));
+    let fired = scene
+        .work(&format!("join {} spawn (burn 1200) unshare u fire 5 burn 1200", top.child("a")));
     recorder.stop();
     let records = scene.sh("nsrecord dump --format jsonl").json_lines();
     assert!(records.is_sorted_by_key(|record| record["monotonic_ns"].as_u64()));
@@ -168,9 +190,11 @@ fn a_dump_is_in_time_order_and_decodes_tracepoints() {
             &hit["fields"]["pid"].to_string(),
             &[if hit["fields"]["pid"].is_string() { "fa86" } else { "4294965894" }],
         );
-        let time = hit["time"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap().as_nanosecond() as i64;
+        let time = hit["time"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap().as_nanosecond()
+            as i64;
         assert!(
-            (fired[0]["from"].as_i64().unwrap() - 2000..fired[0]["to"].as_i64().unwrap() + 2000).contains(&time),
+            (fired[0]["from"].as_i64().unwrap() - 2000..fired[0]["to"].as_i64().unwrap() + 2000)
+                .contains(&time),
             "{hit} {fired:?}"
         );
     }

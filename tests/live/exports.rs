@@ -41,7 +41,9 @@ for row in spark.sql(\"SELECT {columns} FROM samples WHERE event = 'cpu-clock' A
         for program in [clickhouse, spark] {
             scene.write("query.py", program);
             assert_eq!(
-                super::parse(&scene.sh(&format!("{bin}/python query.py")).ok().out.replace('\t', "|")),
+                super::parse(
+                    &scene.sh(&format!("{bin}/python query.py")).ok().out.replace('\t', "|")
+                ),
                 expected
             );
         }
@@ -50,7 +52,9 @@ for row in spark.sql(\"SELECT {columns} FROM samples WHERE event = 'cpu-clock' A
     fn the_daemon_set_is_valid() {
         let scene = Scene::new();
         let bin = python_with(&scene, "kubernetes-validate");
-        scene.sh(&format!("{bin}/kubernetes-validate --strict $PROJECT/packaging/daemonset.yaml")).ok();
+        scene
+            .sh(&format!("{bin}/kubernetes-validate --strict $PROJECT/packaging/daemonset.yaml"))
+            .ok();
     }
 }
 
@@ -80,9 +84,14 @@ fn record_host(scene: &Scene, host: &str, burn: u32) {
         scene.write(&format!("docker/containers/{}/config.v2.json", digit.repeat(64)), config.to_string());
         top.child(&format!("docker-{}.scope", digit.repeat(64)))
     });
-    let work =
-        format!("workload name front join {} storm 7 burn {burn} name back join {} nested 100", folders[0], folders[1]);
-    let flags = format!("-G {} -F 999 -e cpu-clock,{RARE} --docker-root $PWD/docker --rotate 100ms", top.path);
+    let work = format!(
+        "workload name front join {} storm 7 burn {burn} name back join {} nested 100",
+        folders[0], folders[1]
+    );
+    let flags = format!(
+        "-G {} -F 999 -e cpu-clock,{RARE} --docker-root $PWD/docker --rotate 100ms",
+        top.path
+    );
     scene.sh(&format!("nsrecord {flags} --hostname '{host}' --dir 'stores/{host}' -- {work}")).ok();
 }
 
@@ -100,7 +109,8 @@ fn pprof_gives_our_counts() {
     let scene = Scene::new();
     record_host(&scene, "one", 150);
     scene.sh("nsrecord export -i stores/one --format pprof -o profile.pb.gz").ok();
-    let pprof = |flags: &str| scene.sh(&format!("HOME=$PWD go tool pprof {flags} profile.pb.gz")).ok().out;
+    let pprof =
+        |flags: &str| scene.sh(&format!("HOME=$PWD go tool pprof {flags} profile.pb.gz")).ok().out;
     let focuses = [
         ("", ""),
         ("-tagfocus container=web", "--container web"),
@@ -110,14 +120,16 @@ fn pprof_gives_our_counts() {
         ("-tagfocus cgroup=docker-b", "--cgroup */docker-b*"),
     ];
     for (focus, filter) in focuses {
-        let top = pprof(&format!("-top -nodefraction 0 -nodecount 9999 -sample_index samples {focus}"));
+        let top =
+            pprof(&format!("-top -nodefraction 0 -nodecount 9999 -sample_index samples {focus}"));
         let rows = top
             .lines()
             .skip_while(|line| !line.contains("flat%"))
             .skip(1)
             .map(|line| line.split_whitespace().collect::<Vec<_>>());
         let theirs = counts(
-            rows.filter(|row| row[0] != "0" && !row[5].starts_with('[')).map(|row| (row[5], row[0].parse().unwrap())),
+            rows.filter(|row| row[0] != "0" && !row[5].starts_with('['))
+                .map(|row| (row[5], row[0].parse().unwrap())),
         );
         let mut ours = scene.rows("sym", &format!("-i stores/one {filter}"));
         ours.remove("-");
@@ -158,24 +170,41 @@ fn duckdb_gives_our_counts_for_several_hosts() {
     );
 
     let page = include_str!("../../docs/fleet.md");
-    let queries: Vec<&str> = page.split("```sql\n").skip(2).map(|block| block.split("```").next().unwrap()).collect();
+    let queries: Vec<&str> =
+        page.split("```sql\n").skip(2).map(|block| block.split("```").next().unwrap()).collect();
     assert_has(&duckdb(&scene, queries[0]), &["burn_cycles|"]);
-    assert_eq!(duckdb(&scene, queries[1]).lines().filter(|line| line.contains("shop/cart-0/app")).count().min(1), 1);
+    assert_eq!(
+        duckdb(&scene, queries[1])
+            .lines()
+            .filter(|line| line.contains("shop/cart-0/app"))
+            .count()
+            .min(1),
+        1
+    );
 
     scene.sh("nsrecord -a --hostname '../a b' --duration 0.1s --idle; nsrecord export --format parquet -o fleet").ok();
-    assert_eq!(duckdb(&scene, "SELECT DISTINCT host FROM samples WHERE host LIKE '.%';"), "../a b\n");
+    assert_eq!(
+        duckdb(&scene, "SELECT DISTINCT host FROM samples WHERE host LIKE '.%';"),
+        "../a b\n"
+    );
 }
 
 fn exporting_again_adds_only_what_is_new() {
     let (scene, top) = (Scene::new(), Cgroup::new());
     let recorder = scene.record(&format!("-G {} -e {RARE} --dir store --rotate 2500ms", top.path));
-    let export = |more: &str| scene.sh(&format!("nsrecord export -i store --format parquet -o fleet {more}")).ok().err;
+    let export = |more: &str| {
+        scene.sh(&format!("nsrecord export -i store --format parquet -o fleet {more}")).ok().err
+    };
     for round in 1..=4 {
-        let fired = scene.work(&format!("join {} name round-{round} fire {round} sleep 20 storm 10", top.folder));
+        let fired = scene.work(&format!(
+            "join {} name round-{round} fire {round} sleep 20 storm 10",
+            top.folder
+        ));
         wait_until("it is stored", || {
             scene.rows("comm", "-i store").get(&format!("round-{round}")) == Some(&(round + 10))
         });
-        let end = jiff::Timestamp::from_nanosecond(fired[0]["to"].as_i64().unwrap().into()).unwrap();
+        let end =
+            jiff::Timestamp::from_nanosecond(fired[0]["to"].as_i64().unwrap().into()).unwrap();
         assert_has(&export(&format!("--until {end}")), &[&format!("added {round} sample")]);
         assert_has(&export(""), &["added 10 samples"]);
     }
@@ -187,25 +216,37 @@ fn exporting_again_adds_only_what_is_new() {
         parse(&duckdb(&scene, "SELECT comm, count(*) FROM samples GROUP BY ALL;")),
         scene.rows("comm", "-i store")
     );
-    scene.sh("nsrecord export -i store --format parquet -o fleet --comm round-1").fails(2, &["other filters"]);
+    scene
+        .sh("nsrecord export -i store --format parquet -o fleet --comm round-1")
+        .fails(2, &["other filters"]);
 }
 
 fn an_intact_copy_fills_in_what_damage_took() {
     let scene = Scene::new();
-    scene.sh(&format!("nsrecord -e {RARE} -- workload repeat 3 \\( storm 1000 sleep 1000 \\)")).ok();
+    scene
+        .sh(&format!("nsrecord -e {RARE} -- workload repeat 3 \\( storm 1000 sleep 1000 \\)"))
+        .ok();
     let whole = std::fs::read(scene.path("out.bin")).unwrap();
-    let mut timelines = (0..whole.len()).filter(|&at| whole[at..].starts_with(b"\x89NSREC") && whole[at + 11] == 4);
+    let mut timelines =
+        (0..whole.len()).filter(|&at| whole[at..].starts_with(b"\x89NSREC") && whole[at + 11] == 4);
     let middle = timelines.nth(2).unwrap();
     for place in [20, 70] {
         let mut damaged = whole.clone();
         damaged[middle + place] ^= 1;
         scene.write("damaged.bin", damaged);
-        let added =
-            |input: &str| scene.sh(&format!("nsrecord export --format parquet -o fleet-{place} -i {input}")).ok().err;
+        let added = |input: &str| {
+            scene
+                .sh(&format!("nsrecord export --format parquet -o fleet-{place} -i {input}"))
+                .ok()
+                .err
+        };
         assert_has(&added("damaged.bin"), &["added 2,000 samples"]);
         assert_has(&added("out.bin"), &["added 1,000 samples"]);
     }
-    assert_has(&scene.sh("nsrecord report -i out.bin -i out.bin").out, &["6,000 samples", "more than once"]);
+    assert_has(
+        &scene.sh("nsrecord report -i out.bin -i out.bin").out,
+        &["6,000 samples", "more than once"],
+    );
 }
 
 fn a_failed_export_leaves_no_file() {
@@ -259,18 +300,29 @@ fn the_daemon_sets_container_names_its_neighbours() {
         "exec {podman} run --name agent {flags} localhost/nsrecord /usr/bin/nsrecord {arguments} {own} 2>agent.log"
     ));
     wait_until("it records", || {
-        assert!(!lab.scene.sh("cat agent.log").out.contains("rror"), "{}", lab.scene.sh("cat agent.log").out);
+        assert!(
+            !lab.scene.sh("cat agent.log").out.contains("rror"),
+            "{}",
+            lab.scene.sh("cat agent.log").out
+        );
         lab.scene.sh("nsrecord info -i store").status == 0
     });
     older.wait().ok();
-    lab.sh(&format!("{}; {podman} stop agent", lab.runc("newer", "root", "/workload nested 200"))).ok();
+    lab.sh(&format!("{}; {podman} stop agent", lab.runc("newer", "root", "/workload nested 200")))
+        .ok();
     let rows = lab.scene.rows("host,container,sym", "-i store");
-    assert!(rows["node-7|older|burn_cycles"] > 50 && rows["node-7|newer|burn_cycles"] > 50, "{rows:?}");
+    assert!(
+        rows["node-7|older|burn_cycles"] > 50 && rows["node-7|newer|burn_cycles"] > 50,
+        "{rows:?}"
+    );
     assert!(
         lab.scene
             .stacks("-i store --container newer")
             .keys()
             .any(|stack| crate::stacks::passes_through(stack, &["_start", "recurse", "burn"]))
     );
-    assert_eq!(lab.scene.sh("nsrecord info -i store --format json").json()["notices"], serde_json::json!([]));
+    assert_eq!(
+        lab.scene.sh("nsrecord info -i store --format json").json()["notices"],
+        serde_json::json!([])
+    );
 }

@@ -18,7 +18,10 @@ fn record_beside_a_good_one(scene: &Scene, script: &str) -> BTreeMap<String, Vec
     assert_own_names(&scene.rows("comm,sym", ""), &["good"], 0.9);
     let info = scene.sh("nsrecord info --verify --format json").json();
     let entry = |entry: &serde_json::Value| {
-        (entry["reason"].as_str().unwrap().into(), entry["binaries"].as_object().unwrap().keys().cloned().collect())
+        (
+            entry["reason"].as_str().unwrap().into(),
+            entry["binaries"].as_object().unwrap().keys().cloned().collect(),
+        )
     };
     info["symbols"]["unknown"].as_array().unwrap().iter().map(entry).collect()
 }
@@ -40,7 +43,8 @@ fn truncated_huge_and_malformed_binaries() {
     let whole = std::fs::read(scene.path("whole")).unwrap();
     let word = |at: usize| u64::from_le_bytes(whole[at..at + 8].try_into().unwrap()) as usize;
     let symtab = (word(0x28)..).step_by(64).find(|&header| whole[header + 4] == 2).unwrap();
-    let patched = |at: usize, value: &[u8]| [&whole[..at], value, &whole[at + value.len()..]].concat();
+    let patched =
+        |at: usize, value: &[u8]| [&whole[..at], value, &whole[at + value.len()..]].concat();
     scene.write("cut", &whole[..word(symtab + 24) + 100]);
     scene.write("huge", patched(symtab + 32, &(1_u64 << 30).to_le_bytes()));
     scene.write("wild", patched(symtab + 24, &(u64::MAX - 7).to_le_bytes()));
@@ -48,7 +52,10 @@ fn truncated_huge_and_malformed_binaries() {
     let comms = ["cut", "huge", "unlinked", "wild"];
     let reasons = record_beside_a_good_one(
         &scene,
-        &format!("truncate -s 1100M huge; for x in {}; do chmod +x $x; ./$x burn 100; done", comms.join(" ")),
+        &format!(
+            "truncate -s 1100M huge; for x in {}; do chmod +x $x; ./$x burn 100; done",
+            comms.join(" ")
+        ),
     );
     assert_unnamed(&scene, &comms);
     assert_eq!(
@@ -78,8 +85,10 @@ fn fifos_links_and_forged_build_ids() {
             .ok();
     }
     let unnamed = traps.map(|trap| trap.0);
-    let script =
-        format!("for x in forger victim {}; do workload chroot $x run /x name $x burn 100; done", unnamed.join(" "));
+    let script = format!(
+        "for x in forger victim {}; do workload chroot $x run /x name $x burn 100; done",
+        unnamed.join(" ")
+    );
     record_beside_a_good_one(&scene, &script);
     assert_own_names(&scene.rows("comm,sym", ""), &["victim", "forger"], 0.9);
     assert_unnamed(&scene, &unnamed);
@@ -96,11 +105,17 @@ fn bad_perf_maps() {
         ("foreign", "install -o 65534 outside.map".into()),
     ];
     for (comm, make) in &traps {
-        scene.sh(&format!("mkdir -p {comm}/tmp; cp $(which workload) {comm}/x; {make} {comm}/tmp/perf-1.map")).ok();
+        scene
+            .sh(&format!(
+                "mkdir -p {comm}/tmp; cp $(which workload) {comm}/x; {make} {comm}/tmp/perf-1.map"
+            ))
+            .ok();
     }
     let comms = traps.map(|trap| trap.0);
-    let script =
-        format!("for x in {}; do unshare -pf workload chroot $x run /x name $x jit own_$x 100; done", comms.join(" "));
+    let script = format!(
+        "for x in {}; do unshare -pf workload chroot $x run /x name $x jit own_$x 100; done",
+        comms.join(" ")
+    );
     assert!(record_beside_a_good_one(&scene, &script).contains_key("no_perf_map"));
     assert_unnamed(&scene, &comms);
 }

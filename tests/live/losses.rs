@@ -38,8 +38,11 @@ fn kept_plus_lost_equals_fired_without_the_kernels_counters() {
 
 fn each_event_accounts_for_its_own_losses() {
     let (scene, top) = (Scene::new(), Cgroup::new());
-    let recorder =
-        scene.record(&format!("-G {} -e {RARE},{},cpu-clock -F 999 -m 2", top.path, RARE.replace("enter", "exit")));
+    let recorder = scene.record(&format!(
+        "-G {} -e {RARE},{},cpu-clock -F 999 -m 2",
+        top.path,
+        RARE.replace("enter", "exit")
+    ));
     recorder.signal(SIGSTOP);
     scene.work(&format!("join {} storm 5000 burn 1000", top.folder));
     recorder.signal(SIGCONT);
@@ -67,7 +70,11 @@ fn state_is_read_again_after_lost_metadata() {
     mover.await_line("paused");
     recorder.signal(SIGCONT);
     wait_until("the task is found again", || {
-        scene.sh("nsrecord dump").out.lines().any(|line| line.contains(" task ") && line.contains("comm=unseen"))
+        scene
+            .sh("nsrecord dump")
+            .out
+            .lines()
+            .any(|line| line.contains(" task ") && line.contains("comm=unseen"))
     });
     let fired = mover.wait().json_lines();
     recorder.stop();
@@ -82,7 +89,9 @@ fn a_file_reads_while_it_grows_and_sigkill_loses_at_most_two_seconds() {
     let recorder = scene.record(&format!("-a -e {RARE}"));
     for round in 1..=2 {
         scene.work("name early fire 10");
-        wait_until("the hits can be read", || scene.rows("comm", "") == counts([("early", 10 * round)]));
+        wait_until("the hits can be read", || {
+            scene.rows("comm", "") == counts([("early", 10 * round)])
+        });
     }
     scene.work("name late fire 7 sleep 2000");
     recorder.signal(SIGKILL);

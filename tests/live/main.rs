@@ -73,7 +73,9 @@ fn unmet(need: Need) -> Option<String> {
         Need::Kernel => unmet(Need::Program("cc")),
         Need::Program(program) => (!is_installed(program)).then(|| format!("needs {program}")),
         Need::Consent => Some("downloads or builds a lot; tests/run includes it".into()),
-        Need::PublicFiles => (!perf::public_folder().exists()).then(|| "needs NSRECORD_PERF_DATA".into()),
+        Need::PublicFiles => {
+            (!perf::public_folder().exists()).then(|| "needs NSRECORD_PERF_DATA".into())
+        }
         Need::Patience => Some("takes minutes; tests/run -- --include-ignored includes it".into()),
     }
 }

@@ -31,8 +31,8 @@ fn a_pod_is_named_from_each_source() {
             json!({"annotations": annotations}).to_string(),
         )
     };
-    let [name, namespace, kind] =
-        ["sandbox-name", "sandbox-namespace", "container-type"].map(|key| format!("io.kubernetes.cri.{key}"));
+    let [name, namespace, kind] = ["sandbox-name", "sandbox-namespace", "container-type"]
+        .map(|key| format!("io.kubernetes.cri.{key}"));
     containerd(
         &id(1),
         json!({&name: "cart-0", &namespace: "shop", &kind: "container", "io.kubernetes.cri.container-name": "app", "io.kubernetes.cri.image-name": "cart:7"}),
@@ -67,7 +67,9 @@ fn a_pod_is_named_from_each_source() {
             &id(6)[..20]
         ))
         .ok();
-    wait_until("the late link is seen", || scene.rows("container", "").contains_key("shop/cart-0/late"));
+    wait_until("the late link is seen", || {
+        scene.rows("container", "").contains_key("shop/cart-0/late")
+    });
     recorder.stop();
     let unnamed = &id(7)[..12];
     let expected = ["app", "POD", "crio", "dockerd", "late", &long, unnamed]
@@ -75,7 +77,10 @@ fn a_pod_is_named_from_each_source() {
         .zip(1..)
         .map(|(name, count)| (format!("shop/cart-0/{name}|cart-0|shop|{UID}"), count));
     assert_eq!(scene.rows("container,pod,namespace,pod_uid", ""), counts(expected));
-    assert_eq!(scene.rows("image,runtime", "--container app --pod shop/cart-*"), counts([("cart:7|containerd", 1)]));
+    assert_eq!(
+        scene.rows("image,runtime", "--container app --pod shop/cart-*"),
+        counts([("cart:7|containerd", 1)])
+    );
 }
 
 fn bad_metadata_leaves_the_id() {
@@ -104,7 +109,12 @@ fn bad_metadata_leaves_the_id() {
     recorder.stop();
     assert_eq!(
         scene.rows("container", ""),
-        counts((1..=7).map(|seed| id(seed)[..12].to_owned()).chain(["good".into()]).map(|name| (name, 5)))
+        counts(
+            (1..=7)
+                .map(|seed| id(seed)[..12].to_owned())
+                .chain(["good".into()])
+                .map(|name| (name, 5))
+        )
     );
     let listed = scene.sh("nsrecord containers good --format json; nsrecord dump").ok().out;
     assert!(listed.contains(r#""labels":{"tier":"front"}"#) && !listed.contains("hunter2"));
@@ -113,8 +123,9 @@ fn bad_metadata_leaves_the_id() {
 fn twenty_containers_in_a_row_give_twenty_rows() {
     let (scene, top) = (Scene::new(), Cgroup::new());
     let recorder = scene.record(&format!("-a -e {RARE}"));
-    let fired: Vec<_> =
-        (101..=120).flat_map(|count| scene.work(&format!("join {} unshare c fire {count}", top.folder))).collect();
+    let fired: Vec<_> = (101..=120)
+        .flat_map(|count| scene.work(&format!("join {} unshare c fire {count}", top.folder)))
+        .collect();
     recorder.stop();
     let mut found: Vec<u64> = scene.rows("cgroup_id", "").into_values().collect();
     found.sort_unstable();
@@ -125,17 +136,23 @@ fn twenty_containers_in_a_row_give_twenty_rows() {
 fn namespaces_alone_make_a_container() {
     let (scene, top) = (Scene::new(), Cgroup::new());
     let recorder = scene.record(&format!("-G {} -e {RARE}", top.path));
-    let fired = scene.work(&format!("join {} storm 1 fork (unshare nu fire 2) fork (unshare nu storm 3)", top.folder));
+    let fired = scene.work(&format!(
+        "join {} storm 1 fork (unshare nu fire 2) fork (unshare nu storm 3)",
+        top.folder
+    ));
     recorder.stop();
     let rows = scene.rows("container", "");
     assert!(
-        rows.len() == 3 && rows["-"] == 1 && rows.keys().filter(|name| name.starts_with("ns-")).count() == 2,
+        rows.len() == 3
+            && rows["-"] == 1
+            && rows.keys().filter(|name| name.starts_with("ns-")).count() == 2,
         "{rows:?}"
     );
     let (label, _) = scene.rows("netns", "").into_iter().find(|(_, count)| *count == 2).unwrap();
     assert!(label.starts_with(fired[0]["netns"].as_str().unwrap()));
     assert_eq!(
-        scene.sh(&format!("nsrecord containers net:{label} --format json")).json()["containers"][0]["samples"],
+        scene.sh(&format!("nsrecord containers net:{label} --format json")).json()["containers"][0]
+            ["samples"],
         2
     );
 }
@@ -153,27 +170,43 @@ fn a_window_of_one_second_selects_exactly_its_hits() {
     }
     recorder.stop();
     let second = first + 1;
-    let expected = tally(fired.iter().filter(|hit| hit["from"].as_i64().unwrap() / 1_000_000_000 == second), "comm");
+    let expected = tally(
+        fired.iter().filter(|hit| hit["from"].as_i64().unwrap() / 1_000_000_000 == second),
+        "comm",
+    );
     assert!(!expected.is_empty() && expected.len() < 5);
     let zone = "TZ='<+0545>-5:45'";
     for spelling in ["+%T", "'+%F %T'", "+%FT%T%:z", "-u +%FT%TZ", "+@%s", "-u '+%T UTC'"] {
-        let window =
-            format!("--since \"$(date -d @{second} {spelling})\" --until \"$(date -d @{} {spelling})\"", second + 1);
-        let report = scene.sh(&format!("export {zone}; nsrecord report -s comm --format json {window}")).json();
+        let window = format!(
+            "--since \"$(date -d @{second} {spelling})\" --until \"$(date -d @{} {spelling})\"",
+            second + 1
+        );
+        let report = scene
+            .sh(&format!("export {zone}; nsrecord report -s comm --format json {window}"))
+            .json();
         assert_eq!(rows_of(&report["events"][0], "comm"), expected, "{spelling}");
     }
     // A relative time is read against the moment that the program starts, so its window is checked by what it reports.
     for (before, after) in [("", " ago"), ("-", "")] {
-        let ago = |second: i64| format!("'{before}{}ms{after}'", now().as_millisecond() - second * 1000);
+        let ago =
+            |second: i64| format!("'{before}{}ms{after}'", now().as_millisecond() - second * 1000);
         let report = scene
-            .sh(&format!("nsrecord report -s comm --format json --since {} --until {}", ago(second), ago(second + 1)))
+            .sh(&format!(
+                "nsrecord report -s comm --format json --since {} --until {}",
+                ago(second),
+                ago(second + 1)
+            ))
             .json();
-        let [start, end] = ["start", "end"]
-            .map(|end| report[end].as_str().unwrap().parse::<jiff::Timestamp>().unwrap().as_nanosecond() as i64);
+        let [start, end] = ["start", "end"].map(|end| {
+            report[end].as_str().unwrap().parse::<jiff::Timestamp>().unwrap().as_nanosecond() as i64
+        });
         assert!((0..500_000_000).contains(&(start - second * 1_000_000_000)), "{report}");
         assert_eq!(
             rows_of(&report["events"][0], "comm"),
-            tally(fired.iter().filter(|hit| (start..end).contains(&hit["from"].as_i64().unwrap())), "comm")
+            tally(
+                fired.iter().filter(|hit| (start..end).contains(&hit["from"].as_i64().unwrap())),
+                "comm"
+            )
         );
     }
     let minute = scene
@@ -184,7 +217,12 @@ fn a_window_of_one_second_selects_exactly_its_hits() {
         .json();
     assert_eq!(
         rows_of(&minute["events"][0], "comm"),
-        tally(fired.iter().filter(|hit| hit["from"].as_i64().unwrap() / 60_000_000_000 == second / 60), "comm")
+        tally(
+            fired
+                .iter()
+                .filter(|hit| hit["from"].as_i64().unwrap() / 60_000_000_000 == second / 60),
+            "comm"
+        )
     );
 }
 
@@ -197,15 +235,19 @@ fn top_drills_down_follows_resizes_and_restores_the_terminal() {
     ));
     let _server = scene.spawn("env LC_ALL=C.UTF-8 tmux -S socket -f /dev/null -D");
     wait_until("tmux is up", || scene.path("socket").exists());
-    let tmux = |command: &str| scene.sh(&format!("LC_ALL=C.UTF-8 tmux -S socket {command}")).ok().out;
+    let tmux =
+        |command: &str| scene.sh(&format!("LC_ALL=C.UTF-8 tmux -S socket {command}")).ok().out;
     let shows = |words: &[&str]| {
         wait_until(&format!("the screen shows {words:?}"), || {
             words.iter().all(|word| tmux("capture-pane -p").contains(word))
         })
     };
     tmux("new-session -d -x 100 -y 20 'bash --norc'");
-    for (round, quit) in ["send-keys q", "send-keys C-c", "run-shell 'kill $(cat pid)'"].into_iter().enumerate() {
-        let run = format!("sh -c 'echo \\$\\$ >pid; exec nsrecord top -G {} --host-root host'", top.path);
+    for (round, quit) in
+        ["send-keys q", "send-keys C-c", "run-shell 'kill $(cat pid)'"].into_iter().enumerate()
+    {
+        let run =
+            format!("sh -c 'echo \\$\\$ >pid; exec nsrecord top -G {} --host-root host'", top.path);
         tmux(&format!(
             "send-keys \"clear; stty -g >before; {run}; stty -g | cmp - before && echo restored-\\$(({round}))\" Enter"
         ));
@@ -222,6 +264,9 @@ fn top_drills_down_follows_resizes_and_restores_the_terminal() {
         }
         tmux(&quit.replace("cat pid", &format!("cat {}", scene.path("pid").display())));
         shows(&[&format!("restored-{round}")]);
-        assert_eq!(tmux("display-message -p '#{alternate_on} #{cursor_flag} #{wrap_flag}'").trim(), "0 1 1");
+        assert_eq!(
+            tmux("display-message -p '#{alternate_on} #{cursor_flag} #{wrap_flag}'").trim(),
+            "0 1 1"
+        );
     }
 }

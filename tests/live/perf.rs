@@ -23,24 +23,36 @@ fn perfs_rows(scene: &Scene, keys: &str, more: &str) -> BTreeMap<String, u64> {
         .out;
     let mut rows = BTreeMap::new();
     for (count, values) in report.lines().filter_map(|line| line.split_once('|')) {
-        let values: Vec<&str> =
-            values.split('|').map(|value| value.trim().trim_start_matches("[.] ").trim_start_matches("[k] ")).collect();
-        *rows.entry(values.join("|").replace(":-1", "-")).or_default() += count.trim().parse::<u64>().unwrap();
+        let values: Vec<&str> = values
+            .split('|')
+            .map(|value| value.trim().trim_start_matches("[.] ").trim_start_matches("[k] "))
+            .collect();
+        *rows.entry(values.join("|").replace(":-1", "-")).or_default() +=
+            count.trim().parse::<u64>().unwrap();
     }
     rows
 }
 
 fn our_rows(scene: &Scene, keys: &str, more: &str) -> BTreeMap<String, u64> {
-    let report = scene.sh(&format!("HOME=$PWD nsrecord report --format json -s {keys} {more}")).json();
-    tally(report["events"].as_array().unwrap().iter().flat_map(|event| event["rows"].as_array().unwrap()), keys)
+    let report =
+        scene.sh(&format!("HOME=$PWD nsrecord report --format json -s {keys} {more}")).json();
+    tally(
+        report["events"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .flat_map(|event| event["rows"].as_array().unwrap()),
+        keys,
+    )
 }
 
 /// The hits of the rare tracepoint, each once. perf now and then writes a sample twice, and then counts it twice too.
 fn distinct_hits(scene: &Scene, keys: &str, more: &str) -> BTreeMap<String, u64> {
     let records = scene.sh(&format!("nsrecord dump --format jsonl {more}")).json_lines();
     let samples = records.iter().filter(|record| record["type"] == "sample");
-    let distinct: BTreeMap<_, _> =
-        samples.map(|sample| ((sample["tid"].as_u64(), sample["monotonic_ns"].as_u64()), sample)).collect();
+    let distinct: BTreeMap<_, _> = samples
+        .map(|sample| ((sample["tid"].as_u64(), sample["monotonic_ns"].as_u64()), sample))
+        .collect();
     tally(distinct.into_values(), keys)
 }
 
@@ -85,7 +97,10 @@ fn each_kind_of_perf_data_gives_perfs_own_counts() {
         moved(our_rows(&scene, "comm,cgroup_id", "-i events")),
         moved(perfs_rows(&scene, "comm,cgroup_id", "-i events"))
     );
-    assert_has(&scene.sh("nsrecord dump -i events --since -1m --comm first").ok().out, &["pid=", "fields={"]);
+    assert_has(
+        &scene.sh("nsrecord dump -i events --since -1m --comm first").ok().out,
+        &["pid=", "fields={"],
+    );
 
     // Later perfs wrap the same stream in records that are padded.
     let (pipe, mut padded, mut at) = (std::fs::read(scene.path("both")).unwrap(), Vec::new(), 16);
@@ -94,11 +109,16 @@ fn each_kind_of_perf_data_gives_perfs_own_counts() {
         let number = |from: usize, size: usize| {
             pipe[at + from..][..size].iter().rfold(0, |sum, &byte| sum << 8 | usize::from(byte))
         };
-        let record = &pipe[at..][..number(6, 2) + if number(0, 4) == 66 { number(8, 4) } else { 0 }];
+        let record =
+            &pipe[at..][..number(6, 2) + if number(0, 4) == 66 { number(8, 4) } else { 0 }];
         for part in record[8..].chunks(30_000).filter(|_| number(0, 4) == 81) {
             let size = 16 + part.len().next_multiple_of(8);
             padded.extend(
-                [83 | (size as u64) << 48, part.len() as u64].map(u64::to_le_bytes).as_flattened().iter().chain(part),
+                [83 | (size as u64) << 48, part.len() as u64]
+                    .map(u64::to_le_bytes)
+                    .as_flattened()
+                    .iter()
+                    .chain(part),
             );
             padded.resize(padded.len() + size - 16 - part.len(), 0);
         }
@@ -106,15 +126,22 @@ fn each_kind_of_perf_data_gives_perfs_own_counts() {
         at += record.len();
     }
     scene.write("padded", padded);
-    assert_eq!(our_rows(&scene, "cgroup,comm", "-i padded"), our_rows(&scene, "cgroup,comm", "-i both"));
+    assert_eq!(
+        our_rows(&scene, "cgroup,comm", "-i padded"),
+        our_rows(&scene, "cgroup,comm", "-i both")
+    );
 }
 
 fn the_file_of_a_killed_perf_reads() {
     let (scene, top) = (Scene::new(), Cgroup::new());
     for flags in ["", "-z"] {
-        let perf = scene.spawn(&format!("env {RECORD} {flags} -e {RARE} -m 8M --no-buffering -o killed{flags}"));
+        let perf = scene.spawn(&format!(
+            "env {RECORD} {flags} -e {RARE} -m 8M --no-buffering -o killed{flags}"
+        ));
         let rows = || scene.sh(&format!("nsrecord report -s comm -i killed{flags}")).out;
-        wait_until("perf records", || scene.work("name probe storm 1").is_empty() && rows().contains("probe"));
+        wait_until("perf records", || {
+            scene.work("name probe storm 1").is_empty() && rows().contains("probe")
+        });
         scene.sh(&format!("{}; workload name last storm 1", busy(&top))).ok();
         wait_until("perf has written all", || rows().contains("last"));
         perf.signal(Signal::SIGKILL);
@@ -157,7 +184,10 @@ fn what_is_unsupported_is_named() {
     scene
         .sh("perf record -q -N -e cpu-clock --call-graph dwarf -o data -- workload burn 50; head -c 300000 data >cut")
         .ok();
-    assert_has(&scene.sh("nsrecord report -i data").ok().out, &["not unwound", "no wall clock", "burn_cycles"]);
+    assert_has(
+        &scene.sh("nsrecord report -i data").ok().out,
+        &["not unwound", "no wall clock", "burn_cycles"],
+    );
     assert_has(&scene.sh("nsrecord report -i cut").ok().err, &["cut is unfinished"]);
     assert_eq!(scene.sh("nsrecord info --verify -i cut").status, 1);
     scene.sh("nsrecord export --format parquet -o fleet -i cut").fails(1, &["unfinished or cut"]);
@@ -168,21 +198,27 @@ fn what_is_unsupported_is_named() {
             .out,
         &["cpu-clock#2", "--buildid-mmap"],
     );
-    scene.sh("printf 2ELIFREP00000000 >swapped; nsrecord report -i swapped").fails(1, &["big-endian"]);
+    scene
+        .sh("printf 2ELIFREP00000000 >swapped; nsrecord report -i swapped")
+        .fails(1, &["big-endian"]);
     scene.sh("head -c 60 data >stub; nsrecord report -i stub").fails(1, &["cut or damaged"]);
     let whole = std::fs::read(scene.path("data")).unwrap();
-    let mut dice = nsrecord::internals::synthetic::Dice(7);
+    let mut rng = nsrecord::testing::synthetic::Rng(7);
     for _ in 0..200 {
         let mut bytes = whole[..20_000].to_vec();
-        (0..8).for_each(|_| bytes[8 + dice.below(2000) as usize] = dice.below(256) as u8);
-        nsrecord::internals::fuzz::perf_data(&bytes);
+        (0..8).for_each(|_| bytes[8 + rng.below(2000) as usize] = rng.below(256) as u8);
+        nsrecord::testing::fuzz::perf_data(&bytes);
     }
 }
 
 fn perf_reads_an_export_with_our_counts_stacks_and_fields() {
     let (scene, top) = (Scene::new(), Cgroup::new());
     scene
-        .sh(&format!("nsrecord -G {} -F 999 -e cpu-clock,{RARE} --dir store --rotate 50ms -- {}", top.path, busy(&top)))
+        .sh(&format!(
+            "nsrecord -G {} -F 999 -e cpu-clock,{RARE} --dir store --rotate 50ms -- {}",
+            top.path,
+            busy(&top)
+        ))
         .ok();
     let keys = "cgroup,cgroup_id,comm,sym";
     let named = |rows: BTreeMap<String, u64>| -> BTreeMap<String, u64> {
@@ -202,9 +238,11 @@ fn perf_reads_an_export_with_our_counts_stacks_and_fields() {
         .nth(500)
         .unwrap()["time"]
         .to_string();
-    for (filter, output) in
-        [("", "-o data"), ("", "-o - | cat >data"), (&*format!("--comm second --since {start}"), "-o data")]
-    {
+    for (filter, output) in [
+        ("", "-o data"),
+        ("", "-o - | cat >data"),
+        (&*format!("--comm second --since {start}"), "-o data"),
+    ] {
         scene.sh(&format!("nsrecord export -i store --format perf {filter} {output}")).ok();
         let input = format!("-i store {filter}");
         assert_eq!(
@@ -222,7 +260,9 @@ fn perf_reads_an_export_with_our_counts_stacks_and_fields() {
             named(our_rows(&scene, keys, &input)),
             "{filter} {output}"
         );
-        let script = scene.sh("perf script -i data --show-namespace-events --show-cgroup-events --comms second").ok();
+        let script = scene
+            .sh("perf script -i data --show-namespace-events --show-cgroup-events --comms second")
+            .ok();
         assert_has(&script.out, &[RARE, "pid: 0xfffffa86", " burn+0x", "PERF_RECORD_NAMESPACES"]);
         assert_eq!(script.err, "");
     }
@@ -252,15 +292,26 @@ fn leaf_names_agree_with_perfs_on_real_programs() {
     let ours = scene.sh("nsrecord dump --format jsonl").json_lines();
     let theirs = scene.sh("HOME=$PWD perf script -i data -F ip,sym,dso").ok().out;
     let mut places = BTreeMap::new();
-    for (sample, line) in ours.iter().filter(|record| record["type"] == "sample").zip(theirs.lines()) {
-        let (leaf, name) = (&sample["stack"][0], line.trim().split_once(' ').unwrap().1.rsplit_once(" (").unwrap().0);
+    for (sample, line) in
+        ours.iter().filter(|record| record["type"] == "sample").zip(theirs.lines())
+    {
+        let (leaf, name) = (
+            &sample["stack"][0],
+            line.trim().split_once(' ').unwrap().1.rsplit_once(" (").unwrap().0,
+        );
         if name != "[unknown]" {
-            places.insert((label(leaf, "dso"), label(leaf, "offset")), (label(leaf, "sym"), name.to_owned()));
+            places.insert(
+                (label(leaf, "dso"), label(leaf, "offset")),
+                (label(leaf, "sym"), name.to_owned()),
+            );
         }
     }
-    let bare = |name: &str| name.split(['@', '<']).next().unwrap().trim_end_matches(".abi0").to_owned();
-    let differing: Vec<_> =
-        places.iter().filter(|(_, (ours, theirs))| bare(ours) != bare(theirs) && !theirs.starts_with("_R")).collect();
+    let bare =
+        |name: &str| name.split(['@', '<']).next().unwrap().trim_end_matches(".abi0").to_owned();
+    let differing: Vec<_> = places
+        .iter()
+        .filter(|(_, (ours, theirs))| bare(ours) != bare(theirs) && !theirs.starts_with("_R"))
+        .collect();
     assert!(
         places.len() > 1000 && differing.len() * 100 <= places.len(),
         "{} of {}: {differing:?}",
@@ -271,7 +322,9 @@ fn leaf_names_agree_with_perfs_on_real_programs() {
 
 /// Public perf.data files of other hosts and ages, with an `expected.tsv` of their names and counts of samples.
 pub fn public_folder() -> std::path::PathBuf {
-    std::env::var_os("NSRECORD_PERF_DATA").unwrap_or(format!("{PROJECT}/../shared/perf-data").into()).into()
+    std::env::var_os("NSRECORD_PERF_DATA")
+        .unwrap_or(format!("{PROJECT}/../shared/perf-data").into())
+        .into()
 }
 
 pub fn public_files() -> crate::Test {
@@ -279,10 +332,18 @@ pub fn public_files() -> crate::Test {
         let expected = std::fs::read_to_string(public_folder().join("expected.tsv")).unwrap();
         assert!(expected.lines().count() > 1);
         for fields in expected.lines().skip(1).map(|line| line.split('\t').collect::<Vec<_>>()) {
-            let rows = our_rows(&Scene::new(), "comm", &format!("-i {}", public_folder().join(fields[0]).display()));
+            let rows = our_rows(
+                &Scene::new(),
+                "comm",
+                &format!("-i {}", public_folder().join(fields[0]).display()),
+            );
             assert_eq!(rows.values().sum::<u64>().to_string(), fields[1], "{}", fields[0]);
             assert!(!rows.contains_key("-"), "{}: {rows:?}", fields[0]);
         }
     };
-    crate::Test { name: "perf::public_files_give_their_counts".into(), needs: vec![crate::Need::PublicFiles], run }
+    crate::Test {
+        name: "perf::public_files_give_their_counts".into(),
+        needs: vec![crate::Need::PublicFiles],
+        run,
+    }
 }

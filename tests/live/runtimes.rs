@@ -60,7 +60,13 @@ impl Lab {
     }
 
     /// `run` gives the command for a container with a name and the workload's steps.
-    fn names_both(&self, roots: &str, runtime: &str, image: &str, run: impl Fn(&str, &str) -> String) {
+    fn names_both(
+        &self,
+        roots: &str,
+        runtime: &str,
+        image: &str,
+        run: impl Fn(&str, &str) -> String,
+    ) {
         let mut older = self.spawn(&run("older", "pause fire 11"));
         older.await_line("paused");
         let recorder = self.scene.record(&format!("-a -e {RARE} {roots}"));
@@ -70,15 +76,24 @@ impl Lab {
         recorder.stop();
         assert_eq!(
             self.scene.rows("container,runtime,image", ""),
-            counts([(format!("older|{runtime}|{image}"), 11), (format!("newer|{runtime}|{image}"), 22)])
+            counts([
+                (format!("older|{runtime}|{image}"), 11),
+                (format!("newer|{runtime}|{image}"), 22)
+            ])
         );
         for (name, seen) in [("older", &older), ("newer", &newer[0])] {
             let listed = self
                 .scene
-                .sh(&format!("nsrecord containers pid:{} --format json", seen["pidns"].as_str().unwrap()))
+                .sh(&format!(
+                    "nsrecord containers pid:{} --format json",
+                    seen["pidns"].as_str().unwrap()
+                ))
                 .json();
             assert_eq!(
-                (listed["containers"].as_array().unwrap().len(), &listed["containers"][0]["container"]),
+                (
+                    listed["containers"].as_array().unwrap().len(),
+                    &listed["containers"][0]["container"]
+                ),
                 (1, &json!(name)),
                 "{listed}"
             );
@@ -96,25 +111,32 @@ fn runc_names_from_before_and_after_the_start() {
 
 fn containerd_names_from_before_and_after_the_start() {
     let lab = Lab::new();
-    lab.scene.write("containerd.toml", "version = 2\ndisabled_plugins = [\"io.containerd.grpc.v1.cri\"]\n");
+    lab.scene.write(
+        "containerd.toml",
+        "version = 2\ndisabled_plugins = [\"io.containerd.grpc.v1.cri\"]\n",
+    );
     let _daemon =
         lab.spawn("exec containerd -c containerd.toml --root $PWD/data --state $PWD/state >containerd.log 2>&1");
     wait_until("containerd is up", || lab.sh("ctr --connect-timeout 1s version").status == 0);
     lab.names_both("--containerd-root $PWD/state", "containerd", "-", |name, steps| {
-        format!("ctr run --rm --cgroup {}/{name} --rootfs $PWD/root {name} /workload {steps}", lab.top.path)
+        format!(
+            "ctr run --rm --cgroup {}/{name} --rootfs $PWD/root {name} /workload {steps}",
+            lab.top.path
+        )
     });
 }
 
 fn docker_names_from_before_and_after_the_start() {
     let lab = Lab::new();
-    let flags =
-        "--bridge none --iptables=false --ip-forward=false --ip-masq=false --exec-opt native.cgroupdriver=cgroupfs";
+    let flags = "--bridge none --iptables=false --ip-forward=false --ip-masq=false --exec-opt native.cgroupdriver=cgroupfs";
     let _daemon = lab.spawn(&format!(
         "exec dockerd --data-root $PWD/data --cgroup-parent {}/docker {flags} >dockerd.log 2>&1",
         lab.top.path
     ));
     let docker = "docker -H unix:///run/docker.sock";
-    wait_until("Docker is up", || lab.sh(&format!("{docker} import image.tar shop/web:1.4")).status == 0);
+    wait_until("Docker is up", || {
+        lab.sh(&format!("{docker} import image.tar shop/web:1.4")).status == 0
+    });
     lab.names_both("--docker-root $PWD/data", "docker", "shop/web:1.4", |name, steps| {
         format!("{docker} run -i --rm --network none --name {name} shop/web:1.4 /workload {steps}")
     });
@@ -138,7 +160,11 @@ fn ten_brief_containers_are_named_in_a_file_read_elsewhere() {
     let recorder = lab.scene.record(&format!("-a -e {RARE} --runc-root $PWD/runc"));
     lab.sh(&(0..10)
         .map(|index| {
-            lab.runc(&format!("job-{index}"), "root", &format!("/workload storm {} burn 50", 100 + index)) + "\n"
+            lab.runc(
+                &format!("job-{index}"),
+                "root",
+                &format!("/workload storm {} burn 50", 100 + index),
+            ) + "\n"
         })
         .collect::<String>())
         .ok();

@@ -17,11 +17,13 @@ pub const OMITTED: &str = "-O2 -fomit-frame-pointer -fno-optimize-sibling-calls"
 /// Whether the stack has all of `names` in their order, and is not marked.
 pub fn passes_through(stack: &[String], names: &[&str]) -> bool {
     let mut frames = stack.iter();
-    !stack.iter().any(|frame| frame == "[incomplete]") && names.iter().all(|name| frames.any(|frame| frame == name))
+    !stack.iter().any(|frame| frame == "[incomplete]")
+        && names.iter().all(|name| frames.any(|frame| frame == name))
 }
 
 /// The steps whose stacks [`assert_unwound`] checks.
-pub const UNWOUND_STEPS: &str = "name nested nested 500 name signalled signalled 500 name library library 300";
+pub const UNWOUND_STEPS: &str =
+    "name nested nested 500 name signalled signalled 500 name library library 300";
 
 #[track_caller]
 pub fn assert_unwound(scene: &Scene, least: f64) {
@@ -59,7 +61,10 @@ fn stacks_reach_main_without_frame_pointers() {
         scene.sh(&format!("nsrecord -F 999 --call-graph dwarf -- ./x {UNWOUND_STEPS}")).ok();
         assert_unwound(&scene, 0.99);
         let info = scene.sh("nsrecord info --format json").json();
-        assert!(info["bytes"].as_u64().unwrap() < 80 * info["events"][0]["samples"].as_u64().unwrap(), "{info}");
+        assert!(
+            info["bytes"].as_u64().unwrap() < 80 * info["events"][0]["samples"].as_u64().unwrap(),
+            "{info}"
+        );
     }
 }
 
@@ -71,7 +76,8 @@ fn stack_bytes_never_reach_the_disk() {
     let starts = (0..bytes.len()).filter(|&at| bytes[at..].starts_with(b"\x89NSREC"));
     let payloads: Vec<u8> = starts
         .flat_map(|at| {
-            let stored = &bytes[at + 68..][..u32::from_le_bytes(bytes[at + 28..at + 32].try_into().unwrap()) as usize];
+            let stored = &bytes[at + 68..]
+                [..u32::from_le_bytes(bytes[at + 28..at + 32].try_into().unwrap()) as usize];
             zstd::decode_all(stored).unwrap_or(stored.into())
         })
         .collect();
@@ -94,7 +100,11 @@ fn an_overloaded_unwinder_keeps_the_kernels_chain_and_says_so() {
     let event = &scene.sh("nsrecord report --format json").json()["events"][0];
     assert_eq!((&event["samples"], &event["lost"]), (&6000.into(), &0.into()));
     let stacks = scene.stacks("");
-    let unwound: u64 = stacks.iter().filter(|(stack, _)| stack.contains(&"_start".into())).map(|stack| stack.1).sum();
+    let unwound: u64 = stacks
+        .iter()
+        .filter(|(stack, _)| stack.contains(&"_start".into()))
+        .map(|stack| stack.1)
+        .sum();
     assert_eq!(unwound + event["losses"]["unwinding"].as_u64().unwrap_or(0), 6000, "{stacks:?}");
 }
 
@@ -124,22 +134,39 @@ fn totals_and_trees_agree_with_the_stacks() {
         assert_eq!(row["total_samples"], count(&|stack| stack.contains(&name)), "{name}");
     }
     let burn = rows.iter().find(|row| row["sym"] == "burn").unwrap();
-    let first = |tree: &Value| tally(tree.as_array().unwrap().iter().filter(|branch| branch["depth"] == 1), "name");
-    let calls = |caller: &str, callee: &str| count(&|stack| stack.windows(2).any(|pair| pair == [caller, callee]));
-    assert_eq!(first(&burn["callers"]), counts([("compare", calls("compare", "burn")), ("run", calls("run", "burn"))]));
+    let first = |tree: &Value| {
+        tally(tree.as_array().unwrap().iter().filter(|branch| branch["depth"] == 1), "name")
+    };
+    let calls = |caller: &str, callee: &str| {
+        count(&|stack| stack.windows(2).any(|pair| pair == [caller, callee]))
+    };
+    assert_eq!(
+        first(&burn["callers"]),
+        counts([("compare", calls("compare", "burn")), ("run", calls("run", "burn"))])
+    );
     assert_eq!(first(&burn["callees"])["burn_cycles"], calls("burn", "burn_cycles"));
-    assert_has(&scene.sh("nsrecord report -g").ok().out, &["total", "self", "called by", "calls", "% compare"]);
+    assert_has(
+        &scene.sh("nsrecord report -g").ok().out,
+        &["total", "self", "called by", "calls", "% compare"],
+    );
 }
 
 fn a_flame_graph_is_rooted_at_the_workload_and_keeps_names_as_text() {
     let (scene, top) = (Scene::new(), Cgroup::new());
     let unit = top.child("web.service");
-    scene.sh(&format!("nsrecord -G {} -F 999 -- workload join {unit} name '<b>&;\u{1b} 7' burn 200", top.path)).ok();
+    scene
+        .sh(&format!(
+            "nsrecord -G {} -F 999 -- workload join {unit} name '<b>&;\u{1b} 7' burn 200",
+            top.path
+        ))
+        .ok();
     scene.sh("nsrecord export --format flamegraph -o flame.svg").ok();
     let list = "import xml.etree.ElementTree as tree; print(*(title.text for title in tree.parse('flame.svg').findall('.//{*}title')), sep='\\n')";
     let titles = scene.sh(&format!("python3 -c \"{list}\"")).ok().out;
     let workload = scene.rows("workload", "").into_keys().next().unwrap();
     assert_has(&titles, &[&format!("{workload} ("), "<b>&:\\x1b_7 (", "burn_cycles ("]);
-    scene.sh("nsrecord export --format flamegraph -o none.svg --comm nobody").fails(1, &["no sample matches"]);
+    scene
+        .sh("nsrecord export --format flamegraph -o none.svg --comm nobody")
+        .fails(1, &["no sample matches"]);
     assert_eq!(scene.sh("ls -A").out, "flame.svg\nout.bin\n");
 }

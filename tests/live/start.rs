@@ -48,11 +48,9 @@ fn refusals_name_cause_and_remedy_and_keep_the_old_file() {
 
 fn a_missing_hardware_counter_is_no_permission_error() {
     let outcome = Scene::new().sh("nsrecord -a -e cycles --duration 0.1s");
-    if std::fs::read_dir("/sys/bus/event_source/devices")
-        .unwrap()
-        .flatten()
-        .any(|pmu| ["cpu", "armv"].iter().any(|name| pmu.file_name().to_string_lossy().starts_with(name)))
-    {
+    if std::fs::read_dir("/sys/bus/event_source/devices").unwrap().flatten().any(|pmu| {
+        ["cpu", "armv"].iter().any(|name| pmu.file_name().to_string_lossy().starts_with(name))
+    }) {
         assert_has(&outcome.ok().err, &["recorded"]);
     } else {
         assert!(!outcome.err.contains("allowed"));
@@ -89,13 +87,15 @@ fn inside_namespaces_it_resolves_by_id_or_says_what_it_cannot_see() {
     let (agent, work) = (top.child("agent"), top.child("work"));
     let record_in = |namespaces: &str| {
         let older = scene.work_until_pause(&format!("join {work} name older pause fire 6"));
-        let mut recorder = scene
-            .spawn(&format!("workload join {agent} run unshare {namespaces} nsrecord -a -e {RARE} -- workload pause"));
+        let mut recorder = scene.spawn(&format!(
+            "workload join {agent} run unshare {namespaces} nsrecord -a -e {RARE} -- workload pause"
+        ));
         recorder.await_line("paused");
         let fired = older.wait().json_lines();
         (recorder.wait().ok().err, fired[0]["from"].as_i64().unwrap())
     };
-    let (_, fired_at) = record_in("--cgroup --mount --uts --time --monotonic 86400 --boottime 86400 --fork");
+    let (_, fired_at) =
+        record_in("--cgroup --mount --uts --time --monotonic 86400 --boottime 86400 --fork");
     assert_eq!(top.own(scene.rows("cgroup,comm", "")), counts([("/work|older", 6)]));
     let first = scene
         .sh("nsrecord dump --format jsonl")
@@ -104,7 +104,10 @@ fn inside_namespaces_it_resolves_by_id_or_says_what_it_cannot_see() {
         .find(|record| record["type"] == "sample")
         .unwrap();
     assert!(
-        (first["time"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap().as_nanosecond() as i64 - fired_at).abs()
+        (first["time"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap().as_nanosecond()
+            as i64
+            - fired_at)
+            .abs()
             < 1_000_000_000
     );
 
@@ -119,7 +122,8 @@ fn thousands_of_processes_and_a_huge_binary_fit_under_a_memory_cap() {
     let _crowd = scene.work_until_pause("repeat 2000 (spawn (sleep 100000)) pause");
     let mut huge = scene.spawn("./huge map huge pause fire 3");
     huge.await_line("paused");
-    let recorder = scene.start_recorder(&format!("prlimit --data={} nsrecord -a -e {RARE}", 96 << 20));
+    let recorder =
+        scene.start_recorder(&format!("prlimit --data={} nsrecord -a -e {RARE}", 96 << 20));
     huge.wait().ok();
     recorder.stop();
     assert_eq!(scene.rows("comm,dso", ""), counts([("huge|huge", 3)]));

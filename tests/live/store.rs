@@ -2,7 +2,7 @@
 
 use crate::support::*;
 use nix::sys::signal::Signal;
-use nsrecord::internals::synthetic::Dice;
+use nsrecord::testing::synthetic::Rng;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -22,7 +22,8 @@ crate::tests![Kernel;
 ];
 
 fn files(folder: &Path) -> Vec<PathBuf> {
-    let mut paths: Vec<PathBuf> = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+    let mut paths: Vec<PathBuf> =
+        std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
     paths.sort();
     paths
 }
@@ -37,12 +38,20 @@ fn a_count_survives_a_hundred_rotations() {
     let half = "repeat 700 ( storm 50 sleep 5 )";
     scene.work(&format!("join {} name steady spawn ( {half} ) {half}", top.folder));
     recorder.stop();
-    assert_eq!(scene.rows("cgroup,comm,sym", "-i store"), counts([(format!("{}|steady|syscall", top.path), 70_000)]));
+    assert_eq!(
+        scene.rows("cgroup,comm,sym", "-i store"),
+        counts([(format!("{}|steady|syscall", top.path), 70_000)])
+    );
     let info = scene.sh("nsrecord info -i store --verify --format json").json();
-    assert_eq!((&info["gaps"], &info["unfinished"]), (&serde_json::json!([]), &serde_json::json!([])));
+    assert_eq!(
+        (&info["gaps"], &info["unfinished"]),
+        (&serde_json::json!([]), &serde_json::json!([]))
+    );
     let (mut alone, mut starts) = (Vec::new(), Vec::new());
     for file in files(&scene.path("store")) {
-        let report = scene.sh(&format!("nsrecord report --format json -s comm,sym -i {}", file.display())).json();
+        let report = scene
+            .sh(&format!("nsrecord report --format json -s comm,sym -i {}", file.display()))
+            .json();
         alone.extend(rows_of(&report["events"][0], "comm,sym").get("steady|syscall").copied());
         starts.push(report["start"].as_str().unwrap().to_owned());
     }
@@ -51,18 +60,20 @@ fn a_count_survives_a_hundred_rotations() {
 }
 
 fn fifty_kills_leave_a_store_that_reads() {
-    let (scene, top, mut dice) = (Scene::new(), Cgroup::new(), Dice(5));
-    let _work =
-        scene.work_until_pause(&format!("join {} spawn ( repeat 99999 ( storm 200 sleep 5 ) ) pause", top.folder));
+    let (scene, top, mut rng) = (Scene::new(), Cgroup::new(), Rng(5));
+    let _work = scene.work_until_pause(&format!(
+        "join {} spawn ( repeat 99999 ( storm 200 sleep 5 ) ) pause",
+        top.folder
+    ));
     let line = format!("nsrecord -G {} -e {RARE} --dir store --rotate 50ms", top.path);
     let mut before = 0;
     for round in 0..50 {
         let recorder = scene.spawn(&line);
         // Frames are written just after each second, so every fifth kill aims at that moment.
         std::thread::sleep(Duration::from_millis(if round % 5 == 4 {
-            1000 + dice.below(200)
+            1000 + rng.below(200)
         } else {
-            dice.below(200)
+            rng.below(200)
         }));
         recorder.signal(Signal::SIGKILL);
         assert_eq!(recorder.wait().status, -1);
@@ -75,15 +86,22 @@ fn fifty_kills_leave_a_store_that_reads() {
     scene.sh(&format!("{line} --duration 0.3s")).ok();
     let report = scene.sh("nsrecord report -i store -s cgroup,comm --format json").json();
     let rows = rows_of(&report["events"][0], "cgroup,comm");
-    assert!(before > 0 && rows.len() == 1 && rows[&format!("{}|workload", top.path)] > before, "{rows:?}");
+    assert!(
+        before > 0 && rows.len() == 1 && rows[&format!("{}|workload", top.path)] > before,
+        "{rows:?}"
+    );
     assert_eq!(report["damage"], serde_json::json!([]));
     assert!(tally(report["gaps"].as_array().unwrap(), "cause")["not_recording"] >= 10);
 }
 
 fn only_its_own_files_expire() {
     let scene = Scene::new();
-    let others =
-        ["keep.bin", "notes.txt", "nsrecord-20200101T000000Z-00000007.bin", "nsrecord-20200101T000000Z-00000008.bin"];
+    let others = [
+        "keep.bin",
+        "notes.txt",
+        "nsrecord-20200101T000000Z-00000007.bin",
+        "nsrecord-20200101T000000Z-00000008.bin",
+    ];
     let script = format!(
         "nsrecord -a --dir store --duration 0.1s; cd store; cp nsrecord-* {}; echo text | tee {} >{}; ln -s keep.bin {}
         touch -hd '3 days ago' *; nsrecord -a --dir . --duration 0.1s --max-age 4d; ls | wc -l; nsrecord -a --dir . --duration 0.1s --max-age 2d",
@@ -94,7 +112,12 @@ fn only_its_own_files_expire() {
     assert_eq!(left[..4], others.map(|name| scene.path("store").join(name)));
     let own: Vec<_> = left[4..]
         .iter()
-        .map(|path| (path.to_str().unwrap().rsplit('-').next().unwrap(), path.metadata().unwrap().mode() & 0o777))
+        .map(|path| {
+            (
+                path.to_str().unwrap().rsplit('-').next().unwrap(),
+                path.metadata().unwrap().mode() & 0o777,
+            )
+        })
         .collect();
     assert_eq!(own, [("00000002.bin", 0o600), ("00000003.bin", 0o600)]);
 }
@@ -124,21 +147,27 @@ fn keeps_its_budget_and_outlives_a_full_disk() {
     let (scene, top) = (Scene::new(), Cgroup::new());
     let (_holder, disk) = small_disk(&scene, "4m");
     let (store, input) = (PathBuf::from(format!("{disk}/store")), format!("-i {disk}/store"));
-    let recorder = scene.record(&format!("-G {} -e {RARE} --dir {disk}/store --max-size 2M", top.path));
-    let mut flood = scene.spawn(&format!("workload join {} name flood storm 999999999", top.folder));
+    let recorder =
+        scene.record(&format!("-G {} -e {RARE} --dir {disk}/store --max-size 2M", top.path));
+    let mut flood =
+        scene.spawn(&format!("workload join {} name flood storm 999999999", top.folder));
     wait_until("four files have expired", || {
         let files = files(&store);
-        let used: u64 = files.iter().filter_map(|file| Some(file.metadata().ok()?.blocks() * 512)).sum();
+        let used: u64 =
+            files.iter().filter_map(|file| Some(file.metadata().ok()?.blocks() * 512)).sum();
         assert!(used <= 2 << 20 && !flood.has_ended(), "{used}");
-        files.first().is_some_and(|oldest| oldest.to_str().unwrap().rsplit('-').next() > Some("00000005"))
+        files
+            .first()
+            .is_some_and(|oldest| oldest.to_str().unwrap().rsplit('-').next() > Some("00000005"))
     });
     scene.sh(&format!("nsrecord report {input}")).ok();
     drop(flood);
     std::thread::sleep(Duration::from_secs(2));
 
     // The filler keeps at it, so that it also takes the room of files that expire.
-    let filler =
-        scene.spawn(&format!("sh -c 'while :; do cat /dev/zero >>{disk}/filler 2>/dev/null; sleep 0.02; done'"));
+    let filler = scene.spawn(&format!(
+        "sh -c 'while :; do cat /dev/zero >>{disk}/filler 2>/dev/null; sleep 0.02; done'"
+    ));
     std::thread::sleep(Duration::from_millis(500));
     let since = jiff::Timestamp::now();
     scene.work(&format!("join {} name during repeat 30 ( storm 2000 sleep 100 )", top.folder));
@@ -149,12 +178,27 @@ fn keeps_its_budget_and_outlives_a_full_disk() {
     let summary = recorder.stop().err;
     assert_has(&summary, &["No space left", "writing works again"]);
 
-    let report = scene.sh(&format!("nsrecord report {input} -s comm --since {since} --format json")).json();
-    let (rows, lost) = (rows_of(&report["events"][0], "comm"), report["events"][0]["losses"]["disk"].as_u64().unwrap());
+    let report =
+        scene.sh(&format!("nsrecord report {input} -s comm --since {since} --format json")).json();
+    let (rows, lost) = (
+        rows_of(&report["events"][0], "comm"),
+        report["events"][0]["losses"]["disk"].as_u64().unwrap(),
+    );
     assert_eq!((rows["after"], rows.get("during").unwrap_or(&0) + lost), (777, 60_000));
-    assert_eq!(tally(report["gaps"].as_array().unwrap(), "cause").into_keys().collect::<Vec<_>>(), ["disk"]);
-    let gap = |end: &str| report["gaps"][0][end].as_str().unwrap().parse::<jiff::Timestamp>().unwrap().as_millisecond();
-    let summed: f64 = summary.split("Gaps of ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap();
+    assert_eq!(
+        tally(report["gaps"].as_array().unwrap(), "cause").into_keys().collect::<Vec<_>>(),
+        ["disk"]
+    );
+    let gap = |end: &str| {
+        report["gaps"][0][end]
+            .as_str()
+            .unwrap()
+            .parse::<jiff::Timestamp>()
+            .unwrap()
+            .as_millisecond()
+    };
+    let summed: f64 =
+        summary.split("Gaps of ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap();
     assert!((summed - (gap("to") - gap("from")) as f64 / 1e3).abs() < 2.5, "{summary}");
     scene.sh(&format!("nsrecord info --verify {input}")).ok();
 }
@@ -183,7 +227,8 @@ fn a_full_disk_ends_a_single_file_readably() {
 
 fn a_blocked_output_loses_nothing_silently() {
     let (scene, top) = (Scene::new(), Cgroup::new());
-    let mut reader = scene.spawn("sh -c 'mkfifo pipe; echo made; exec 3<pipe; read -r line; exec cat <&3 >out.bin'");
+    let mut reader = scene
+        .spawn("sh -c 'mkfifo pipe; echo made; exec 3<pipe; read -r line; exec cat <&3 >out.bin'");
     reader.await_line("made");
     let recorder = scene.record(&format!("-G {} -e {RARE} -m 16M -o pipe", top.path));
     // These are more than the queue for the disk holds.
@@ -220,7 +265,9 @@ fn metrics_match_the_recording() {
     ];
     assert_has(&scene.sh("cat n.prom").out, &lines);
     scene.write("out.bin", "earlier");
-    scene.sh("nsrecord -a --metrics-file nowhere/n.prom").fails(1, &["nowhere/n.prom", "ReadWritePaths"]);
+    scene
+        .sh("nsrecord -a --metrics-file nowhere/n.prom")
+        .fails(1, &["nowhere/n.prom", "ReadWritePaths"]);
     assert_eq!(scene.sh("cat out.bin; stat -c %a n.prom").out, "earlier644\n");
 }
 
@@ -233,8 +280,9 @@ fn the_watchdog_is_fed_only_by_progress() {
         let size = socket.recv(&mut bytes).unwrap();
         String::from_utf8_lossy(&bytes[..size]).into_owned()
     };
-    let recorder =
-        scene.spawn("sh -c 'NOTIFY_SOCKET=$PWD/notify WATCHDOG_USEC=1000000 WATCHDOG_PID=$$ exec nsrecord -a'");
+    let recorder = scene.spawn(
+        "sh -c 'NOTIFY_SOCKET=$PWD/notify WATCHDOG_USEC=1000000 WATCHDOG_PID=$$ exec nsrecord -a'",
+    );
     assert_has(&next(), &["READY=1"]);
     while !next().contains("WATCHDOG=1") || scene.rows("comm", "").is_empty() {}
 
@@ -244,7 +292,8 @@ fn the_watchdog_is_fed_only_by_progress() {
         .iter()
         .find(|task| std::fs::read_to_string(task.join("comm")).unwrap().starts_with("nsr-reader"))
         .unwrap();
-    let holder = scene.work_until_pause(&format!("freeze {} pause", reader.file_name().unwrap().display()));
+    let holder =
+        scene.work_until_pause(&format!("freeze {} pause", reader.file_name().unwrap().display()));
     let messages: Vec<String> = (0..16).map(|_| next()).collect();
     assert!(
         messages[8..].iter().all(|message| message.starts_with("STATUS=Recording") && !message.contains("WATCHDOG")),
@@ -258,9 +307,16 @@ fn the_watchdog_is_fed_only_by_progress() {
 fn check_names_what_is_missing() {
     let scene = Scene::new();
     let status = |capabilities: &str, name: &str| {
-        let checks = scene.sh(&format!("setpriv --bounding-set {capabilities} nsrecord check --format json")).json();
+        let checks = scene
+            .sh(&format!("setpriv --bounding-set {capabilities} nsrecord check --format json"))
+            .json();
         label(
-            checks["checks"].as_array().unwrap().iter().find(|check| check["check"] == name).unwrap(),
+            checks["checks"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .find(|check| check["check"] == name)
+                .unwrap(),
             "status,remedy",
         )
     };

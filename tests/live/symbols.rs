@@ -23,8 +23,10 @@ crate::tests![Kernel;
 #[track_caller]
 pub fn assert_own_names(rows: &BTreeMap<String, u64>, comms: &[&str], least: f64) {
     for comm in comms {
-        let own: BTreeMap<_, _> =
-            rows.iter().filter_map(|(row, count)| Some((row.strip_prefix(&format!("{comm}|"))?, *count))).collect();
+        let own: BTreeMap<_, _> = rows
+            .iter()
+            .filter_map(|(row, count)| Some((row.strip_prefix(&format!("{comm}|"))?, *count)))
+            .collect();
         let name = format!("own_{comm}");
         assert!(own.keys().all(|sym| !sym.starts_with("own_") || *sym == name), "{comm}: {own:?}");
         assert!(share(&own, |sym| *sym == name) >= least, "{comm}: {own:?}");
@@ -43,8 +45,17 @@ fn ten_brief_containers_with_different_binaries_at_one_path() {
         )
     };
     scene.write("containers", comms.iter().map(run).collect::<String>());
-    scene.sh(&format!("mkdir root; unshare -m nsrecord -G {} -F 999 -- bash -e containers", top.path)).ok();
-    assert_own_names(&scene.rows("comm,sym", ""), &comms.iter().map(String::as_str).collect::<Vec<_>>(), 0.8);
+    scene
+        .sh(&format!(
+            "mkdir root; unshare -m nsrecord -G {} -F 999 -- bash -e containers",
+            top.path
+        ))
+        .ok();
+    assert_own_names(
+        &scene.rows("comm,sym", ""),
+        &comms.iter().map(String::as_str).collect::<Vec<_>>(),
+        0.8,
+    );
     for comm in comms {
         let rows = scene.rows("sym", &format!("--cgroup {}/{comm}", top.path));
         assert!(share(&rows, |sym| sym != "-") >= 0.9, "{comm}: {rows:?}");
@@ -112,8 +123,11 @@ fn stripped_binaries_resolve_through_each_source() {
     for (comm, flags, prepare) in sources {
         scene.compile(&format!("{comm}/x"), &format!("own_{comm}"), flags);
         scene.sh(&format!("cd {comm}; {prepare}")).ok();
-        let start =
-            if flags.contains("-static") { format!("unshare m chroot {comm} run /x") } else { format!("run {comm}/x") };
+        let start = if flags.contains("-static") {
+            format!("unshare m chroot {comm} run /x")
+        } else {
+            format!("run {comm}/x")
+        };
         script += &format!("workload {start} name {comm} burn 100\n");
     }
     scene.write("all", script);
@@ -133,25 +147,39 @@ fn a_stripped_function_stays_unknown_until_its_debug_file_is_given() {
         &["x+0x", "no symbol covers the address (stripped?): x"],
     );
     let symbols = &scene.sh("nsrecord info --format json").json()["symbols"];
-    assert_eq!(symbols["resolved"], rows.iter().filter(|(row, _)| !row.starts_with('-')).map(|row| row.1).sum::<u64>());
+    assert_eq!(
+        symbols["resolved"],
+        rows.iter().filter(|(row, _)| !row.starts_with('-')).map(|row| row.1).sum::<u64>()
+    );
     assert_own_names(&scene.rows("comm,sym", "--debug-dir debug"), &["x"], 0.9);
 }
 
 fn stubs_the_vdso_and_the_kernel_have_names() {
     let scene = Scene::new();
-    for flags in
-        ["", "-fcf-protection -Wl,-z,ibtplt,-z,now"].into_iter().take(if cfg!(target_arch = "x86_64") { 2 } else { 1 })
+    for flags in ["", "-fcf-protection -Wl,-z,ibtplt,-z,now"]
+        .into_iter()
+        .take(if cfg!(target_arch = "x86_64") { 2 } else { 1 })
     {
         scene.compile("x", "own_x", flags);
         scene.sh("nsrecord -F 4999 -- ./x library 400 storm 500000").ok();
         let rows = scene.rows("dso,sym", "");
-        let stubs: Vec<&str> = rows.keys().filter_map(|row| row.strip_prefix("x|")?.strip_suffix("@plt")).collect();
+        let stubs: Vec<&str> =
+            rows.keys().filter_map(|row| row.strip_prefix("x|")?.strip_suffix("@plt")).collect();
         let called = ["time", "sched_getcpu", "pthread_testcancel", "syscall", "clock_gettime"];
         assert!(!stubs.is_empty() && stubs.iter().all(|stub| called.contains(stub)), "{rows:?}");
-        assert!(rows.keys().any(|row| row.starts_with("[vdso]|") && row.contains("time")), "{rows:?}");
+        assert!(
+            rows.keys().any(|row| row.starts_with("[vdso]|") && row.contains("time")),
+            "{rows:?}"
+        );
         let kernel = rows.iter().filter(|(row, _)| row.starts_with("[kernel.kallsyms]"));
         assert!(share(kernel, |row| !row.ends_with("|-")) > 0.99, "{rows:?}");
-        assert!(scene.stacks("").keys().flatten().any(|name| name.ends_with("sys_sched_rr_get_interval")));
+        assert!(
+            scene
+                .stacks("")
+                .keys()
+                .flatten()
+                .any(|name| name.ends_with("sys_sched_rr_get_interval"))
+        );
     }
 }
 
@@ -168,9 +196,9 @@ fn stripped_go_resolves_through_its_own_table() {
         let stacks = scene.stacks("");
         let expected = ["runtime.goexit", "runtime.main", "main.main", "main.spin"];
         let is_expected = |stack: &Vec<String>| {
-            stack
-                .get(2..6)
-                .is_some_and(|frames| frames.iter().zip(expected).all(|(frame, name)| frame.starts_with(name)))
+            stack.get(2..6).is_some_and(|frames| {
+                frames.iter().zip(expected).all(|(frame, name)| frame.starts_with(name))
+            })
         };
         assert!(share(&stacks, is_expected) > 0.7, "{mode}: {stacks:?}");
     }
@@ -197,7 +225,12 @@ fn two_containers_with_pid_1_keep_their_own_perf_maps() {
 
 fn replaced_jit_code_never_takes_another_name() {
     let scene = Scene::new();
-    scene.sh(&format!("nsrecord -F 199 -- {}", in_own_tmp("name a jit own_a 1200 name b jit own_b 1200"))).ok();
+    scene
+        .sh(&format!(
+            "nsrecord -F 199 -- {}",
+            in_own_tmp("name a jit own_a 1200 name b jit own_b 1200")
+        ))
+        .ok();
     let rows = scene.rows("comm,sym", "");
     assert_own_names(&rows, &["a", "b"], 0.0);
     assert_has(&scene.sh("nsrecord info").out, &["the code changed while it was sampled"]);
@@ -206,9 +239,14 @@ fn replaced_jit_code_never_takes_another_name() {
 fn node_keeps_its_jit_names_after_its_namespaces_have_gone() {
     let scene = Scene::new();
     let node = "mount -t tmpfs none /tmp; cd /tmp; exec node --perf-basic-prof $PROJECT/tests/workloads/spin.js 1500";
-    scene.sh(&format!("nsrecord -F 999 --call-graph dwarf -- unshare -mpf --mount-proc sh -c '{node}'")).ok();
+    scene
+        .sh(&format!(
+            "nsrecord -F 999 --call-graph dwarf -- unshare -mpf --mount-proc sh -c '{node}'"
+        ))
+        .ok();
     let stacks = scene.stacks("");
-    let spins = stacks.iter().filter(|(stack, _)| stack.iter().any(|name| name.contains("*churn ")));
+    let spins =
+        stacks.iter().filter(|(stack, _)| stack.iter().any(|name| name.contains("*churn ")));
     assert!(
         share(&stacks, |stack| stack.iter().any(|name| name.contains("*churn "))) > 0.3,
         "{:?}",
@@ -233,9 +271,16 @@ fn nothing_of_a_container_is_held_after_it_ends() {
     let (scene, top) = (Scene::new(), Cgroup::new());
     scene.sh("mkdir -p image/tmp; cp $(which workload) image/only-here").ok();
     let recorder = scene.record(&format!("-G {} --call-graph dwarf", top.path));
-    let holds = || recorder.open_files().iter().any(|file| file.contains("only-here") || file.contains("/image"));
-    let container =
-        scene.work_until_pause(&format!("join {} chroot image run /only-here jit own 100 burn 100 pause", top.folder));
+    let holds = || {
+        recorder
+            .open_files()
+            .iter()
+            .any(|file| file.contains("only-here") || file.contains("/image"))
+    };
+    let container = scene.work_until_pause(&format!(
+        "join {} chroot image run /only-here jit own 100 burn 100 pause",
+        top.folder
+    ));
     wait_until("the binary is held", holds);
     container.wait().ok();
     std::thread::sleep(std::time::Duration::from_secs(3));

@@ -17,7 +17,8 @@ crate::tests![Kernel;
 
 fn a_command_with_its_children_and_its_status() {
     let scene = Scene::new();
-    let _bystander = scene.work_until_pause("name bystander spawn (repeat 10000 (storm 1 sleep 1)) pause");
+    let _bystander =
+        scene.work_until_pause("name bystander spawn (repeat 10000 (storm 1 sleep 1)) pause");
     let outcome = scene.sh(&format!(
         "nsrecord -e {RARE} -- sh -c 'workload name a storm 3; workload name b storm 4 sleep 50; exit 7'"
     ));
@@ -32,7 +33,10 @@ fn a_process_with_its_threads_and_children() {
     scene.work("name bystander storm 9");
     target.wait().ok();
     recorder.wait().ok();
-    assert_eq!(scene.rows("comm", ""), counts([("child", 2), ("thread", 3), ("later", 4), ("main", 5)]));
+    assert_eq!(
+        scene.rows("comm", ""),
+        counts([("child", 2), ("thread", 3), ("later", 4), ("main", 5)])
+    );
 }
 
 fn a_cgroup_with_its_descendants() {
@@ -58,13 +62,17 @@ fn a_cgroup_with_its_descendants() {
 
 fn some_cpus() {
     let scene = Scene::new();
-    scene.sh(&format!("nsrecord -C 1 -e {RARE} -- workload cpu 0 name moved storm 5 cpu 1 storm 6")).ok();
+    scene
+        .sh(&format!("nsrecord -C 1 -e {RARE} -- workload cpu 0 name moved storm 5 cpu 1 storm 6"))
+        .ok();
     assert_eq!(scene.rows("cpu,comm", ""), counts([("1|moved", 6)]));
 }
 
 fn a_period_weighs_each_sample() {
     let scene = Scene::new();
-    scene.sh(&format!("nsrecord -a -c 100 -e {RARE} --call-graph none -- workload cpu 0 storm 2000")).ok();
+    scene
+        .sh(&format!("nsrecord -a -c 100 -e {RARE} --call-graph none -- workload cpu 0 storm 2000"))
+        .ok();
     assert_eq!(
         scene.sh("nsrecord report -s dso --format csv").out,
         format!("event,dso,samples,period,percent,cores\n{RARE},workload,20,2000,100.0,\n")
@@ -90,13 +98,22 @@ fn a_recording_goes_through_a_pipe() {
 
 fn the_library_records_and_reads() {
     let (scene, top) = (Scene::new(), Cgroup::new());
-    let recorder = nsrecord::RecordOptions::new().event(RARE).cgroup(&top.path).start(scene.path("out.bin")).unwrap();
+    let recorder = nsrecord::RecordOptions::new()
+        .event(RARE)
+        .cgroup(&top.path)
+        .start(scene.path("out.bin"))
+        .unwrap();
     scene.work(&format!("join {} storm 12", top.folder));
     assert_eq!(recorder.stop().map(|summary| (summary.samples, summary.lost)).unwrap(), (12, 0));
     let mut samples = Vec::new();
-    let missing = nsrecord::Recording::open(scene.path("out.bin")).unwrap().for_each_sample(|sample| {
-        samples.push((sample.event().to_owned(), sample.get(nsrecord::Key::Cgroup), sample.period()))
-    });
+    let missing =
+        nsrecord::Recording::open(scene.path("out.bin")).unwrap().for_each_sample(|sample| {
+            samples.push((
+                sample.event().to_owned(),
+                sample.get(nsrecord::Key::Cgroup),
+                sample.period(),
+            ))
+        });
     assert_eq!(
         (missing.unwrap(), samples),
         (nsrecord::Missing::default(), vec![(RARE.into(), Some(top.path.clone()), 1); 12])
@@ -105,18 +122,33 @@ fn the_library_records_and_reads() {
 
 fn a_cgroup_that_is_made_anew_leaves_a_gap() {
     let (scene, top) = (Scene::new(), Cgroup::new());
-    let outcome =
-        scene.sh(&format!("nsrecord -G {0} -e {RARE} -- sh -c 'rmdir {0}; mkdir {0}; sleep 0.1'", top.child("unit")));
-    assert_has(&(outcome.ok().err + &scene.sh("nsrecord report").out), &["warning: Gaps of", "# Gap of", "made anew"]);
+    let outcome = scene.sh(&format!(
+        "nsrecord -G {0} -e {RARE} -- sh -c 'rmdir {0}; mkdir {0}; sleep 0.1'",
+        top.child("unit")
+    ));
+    assert_has(
+        &(outcome.ok().err + &scene.sh("nsrecord report").out),
+        &["warning: Gaps of", "# Gap of", "made anew"],
+    );
 }
 
 /// A program that its user may run but not read takes the same path in the kernel as a setuid one.
 fn an_exec_that_the_kernel_reports_as_an_exit_is_none() {
     let scene = Scene::new();
     let run = "setpriv --reuid=65534 env ./guarded sleep 2500 name renamed storm 5";
-    scene.sh(&format!("chmod 755 .; install -m 711 $(which workload) guarded; nsrecord -a -e {RARE} -- {run}")).ok();
-    let net =
-        std::fs::read_link("/proc/self/ns/net").unwrap().display().to_string().replace(|c: char| !c.is_numeric(), "");
+    scene
+        .sh(&format!(
+            "chmod 755 .; install -m 711 $(which workload) guarded; nsrecord -a -e {RARE} -- {run}"
+        ))
+        .ok();
+    let net = std::fs::read_link("/proc/self/ns/net")
+        .unwrap()
+        .display()
+        .to_string()
+        .replace(|c: char| !c.is_numeric(), "");
     assert_eq!(scene.rows("comm,dso,netns", ""), counts([(format!("renamed|guarded|{net}"), 5)]));
-    assert_has(&scene.sh(&format!("nsrecord -e {RARE} -- {}", run.replace("2500", "100"))).ok().err, &["setuid"]);
+    assert_has(
+        &scene.sh(&format!("nsrecord -e {RARE} -- {}", run.replace("2500", "100"))).ok().err,
+        &["setuid"],
+    );
 }

@@ -20,7 +20,12 @@ crate::tests![Kernel Consent;
 /// Runs `script` in the small machine, with `$RARE` set. Its `/out` arrives in the scene's folder.
 pub fn in_vm(scene: &Scene, options: &str, script: &str) -> Outcome {
     scene.write("guest", format!("set -e; RARE={RARE}; cd /out\n{script}"));
-    scene.sh(&format!("$PROJECT/tests/lab/vm-run -t 150 {options} -f {NSRECORD} -f {} -o . guest", workload())).ok()
+    scene
+        .sh(&format!(
+            "$PROJECT/tests/lab/vm-run -t 150 {options} -f {NSRECORD} -f {} -o . guest",
+            workload()
+        ))
+        .ok()
 }
 
 fn counts_exactly(options: &str, mount: &str) {
@@ -53,9 +58,17 @@ fn hybrid_ids_resolve_in_the_hierarchy_that_owns_perf_event() {
 
 fn sixty_four_cpus() {
     let scene = Scene::new();
-    let steps: String = (0..64).map(|cpu| format!(" cpu {cpu} name on-{cpu} storm {}", cpu + 1)).collect();
-    in_vm(&scene, "-c 64 -m 2048", &format!("ulimit -Sn 128; nsrecord -a -e $RARE -- workload {steps}"));
-    assert_eq!(scene.rows("cpu,comm", ""), counts((0..64).map(|cpu| (format!("{cpu}|on-{cpu}"), cpu + 1))));
+    let steps: String =
+        (0..64).map(|cpu| format!(" cpu {cpu} name on-{cpu} storm {}", cpu + 1)).collect();
+    in_vm(
+        &scene,
+        "-c 64 -m 2048",
+        &format!("ulimit -Sn 128; nsrecord -a -e $RARE -- workload {steps}"),
+    );
+    assert_eq!(
+        scene.rows("cpu,comm", ""),
+        counts((0..64).map(|cpu| (format!("{cpu}|on-{cpu}"), cpu + 1)))
+    );
 }
 
 fn exactly_the_online_cpus_are_sampled() {
@@ -77,10 +90,13 @@ fn debians_paranoid_level_is_named() {
 }
 
 fn proc_stands_in_where_the_kernels_cgroup_ids_say_nothing() {
-    let on_v1 = "top=/sys/fs/cgroup/systemd; mkdir $top; mount -t cgroup -o none,name=systemd none $top";
-    for (options, mount) in
-        [("-g v1", on_v1), ("-g v2-bare", "top=/sys/fs/cgroup"), ("-g v2-bare -k 6.12", "top=/sys/fs/cgroup")]
-    {
+    let on_v1 =
+        "top=/sys/fs/cgroup/systemd; mkdir $top; mount -t cgroup -o none,name=systemd none $top";
+    for (options, mount) in [
+        ("-g v1", on_v1),
+        ("-g v2-bare", "top=/sys/fs/cgroup"),
+        ("-g v2-bare -k 6.12", "top=/sys/fs/cgroup"),
+    ] {
         let scene = Scene::new();
         let script = format!(
             "{mount}; mkdir -p $top/system.slice/old.service $top/system.slice/new.service; mkfifo /ready /go
@@ -88,7 +104,11 @@ fn proc_stands_in_where_the_kernels_cgroup_ids_say_nothing() {
              nsrecord -a -e $RARE -- sh -c \"echo >/go; workload join $top/system.slice/new.service exec storm 22 sleep 1000\""
         );
         in_vm(&scene, options, &script);
-        assert_eq!(scene.rows("workload", ""), counts([("old.service", 11), ("new.service", 22)]), "{options}");
+        assert_eq!(
+            scene.rows("workload", ""),
+            counts([("old.service", 11), ("new.service", 22)]),
+            "{options}"
+        );
         assert_has(&scene.sh("nsrecord report").out, &["read from /proc"]);
     }
 }
@@ -104,14 +124,19 @@ fn a_step_of_the_wall_clock_is_followed() {
 
 fn a_filesystem_that_hangs_costs_only_its_own_names() {
     let scene = Scene::new();
-    ["stuck", "good"].iter().for_each(|comm| scene.compile(comm, &format!("own_{comm}"), "-static"));
+    ["stuck", "good"]
+        .iter()
+        .for_each(|comm| scene.compile(comm, &format!("own_{comm}"), "-static"));
     let script = "mkdir /slow; mount -t tmpfs none /slow; cp /lab/stuck /slow; mkfifo /ready /go
         nsrecord -a -F 199 --call-graph dwarf -- sh -c '/slow/stuck stall /slow/stuck burn 1000 pause <>/go >/ready &
             read -r line </ready; good burn 1000 sleep 1500; true'";
     in_vm(&scene, "-f ./stuck -f ./good", script);
     crate::symbols::assert_own_names(&scene.rows("comm,sym", ""), &["good"], 0.8);
     crate::hostile::assert_unnamed(&scene, &["stuck"]);
-    assert_has(&scene.sh("nsrecord info").out, &["could not be read in time: stuck", "kept the kernel's stack"]);
+    assert_has(
+        &scene.sh("nsrecord info").out,
+        &["could not be read in time: stuck", "kept the kernel's stack"],
+    );
 }
 
 fn exiting_tasks_keep_their_cgroup_beside_a_copy_of_the_stack() {
@@ -131,7 +156,10 @@ fn modules_and_bpf_programs_have_names() {
     in_vm(&scene, "", script);
     let rows = scene.rows("sym", "");
     for name in ["_older", "_newer"] {
-        assert!(rows.keys().any(|sym| sym.starts_with("bpf_prog_") && sym.ends_with(name)), "{rows:?}");
+        assert!(
+            rows.keys().any(|sym| sym.starts_with("bpf_prog_") && sym.ends_with(name)),
+            "{rows:?}"
+        );
     }
     assert_has(&scene.sh("nsrecord dump --event block:*").out, &["virtblk_done ([virtio_blk]+"]);
 }
@@ -148,7 +176,13 @@ workload cpu 1 name cycled storm 55
 END
         nsrecord -a -e $RARE -- sh -e steps";
     in_vm(&scene, "-c 3 -A maxcpus=2", script);
-    let expected = [("1|before", 11), ("0|meanwhile", 22), ("1|returned", 33), ("2|appeared", 44), ("1|cycled", 55)];
+    let expected = [
+        ("1|before", 11),
+        ("0|meanwhile", 22),
+        ("1|returned", 33),
+        ("2|appeared", 44),
+        ("1|cycled", 55),
+    ];
     assert_eq!(scene.rows("cpu,comm", ""), counts(expected));
     let info = scene.sh("nsrecord info --format json").json();
     let offline = info["gaps"].as_array().unwrap().iter().filter(|gap| gap["cause"] == "offline");

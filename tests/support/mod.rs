@@ -29,7 +29,11 @@ pub struct Outcome {
 impl From<std::process::Output> for Outcome {
     fn from(output: std::process::Output) -> Self {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        Self { status: output.status.code().unwrap_or(-1), out: text(&output.stdout), err: text(&output.stderr) }
+        Self {
+            status: output.status.code().unwrap_or(-1),
+            out: text(&output.stdout),
+            err: text(&output.stderr),
+        }
     }
 }
 
@@ -123,11 +127,23 @@ impl Scene {
 
     pub fn command(&self, script: &str) -> Command {
         let folders =
-            [Path::new(NSRECORD).parent().unwrap(), Path::new(env!("CARGO_TARGET_TMPDIR"))].map(Path::display);
+            [Path::new(NSRECORD).parent().unwrap(), Path::new(env!("CARGO_TARGET_TMPDIR"))]
+                .map(Path::display);
         let mut command = Command::new("bash");
-        command.args(["-eo", "pipefail", "-c", script]).current_dir(self.0.path()).stdin(Stdio::null());
         command
-            .env("PATH", format!("{}:{}:{}:/usr/sbin:/sbin", folders[0], folders[1], std::env::var("PATH").unwrap()))
+            .args(["-eo", "pipefail", "-c", script])
+            .current_dir(self.0.path())
+            .stdin(Stdio::null());
+        command
+            .env(
+                "PATH",
+                format!(
+                    "{}:{}:{}:/usr/sbin:/sbin",
+                    folders[0],
+                    folders[1],
+                    std::env::var("PATH").unwrap()
+                ),
+            )
             .env("PROJECT", PROJECT)
             .env("TZ", "UTC");
         command
@@ -167,7 +183,11 @@ impl Scene {
     }
 
     fn workload_line(steps: &str) -> String {
-        format!("{} {}", workload(), steps.replace('(', " '(' ").replace(')', " ')' ").replace('\n', " "))
+        format!(
+            "{} {}",
+            workload(),
+            steps.replace('(', " '(' ").replace(')', " ')' ").replace('\n', " ")
+        )
     }
 
     /// Runs the workload to its end, and gives what each `fire` printed.
@@ -201,7 +221,11 @@ impl Scene {
     /// The rows of the first event in `nsrecord report`, as values joined by `|` with their samples.
     #[track_caller]
     pub fn rows(&self, keys: &str, more: &str) -> BTreeMap<String, u64> {
-        rows_of(&self.sh(&format!("nsrecord report --format json -s {keys} {more}")).json()["events"][0], keys)
+        rows_of(
+            &self.sh(&format!("nsrecord report --format json -s {keys} {more}")).json()["events"]
+                [0],
+            keys,
+        )
     }
 }
 
@@ -222,10 +246,13 @@ pub fn rows_of(event: &Value, keys: &str) -> BTreeMap<String, u64> {
 }
 
 /// The share of the samples whose row or stack passes `test`.
-pub fn share<'a, K: 'a>(rows: impl IntoIterator<Item = (&'a K, &'a u64)>, test: impl Fn(&K) -> bool) -> f64 {
-    let (passed, all) = rows
-        .into_iter()
-        .fold((0, 0), |(passed, all), (key, count)| (passed + count * u64::from(test(key)), all + count));
+pub fn share<'a, K: 'a>(
+    rows: impl IntoIterator<Item = (&'a K, &'a u64)>,
+    test: impl Fn(&K) -> bool,
+) -> f64 {
+    let (passed, all) = rows.into_iter().fold((0, 0), |(passed, all), (key, count)| {
+        (passed + count * u64::from(test(key)), all + count)
+    });
     passed as f64 / all as f64
 }
 
@@ -249,19 +276,29 @@ impl Running {
     }
 
     pub fn threads(&self) -> Vec<String> {
-        let tasks = fs::read_dir(format!("/proc/{}/task", self.pid())).into_iter().flatten().flatten();
-        tasks.filter_map(|task| Some(fs::read_to_string(task.path().join("comm")).ok()?.trim().to_owned())).collect()
+        let tasks =
+            fs::read_dir(format!("/proc/{}/task", self.pid())).into_iter().flatten().flatten();
+        tasks
+            .filter_map(|task| {
+                Some(fs::read_to_string(task.path().join("comm")).ok()?.trim().to_owned())
+            })
+            .collect()
     }
 
     /// A line of `/proc/PID/status`, such as `VmHWM` in KiB.
     pub fn status(&self, field: &str) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
-        status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().nth(1)?.parse().ok()).unwrap()
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix(field)?.split_whitespace().nth(1)?.parse().ok())
+            .unwrap()
     }
 
     pub fn open_files(&self) -> Vec<String> {
         let files = fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().flatten();
-        files.filter_map(|file| Some(fs::read_link(file.path()).ok()?.display().to_string())).collect()
+        files
+            .filter_map(|file| Some(fs::read_link(file.path()).ok()?.display().to_string()))
+            .collect()
     }
 
     pub fn signal(&self, signal: Signal) {
@@ -270,9 +307,13 @@ impl Running {
 
     pub fn await_line(&mut self, start: &str) -> String {
         let line = (&mut self.out).lines().map(Result::unwrap).find(|line| line.starts_with(start));
-        let complaint = |child: &mut Child| std::io::read_to_string(child.stderr.take().unwrap()).unwrap();
+        let complaint =
+            |child: &mut Child| std::io::read_to_string(child.stderr.take().unwrap()).unwrap();
         line.unwrap_or_else(|| {
-            panic!("it ended without printing {start:?}: {}", complaint(self.child.as_mut().unwrap()))
+            panic!(
+                "it ended without printing {start:?}: {}",
+                complaint(self.child.as_mut().unwrap())
+            )
         })
     }
 
@@ -346,7 +387,10 @@ impl Cgroup {
         rows.into_iter()
             .filter_map(|(label, count)| {
                 Some((
-                    label.strip_prefix(&self.path).filter(|rest| !rest.starts_with(char::is_numeric))?.to_owned(),
+                    label
+                        .strip_prefix(&self.path)
+                        .filter(|rest| !rest.starts_with(char::is_numeric))?
+                        .to_owned(),
                     count,
                 ))
             })

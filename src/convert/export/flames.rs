@@ -17,8 +17,9 @@ const NARROWEST: f64 = 0.02;
 /// A name that no reader of the format can take for a separator, a count or a comment.
 fn frame(name: &str) -> String {
     let mut name = text::printable(name).replace(';', ":");
-    if let Some(at) =
-        name.rfind(' ').filter(|&at| name[at + 1..].bytes().all(|byte| byte.is_ascii_digit() || byte == b'.'))
+    if let Some(at) = name
+        .rfind(' ')
+        .filter(|&at| name[at + 1..].bytes().all(|byte| byte.is_ascii_digit() || byte == b'.'))
     {
         name.replace_range(at..=at, "_");
     }
@@ -33,10 +34,17 @@ fn each_line(
     mut visit: impl FnMut(&str, u64) -> Result<()>,
 ) -> Result<()> {
     profile.each_stack(least, |event, values, names, count| {
-        let event = events.events.get(event).filter(|_| events.events.len() > 1).map(|event| &*event.name);
+        let event =
+            events.events.get(event).filter(|_| events.events.len() > 1).map(|event| &*event.name);
         let roots = values.iter().map(|value| value.as_deref().unwrap_or("[unknown]"));
         visit(
-            &event.into_iter().chain(roots).chain(names.iter().copied()).map(frame).collect::<Vec<_>>().join(";"),
+            &event
+                .into_iter()
+                .chain(roots)
+                .chain(names.iter().copied())
+                .map(frame)
+                .collect::<Vec<_>>()
+                .join(";"),
             count,
         )
     })
@@ -51,8 +59,11 @@ struct Folder<'a> {
 
 impl Folder<'_> {
     fn flush(&mut self) -> Result<()> {
-        let profile = std::mem::replace(&mut self.profile, Profile::new(self.roots, Frames::ByAddress));
-        each_line(&profile, &self.events, 0, |stack, count| Ok(writeln!(self.out, "{stack} {count}")?))
+        let profile =
+            std::mem::replace(&mut self.profile, Profile::new(self.roots, Frames::ByAddress));
+        each_line(&profile, &self.events, 0, |stack, count| {
+            Ok(writeln!(self.out, "{stack} {count}")?)
+        })
     }
 }
 
@@ -70,9 +81,17 @@ impl Visitor for Folder<'_> {
 }
 
 /// One line for each stack: the values of `roots`, the functions from the outermost on, and the count of samples.
-pub fn write_folded(selection: Selection<'_>, roots: &[Key], out: &mut dyn Write) -> Result<Findings> {
-    let mut folder =
-        Folder { roots, events: selection.outline(|_| ())?, profile: Profile::new(roots, Frames::ByAddress), out };
+pub fn write_folded(
+    selection: Selection<'_>,
+    roots: &[Key],
+    out: &mut dyn Write,
+) -> Result<Findings> {
+    let mut folder = Folder {
+        roots,
+        events: selection.outline(|_| ())?,
+        profile: Profile::new(roots, Frames::ByAddress),
+        out,
+    };
     let findings = selection.scan(&mut folder)?;
     folder.flush().map(|()| findings)
 }
@@ -86,20 +105,32 @@ pub fn write_flame_graph(
     let mut profile = Profile::new(roots, Frames::ByBinary);
     let findings = selection.scan(&mut profile)?;
     profile.warn_of_overflow();
-    let Some(span) = findings.span().filter(|_| findings.samples() > 0) else { return Ok(findings) };
+    let Some(span) = findings.span().filter(|_| findings.samples() > 0) else {
+        return Ok(findings);
+    };
     let (mut lines, least) = (Vec::new(), (findings.samples() as f64 * NARROWEST / 100.0) as u64);
     each_line(&profile, &findings, least, |stack, count| {
         lines.push(format!("{stack} {count}"));
         Ok(())
     })?;
-    let names: Vec<&str> =
-        findings.events.iter().filter(|event| event.samples > 0).map(|event| &*event.name).take(4).collect();
+    let names: Vec<&str> = findings
+        .events
+        .iter()
+        .filter(|event| event.samples > 0)
+        .map(|event| &*event.name)
+        .take(4)
+        .collect();
     let mut options = Options::default();
-    options.title = text::printable(&format!("{}, {}", names.join(", "), zone.span(span))).into_owned();
-    options.subtitle =
-        Some(format!("{}, {} lost", text::counted(findings.samples(), "sample"), text::count(findings.lost_samples())));
+    options.title =
+        text::printable(&format!("{}, {}", names.join(", "), zone.span(span))).into_owned();
+    options.subtitle = Some(format!(
+        "{}, {} lost",
+        text::counted(findings.samples(), "sample"),
+        text::count(findings.lost_samples())
+    ));
     // This palette goes by the marks of kernel and JIT frames.
-    (options.colors, options.deterministic, options.min_width) = (Palette::Multi(MultiPalette::Java), true, NARROWEST);
+    (options.colors, options.deterministic, options.min_width) =
+        (Palette::Multi(MultiPalette::Java), true, NARROWEST);
     // With the roots at the bottom, one deep stack would push all that matters off the first screen.
     options.direction = Direction::Inverted;
     options.text_truncate_direction = TextTruncateDirection::Right;

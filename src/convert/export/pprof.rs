@@ -104,7 +104,11 @@ impl Tables {
     fn string(&mut self, text: &str) -> u64 {
         self.strings.get(text).copied().unwrap_or_else(|| {
             // pprof prints names as they are.
-            prost::encoding::string::encode(tag::STRING, &crate::text::printable(text).into_owned(), &mut self.bytes);
+            prost::encoding::string::encode(
+                tag::STRING,
+                &crate::text::printable(text).into_owned(),
+                &mut self.bytes,
+            );
             self.strings.insert(text.into(), self.string_count);
             self.string_count += 1;
             self.string_count - 1
@@ -122,10 +126,15 @@ impl Tables {
     /// A mapping starts at 0, so an address is the offset in the file. pprof must not look for names itself.
     fn location(&mut self, segment: &Segment, location: u32) -> u64 {
         let mapping = segment.binary(location).map_or(0, |binary| {
-            let build_id =
-                segment.dictionary.details.get(&binary.id).map(|details| crate::text::hex(&details.build_id));
-            let (file, build_id) =
-                (self.string(&crate::text::from_bytes(&binary.path)), self.string(&build_id.unwrap_or_default()));
+            let build_id = segment
+                .dictionary
+                .details
+                .get(&binary.id)
+                .map(|details| crate::text::hex(&details.build_id));
+            let (file, build_id) = (
+                self.string(&crate::text::from_bytes(&binary.path)),
+                self.string(&build_id.unwrap_or_default()),
+            );
             self.id(tag::MAPPING, [file, build_id, 0], |id| Mapping {
                 id,
                 limit: u64::MAX,
@@ -138,8 +147,14 @@ impl Tables {
             let name = self.string(&name);
             self.id(tag::FUNCTION, [name, 0, 0], |id| Function { id, name })
         });
-        let (address, line) = (segment.offset(location).unwrap_or(0), function.map(|function| Line { function }));
-        self.id(tag::LOCATION, [mapping, address, function.unwrap_or(0)], |id| Location { id, mapping, address, line })
+        let (address, line) =
+            (segment.offset(location).unwrap_or(0), function.map(|function| Line { function }));
+        self.id(tag::LOCATION, [mapping, address, function.unwrap_or(0)], |id| Location {
+            id,
+            mapping,
+            address,
+            line,
+        })
     }
 
     fn value_type(&mut self, tag: u32, (kind, unit): (&str, &str)) {
@@ -169,21 +184,34 @@ impl Exporter<'_> {
         weights.sort_unstable();
         let mut locations: HashMap<u32, u64> = HashMap::default();
         for group in weights.chunk_by(|a, b| (a.0.0, a.0.1) == (b.0.0, b.0.1)) {
-            let (context, event) = (segment.context(group[0].0.0), segment.event_name(group[0].0.1));
+            let (context, event) =
+                (segment.context(group[0].0.0), segment.event_name(group[0].0.1));
             // A live store can have gained an event since the list was made.
             let Some(column) = self.events.iter().position(|name| *name == event) else { continue };
-            let known = LABELS.iter().filter_map(|key| Some((key.name(), key.of_sample(segment, context, None, 0)?)));
-            let labels =
-                known.map(|(key, text)| Label { key: self.tables.string(key), text: self.tables.string(&text) });
-            let mut sample =
-                Sample { labels: labels.collect(), values: vec![0; self.events.len() + 1], locations: Vec::new() };
+            let known = LABELS
+                .iter()
+                .filter_map(|key| Some((key.name(), key.of_sample(segment, context, None, 0)?)));
+            let labels = known.map(|(key, text)| Label {
+                key: self.tables.string(key),
+                text: self.tables.string(&text),
+            });
+            let mut sample = Sample {
+                labels: labels.collect(),
+                values: vec![0; self.events.len() + 1],
+                locations: Vec::new(),
+            };
             for &((.., stack), (count, period)) in group {
                 // A sample without a location would be in no row of pprof's.
-                let frames = segment.frames(stack).chain(segment.frames(stack).next().is_none().then_some(0));
+                let frames = segment
+                    .frames(stack)
+                    .chain(segment.frames(stack).next().is_none().then_some(0));
                 sample.locations = frames
-                    .map(|id| *locations.entry(id).or_insert_with(|| self.tables.location(segment, id)))
+                    .map(|id| {
+                        *locations.entry(id).or_insert_with(|| self.tables.location(segment, id))
+                    })
                     .collect();
-                (sample.values[0], sample.values[column + 1]) = (if column == 0 { count } else { 0 }, period);
+                (sample.values[0], sample.values[column + 1]) =
+                    (if column == 0 { count } else { 0 }, period);
                 self.tables.put(tag::SAMPLE, &sample);
                 if self.tables.bytes.len() > 1 << 16 {
                     self.flush()?;
@@ -228,8 +256,10 @@ pub fn write_pprof(selection: Selection<'_>, zone: &Zone, out: &mut dyn Write) -
             tables.number(tag::DEFAULT_SAMPLE_TYPE, default);
         }
     }
-    let (out, events) =
-        (GzEncoder::new(out, flate2::Compression::new(3)), events.into_iter().map(|event| event.name).collect());
+    let (out, events) = (
+        GzEncoder::new(out, flate2::Compression::new(3)),
+        events.into_iter().map(|event| event.name).collect(),
+    );
     let mut exporter = Exporter { out, tables, events, weights: HashMap::default() };
     let findings = selection.scan(&mut exporter)?;
     exporter.tables.number(tag::TIME, findings.span().map_or(0, |span| span.0 as u64));

@@ -20,9 +20,19 @@ pub struct Progress<'a, V> {
 
 impl<'a, V> Progress<'a, V> {
     pub fn new(selection: Selection<'_>, inner: &'a mut V) -> Self {
-        let spans = selection.inputs.files.iter().filter_map(|input| selection.filter.window.clip(input.span?));
+        let spans = selection
+            .inputs
+            .files
+            .iter()
+            .filter_map(|input| selection.filter.window.clip(input.span?));
         let whole = spans.fold(1_u64, |sum, (from, to)| sum.saturating_add(to.abs_diff(from)));
-        Self { inner, whole, done: 0, samples: 0, next_update: io::stderr().is_terminal().then(Instant::now) }
+        Self {
+            inner,
+            whole,
+            done: 0,
+            samples: 0,
+            next_update: io::stderr().is_terminal().then(Instant::now),
+        }
     }
 }
 
@@ -45,12 +55,20 @@ impl<V: Visitor> Visitor for Progress<'_, V> {
         self.inner.begin_segment(segment)
     }
 
-    fn begin_frame(&mut self, segment: &Segment, header: &FrameHeader, horizon: u64) -> Result<bool> {
+    fn begin_frame(
+        &mut self,
+        segment: &Segment,
+        header: &FrameHeader,
+        horizon: u64,
+    ) -> Result<bool> {
         if let Some(due) = self.next_update.as_mut().filter(|due| **due <= Instant::now()) {
             *due = Instant::now() + Duration::from_millis(100);
             let percent = (self.done as f64 * 100.0 / self.whole as f64).min(99.0);
-            let _ =
-                write!(io::stderr(), "\rExporting: {percent:.0}%, {}\x1b[K\r", text::counted(self.samples, "sample"));
+            let _ = write!(
+                io::stderr(),
+                "\rExporting: {percent:.0}%, {}\x1b[K\r",
+                text::counted(self.samples, "sample")
+            );
         }
         self.done = self.done.saturating_add(header.end.saturating_sub(header.start));
         self.inner.begin_frame(segment, header, horizon)

@@ -52,10 +52,12 @@ impl Staged {
         }
         // A link stays one, and `/dev/fd/3` leads to its file.
         let path = &path.canonicalize().unwrap_or_else(|_| path.into());
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let folder =
+            path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let draft = folder.join(format!(".nsrecord-{:016x}.part", sys::random()));
         // A file without a name cannot be left behind even by SIGKILL, but giving it one needs /proc.
-        let nameless = File::options().write(true).mode(0o600).custom_flags(libc::O_TMPFILE).open(folder);
+        let nameless =
+            File::options().write(true).mode(0o600).custom_flags(libc::O_TMPFILE).open(folder);
         match nameless.ok().filter(|file| sys::fd_path(file).exists()) {
             Some(file) => Ok(staged(file, path, Some(draft), true)),
             None => create_private(&draft)
@@ -80,7 +82,13 @@ impl Staged {
             let (file, Some(draft)) = (self.out.get_ref(), &self.draft) else { return Ok(()) };
             file.sync_data()?;
             if self.is_nameless {
-                nix::unistd::linkat(AT_FDCWD, &sys::fd_path(file), AT_FDCWD, draft, AtFlags::AT_SYMLINK_FOLLOW)?;
+                nix::unistd::linkat(
+                    AT_FDCWD,
+                    &sys::fd_path(file),
+                    AT_FDCWD,
+                    draft,
+                    AtFlags::AT_SYMLINK_FOLLOW,
+                )?;
             }
             fs::rename(draft, path)
         };
@@ -90,7 +98,9 @@ impl Staged {
 
 impl Write for Staged {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.out.write(bytes).map_err(|error| io::Error::new(error.kind(), unwritable(&self.path, error)))
+        self.out
+            .write(bytes)
+            .map_err(|error| io::Error::new(error.kind(), unwritable(&self.path, error)))
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -6,7 +6,9 @@
 use crate::format::entries::{KERNEL_NAME, Unnamed, binary_kind};
 use crate::host::MapsLine;
 use crate::records::FileId;
-use crate::symbols::{Answer, Image, ImageRef, KernelNames, Library, Source, Subject, inode_and_build_id};
+use crate::symbols::{
+    Answer, Image, ImageRef, KernelNames, Library, Source, Subject, inode_and_build_id,
+};
 use crate::track::Mapping;
 use foldhash::{HashMap, HashSet};
 use std::ffi::OsStr;
@@ -41,8 +43,11 @@ impl Binaries {
 
     fn decide(&self, path: &[u8], file: FileId, was_out_of_reach: bool) -> Option<Vec<u8>> {
         let listed = self.listed.get(path)?;
-        match (inode_and_build_id(OsStr::from_bytes(path).as_ref()).filter(|(_, id)| listed.contains(id)), &listed[..])
-        {
+        match (
+            inode_and_build_id(OsStr::from_bytes(path).as_ref())
+                .filter(|(_, id)| listed.contains(id)),
+            &listed[..],
+        ) {
             (Some((inode, id)), _) if inode == file.inode => Some(id),
             _ if was_out_of_reach => None,
             (Some(_), _) if self.is_local && file.inode != 0 => None,
@@ -63,26 +68,43 @@ impl Binaries {
             return mapping;
         }
         let key = (line.path.to_vec(), line.file, is_contained && self.exited.contains(&pid));
-        let id = own_id.map(Vec::from).or_else(|| self.decided.get(&key).cloned()).unwrap_or_else(|| {
-            let id = self.decide(line.path, line.file, key.2).unwrap_or_default();
-            self.decided.extend((self.decided.len() < MOST_PATHS).then(|| (key, id.clone())));
-            id
-        });
-        Mapping { image: Image::new(line.path, Source::Recorded(id.clone()), (line.file, id)), ..mapping }
+        let id = own_id.map(Vec::from).or_else(|| self.decided.get(&key).cloned()).unwrap_or_else(
+            || {
+                let id = self.decide(line.path, line.file, key.2).unwrap_or_default();
+                self.decided.extend((self.decided.len() < MOST_PATHS).then(|| (key, id.clone())));
+                id
+            },
+        );
+        Mapping {
+            image: Image::new(line.path, Source::Recorded(id.clone()), (line.file, id)),
+            ..mapping
+        }
     }
 
     /// Gives the mapping of a module. The kernel's own has the name and the address of a symbol instead.
-    pub fn kernel_mapping(&mut self, line: MapsLine<'_>, own_id: Option<&[u8]>) -> Option<Mapping<ImageRef>> {
+    pub fn kernel_mapping(
+        &mut self,
+        line: MapsLine<'_>,
+        own_id: Option<&[u8]>,
+    ) -> Option<Mapping<ImageRef>> {
         let MapsLine { start, end, offset, path, .. } = line;
         let Some(symbol) = path.strip_prefix(KERNEL_NAME) else {
             let name = path.rsplit(|&byte| byte == b'/').next()?;
-            let module = name.windows(3).position(|part| part == b".ko").map(|end| [b"[", &name[..end], b"]"].concat());
-            let image = Image::new(module.as_deref().unwrap_or(name), Source::Kernel { module: Some(start) }, start);
+            let module = name
+                .windows(3)
+                .position(|part| part == b".ko")
+                .map(|end| [b"[", &name[..end], b"]"].concat());
+            let image = Image::new(
+                module.as_deref().unwrap_or(name),
+                Source::Kernel { module: Some(start) },
+                start,
+            );
             return Some(Mapping { start, end, offset: start, image });
         };
         let id = own_id.or_else(|| Some(self.listed.get(KERNEL_NAME)?.first()?))?;
         if !id.is_empty() && id == KernelNames::build_id() && offset != 0 {
-            self.kernel_shift = KernelNames::address_of(symbol).map(|address| address.wrapping_sub(offset));
+            self.kernel_shift =
+                KernelNames::address_of(symbol).map(|address| address.wrapping_sub(offset));
         }
         None
     }
@@ -90,12 +112,22 @@ impl Binaries {
     fn kernel_answer(&mut self, offsets: &[u64]) -> Result<Answer, Unnamed> {
         let (shift, text) = (self.kernel_shift.ok_or(Unnamed::NO_BINARY)?, self.kernel.text()?);
         // Offsets are inverted addresses, so they move the other way.
-        let mut here: Vec<u64> =
-            offsets.iter().map(|offset| offset.wrapping_sub(shift)).filter(|offset| text.contains(&!offset)).collect();
+        let mut here: Vec<u64> = offsets
+            .iter()
+            .map(|offset| offset.wrapping_sub(shift))
+            .filter(|offset| text.contains(&!offset))
+            .collect();
         here.sort_unstable();
         let mut answer = Library::of_kernel(&mut self.kernel, None, &here)?;
-        answer.functions.iter_mut().for_each(|function| function.start = function.start.wrapping_add(shift));
-        answer.details.loads.iter_mut().for_each(|load| load.address = load.address.wrapping_sub(shift));
+        answer
+            .functions
+            .iter_mut()
+            .for_each(|function| function.start = function.start.wrapping_add(shift));
+        answer
+            .details
+            .loads
+            .iter_mut()
+            .for_each(|load| load.address = load.address.wrapping_sub(shift));
         Ok(answer)
     }
 
@@ -104,8 +136,12 @@ impl Binaries {
         let Subject::Image(image, _) = subject else { return Answer::failed(Unnamed::NO_PERF_MAP) };
         match &image.source {
             Source::Recorded(id) => Answer::recorded(id),
-            Source::Kernel { module: None } => self.kernel_answer(offsets).unwrap_or_else(Answer::failed),
-            &Source::Generated { start, size } => Answer::generated(&image.path, start, size, offsets),
+            Source::Kernel { module: None } => {
+                self.kernel_answer(offsets).unwrap_or_else(Answer::failed)
+            }
+            &Source::Generated { start, size } => {
+                Answer::generated(&image.path, start, size, offsets)
+            }
             _ => Answer::failed(Unnamed::NO_BINARY),
         }
     }

@@ -33,7 +33,9 @@ pub struct Events {
 impl Events {
     /// `attr` may be of any age: what it lacks is zero, and what it has beyond today's is not needed.
     pub fn add(&mut self, attr: &[u8], ids: &[u8]) {
-        let word = |offset: usize| attr.get(offset..).and_then(|rest| Cursor::new(rest).u64()).unwrap_or(0);
+        let word = |offset: usize| {
+            attr.get(offset..).and_then(|rest| Cursor::new(rest).u64()).unwrap_or(0)
+        };
         let (perf_type, perf_config, rate, flags) = (word(0) as u32, word(8), word(16), word(40));
         let layout = Layout {
             fields: word(24),
@@ -57,7 +59,9 @@ impl Events {
             format: String::new(),
         };
         if self.list.len() < MOST_EVENTS {
-            self.by_id.extend(words(ids).take(MOST_IDS - self.by_id.len()).map(|id| (id, self.list.len())));
+            self.by_id.extend(
+                words(ids).take(MOST_IDS - self.by_id.len()).map(|id| (id, self.list.len())),
+            );
             self.list.push(PerfEvent {
                 info,
                 layout,
@@ -71,7 +75,8 @@ impl Events {
     pub fn make_names_unique(&mut self) {
         let mut counts: HashMap<String, u32> = HashMap::default();
         for PerfEvent { info, .. } in &mut self.list {
-            let count = counts.entry(info.name.clone()).and_modify(|count| *count += 1).or_insert(1);
+            let count =
+                counts.entry(info.name.clone()).and_modify(|count| *count += 1).or_insert(1);
             if *count > 1 {
                 info.name += &format!("#{count}");
             }
@@ -86,15 +91,25 @@ impl Events {
     pub fn of_record(&self, header: Header, body: &[u8]) -> Option<&PerfEvent> {
         let first @ PerfEvent { layout, .. } = self.list.first()?;
         let is_sample = header.kind == kind::SAMPLE;
-        if self.list.len() == 1 || !layout.has(field::ID | field::IDENTIFIER) || !(is_sample || layout.trailer) {
+        if self.list.len() == 1
+            || !layout.has(field::ID | field::IDENTIFIER)
+            || !(is_sample || layout.trailer)
+        {
             return Some(first);
         }
-        let others =
-            if is_sample { field::IP | field::TID | field::TIME | field::ADDR } else { field::STREAM_ID | field::CPU };
-        let skipped = if layout.has(field::IDENTIFIER) { 0 } else { layout.size_of(others) as usize };
+        let others = if is_sample {
+            field::IP | field::TID | field::TIME | field::ADDR
+        } else {
+            field::STREAM_ID | field::CPU
+        };
+        let skipped =
+            if layout.has(field::IDENTIFIER) { 0 } else { layout.size_of(others) as usize };
         let at = if is_sample { skipped } else { body.len().checked_sub(skipped + 8)? };
         let id = Cursor::new(body.get(at..)?).u64()?;
-        self.by_id.get(&id).map(|&index| &self.list[index]).or((id == 0 || !is_sample).then_some(first))
+        self.by_id
+            .get(&id)
+            .map(|&index| &self.list[index])
+            .or((id == 0 || !is_sample).then_some(first))
     }
 
     /// A record's place in time. `last` stands in where that is only its place in the file.
@@ -104,7 +119,9 @@ impl Events {
             kind::SAMPLE => layout.sample(body)?.time,
             // perf adds these at the end, without a time.
             kind::LOST_SAMPLES => last,
-            _ => Some(layout.sideband(header, body)?.time).filter(|_| layout.trailer).unwrap_or(last),
+            _ => {
+                Some(layout.sideband(header, body)?.time).filter(|_| layout.trailer).unwrap_or(last)
+            }
         };
         // No clock gets this far, and sums of times must not overflow.
         Some(if time >> 62 == 0 { time } else { last })

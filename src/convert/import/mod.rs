@@ -45,7 +45,8 @@ impl Survey {
         let record = session.events.of_record(header, body)?.layout.sideband(header, body)?;
         // The first task that perf lists is pid 1, or else the command that it started.
         if let (Event::Namespaces { .. }, 0, None) = (record.event, record.time, self.own_mounts) {
-            self.own_mounts = links(record.bytes).nth(Namespace::MOUNT as usize).map(|link| link.inode);
+            self.own_mounts =
+                links(record.bytes).nth(Namespace::MOUNT as usize).map(|link| link.inode);
         }
         match record.event {
             Event::Exit { pid, tid, .. } if pid == tid && pid <= MOST_PIDS => _ = self.binaries.exited.insert(pid),
@@ -76,10 +77,18 @@ impl Survey {
             if header.kind >= user_kind::ATTR {
                 session.user_record(header, body);
             } else if let Some(time) = session.events.time_of(header, body, last) {
-                earliest.last_mut().into_iter().for_each(|earliest| *earliest = time.min(*earliest));
+                earliest
+                    .last_mut()
+                    .into_iter()
+                    .for_each(|earliest| *earliest = time.min(*earliest));
                 if time != 0 {
-                    (last, self.span) =
-                        (time, Some(self.span.map_or((time, time), |span| (span.0.min(time), span.1.max(time)))));
+                    (last, self.span) = (
+                        time,
+                        Some(
+                            self.span
+                                .map_or((time, time), |span| (span.0.min(time), span.1.max(time))),
+                        ),
+                    );
                 }
                 (header.kind != kind::SAMPLE).then(|| self.sideband(session, header, body));
             } else if header.kind == kind::SAMPLE {
@@ -88,7 +97,8 @@ impl Survey {
             }
         }
         earliest.reverse();
-        (1..earliest.len()).for_each(|index| earliest[index] = earliest[index].min(earliest[index - 1]));
+        (1..earliest.len())
+            .for_each(|index| earliest[index] = earliest[index].min(earliest[index - 1]));
         self.horizons.push(earliest);
         self.is_broken |= stream.is_broken;
         Ok(())
@@ -96,17 +106,28 @@ impl Survey {
 }
 
 fn note_limits(session: &mut Session) {
-    let any = |fields: u64| session.events.list.iter().any(|event| !event.is_dummy() && event.layout.has(fields));
+    let any = |fields: u64| {
+        session.events.list.iter().any(|event| !event.is_dummy() && event.layout.has(fields))
+    };
     let notices = [
-        (session.is_unfinished, "perf did not finish this file, so it has no build ids and no names of tracepoints"),
-        (session.is_unfinished, "the unfinished file has no wall clock, so its times count from 1970 at the boot"),
+        (
+            session.is_unfinished,
+            "perf did not finish this file, so it has no build ids and no names of tracepoints",
+        ),
+        (
+            session.is_unfinished,
+            "the unfinished file has no wall clock, so its times count from 1970 at the boot",
+        ),
         (
             !session.is_unfinished
                 && session.build_ids.is_empty()
                 && !session.events.list.iter().any(|event| event.maps_build_ids),
             "this perf.data has no build ids, so functions stay unknown; with -z or a pipe, add --buildid-mmap",
         ),
-        (!any(field::CGROUP), "this perf.data has no cgroups; record with --all-cgroups --namespaces"),
+        (
+            !any(field::CGROUP),
+            "this perf.data has no cgroups; record with --all-cgroups --namespaces",
+        ),
         (!any(field::TIME), "its samples have no times, so some may have the wrong command"),
         (
             session.events.list.iter().any(|event| event.overwrites),
@@ -121,9 +142,15 @@ fn note_limits(session: &mut Session) {
             "the stack copies of perf's --call-graph dwarf are not unwound; nsrecord's own option does that while it records",
         ),
         (any(field::BRANCH_STACK), "branch stacks (-b, --call-graph lbr) are left out"),
-        (any(field::READ), "the counts that samples carry for other members of their group (:S) are left out"),
+        (
+            any(field::READ),
+            "the counts that samples carry for other members of their group (:S) are left out",
+        ),
     ];
-    notices.into_iter().filter(|(applies, _)| *applies).for_each(|(_, notice)| session.notice(notice));
+    notices
+        .into_iter()
+        .filter(|(applies, _)| *applies)
+        .for_each(|(_, notice)| session.notice(notice));
 }
 
 /// Takes chunks from whichever file is furthest behind, and plays what no later chunk can come before.
@@ -138,14 +165,19 @@ fn play(replay: &mut Replay<'_>, streams: Vec<Stream<'_>>, horizons: Vec<Vec<u64
         horizons.pop();
         for _ in 0..CHUNK {
             let Some((header, body)) = stream.next()? else { break };
-            if let Some(time) = replay.events.time_of(header, body, *last).filter(|_| header.kind < user_kind::ATTR) {
+            if let Some(time) =
+                replay.events.time_of(header, body, *last).filter(|_| header.kind < user_kind::ATTR)
+            {
                 (*last, size) = (if time == 0 { *last } else { time }, size + weight(body));
                 backlog.push(time, (header, body.into()));
             }
         }
-        let mut horizon = files.iter().filter_map(|file| file.1.last().copied()).min().unwrap_or(u64::MAX);
+        let mut horizon =
+            files.iter().filter_map(|file| file.1.last().copied()).min().unwrap_or(u64::MAX);
         if size > LARGEST_BACKLOG {
-            log::warn!("perf's records are too far out of order to be sorted, so some may have another's command");
+            log::warn!(
+                "perf's records are too far out of order to be sorted, so some may have another's command"
+            );
             horizon = u64::MAX;
         }
         while let Some((time, (header, body))) = backlog.pop_before(horizon.saturating_add(1)) {
@@ -159,7 +191,9 @@ fn play(replay: &mut Replay<'_>, streams: Vec<Stream<'_>>, horizons: Vec<Vec<u64
 /// Writes the recording that `parts` stand for: a perf.data, and then the other files of its folder if it has any.
 /// Gives false if the first is no file of perf's.
 pub fn convert(name: &str, parts: &[&dyn ReadAt], out: &mut dyn Write) -> Result<bool> {
-    let refused = |cause: &str, remedy: &str| Err(Error::new(format!("cannot read {name}: {cause}")).remedy(remedy));
+    let refused = |cause: &str, remedy: &str| {
+        Err(Error::new(format!("cannot read {name}: {cause}")).remedy(remedy))
+    };
     match &stream::section(parts[0], 0, 8)?[..] {
         b"2ELIFREP" => {
             return refused(
@@ -180,10 +214,9 @@ pub fn convert(name: &str, parts: &[&dyn ReadAt], out: &mut dyn Write) -> Result
     (session.origin.writer, session.origin.target) = ("perf".into(), "what perf sampled".into());
     let data: Range<u64> = session.read_header(parts[0])?.unwrap_or(0..0);
     let streams = || {
-        parts
-            .iter()
-            .enumerate()
-            .map(|(index, &part)| Stream::new(part, if index == 0 { data.clone() } else { 0..part.size() }))
+        parts.iter().enumerate().map(|(index, &part)| {
+            Stream::new(part, if index == 0 { data.clone() } else { 0..part.size() })
+        })
     };
     streams().try_for_each(|stream| survey.file(&mut session, stream))?;
     if session.events.list.is_empty() {
@@ -196,14 +229,18 @@ pub fn convert(name: &str, parts: &[&dyn ReadAt], out: &mut dyn Write) -> Result
     session.events.make_names_unique();
 
     let Session { events, mut origin, wall_offset, build_ids, is_unfinished } = session;
-    let Survey { mut binaries, horizons, span, has_loss_totals, own_mounts, is_broken, checksum } = survey;
+    let Survey { mut binaries, horizons, span, has_loss_totals, own_mounts, is_broken, checksum } =
+        survey;
     let (start, end) = span.unwrap_or_default();
-    binaries.is_local = nix::sys::utsname::uname().is_ok_and(|names| *names.nodename() == *origin.host);
+    binaries.is_local =
+        nix::sys::utsname::uname().is_ok_and(|names| *names.nodename() == *origin.host);
     binaries.listed = build_ids;
     // The same file always gives the same segments, so that a second export to Parquet adds nothing.
     origin.run = u64::from(checksum.finalize()) << 32 ^ start;
-    let (first_segment, infos) =
-        (origin.run, events.list.iter().filter(|event| !event.is_dummy()).map(|event| event.info.clone()));
+    let (first_segment, infos) = (
+        origin.run,
+        events.list.iter().filter(|event| !event.is_dummy()).map(|event| event.info.clone()),
+    );
     let mut transcriber = Transcriber::new(origin, infos.collect(), None, Vec::new(), true);
     (transcriber.next_segment, transcriber.tracker.finds_reaped) = (first_segment, false);
     transcriber.encoder.set_wall_offset(wall_offset);

@@ -55,11 +55,18 @@ impl Replay<'_> {
                 let batch = &mut self.state.batch;
                 batch.clear();
                 batch.push(index, header.misc, &RawSample { time, registers: &[], ..sample });
-                self.transcriber.samples(sample.cpu.filter(|&cpu| cpu != u32::MAX), &batch.stamps, batch);
+                self.transcriber.samples(
+                    sample.cpu.filter(|&cpu| cpu != u32::MAX),
+                    &batch.stamps,
+                    batch,
+                );
             }
         } else if let Some(record) = event.layout.sideband(header, body) {
-            let has_id = header.kind == kind::MMAP2 && header.misc & MISC_MMAP_BUILD_ID != 0 && event.maps_build_ids;
-            let own_id = has_id.then(|| body.get(36..36 + usize::from(*body.get(32)?).min(20))).flatten();
+            let has_id = header.kind == kind::MMAP2
+                && header.misc & MISC_MMAP_BUILD_ID != 0
+                && event.maps_build_ids;
+            let own_id =
+                has_id.then(|| body.get(36..36 + usize::from(*body.get(32)?).min(20))).flatten();
             self.sideband(time, header, record, own_id, Some(index).filter(|_| !event.is_dummy()));
         }
         Ok(())
@@ -79,7 +86,9 @@ impl Replay<'_> {
             self.transcriber.encoder.loss(Loss { from, to: time, cause, cpu, event, count });
         };
         let change = match &mut record.event {
-            Event::Lost { count, .. } if !self.has_loss_totals => return lose(time, Cause::RING, None, *count),
+            Event::Lost { count, .. } if !self.has_loss_totals => {
+                return lose(time, Cause::RING, None, *count);
+            }
             Event::LostSamples { count } if header.misc & MISC_FILTERED == 0 && *count > 0 => {
                 return if is_found {
                     lose(self.start, Cause::RING, event, *count)
@@ -89,20 +98,35 @@ impl Replay<'_> {
             }
             Event::Throttle { throttled, .. } => {
                 let since = self.state.throttled.remove(&cpu).unwrap_or(time);
-                self.state
-                    .throttled
-                    .extend((*throttled && self.state.throttled.len() < 1 << 14).then_some((cpu, time)));
+                self.state.throttled.extend(
+                    (*throttled && self.state.throttled.len() < 1 << 14).then_some((cpu, time)),
+                );
                 let from = if *throttled { time } else { since };
-                return self.transcriber.encoder.gap(Gap { from, to: time, cause: Cause::THROTTLED, cpu });
+                return self.transcriber.encoder.gap(Gap {
+                    from,
+                    to: time,
+                    cause: Cause::THROTTLED,
+                    cpu,
+                });
             }
             Event::Cgroup { id } => {
-                return self.transcriber.learn_cgroup(*id, record.bytes, (!is_found).then_some(time));
+                return self.transcriber.learn_cgroup(
+                    *id,
+                    record.bytes,
+                    (!is_found).then_some(time),
+                );
             }
             Event::Fork { .. } if is_found => return,
             &mut Event::Map { pid, start, length, offset, file, .. }
                 if pid == NO_TASK || header.misc & misc::MODE_MASK == misc::KERNEL =>
             {
-                let line = MapsLine { start, end: start.saturating_add(length), offset, file, path: record.bytes };
+                let line = MapsLine {
+                    start,
+                    end: start.saturating_add(length),
+                    offset,
+                    file,
+                    path: record.bytes,
+                };
                 self.binaries.kernel_mapping(line, own_id).map(Change::KernelMap)
             }
             other => {
@@ -115,20 +139,29 @@ impl Replay<'_> {
                         .tracker
                         .task(tid)
                         .and_then(|task| task.namespaces.as_ref()?.get(Namespace::MOUNT));
-                    let is_contained = mounts.is_some_and(|mounts| Some(mounts.inode) != self.own_mounts);
+                    let is_contained =
+                        mounts.is_some_and(|mounts| Some(mounts.inode) != self.own_mounts);
                     self.binaries.mapping((pid, is_contained), line, own_id)
                 })
             }
         };
-        change.into_iter().for_each(|change| self.transcriber.change(Timed::new(time, change), &VecDeque::new()));
+        change
+            .into_iter()
+            .for_each(|change| self.transcriber.change(Timed::new(time, change), &VecDeque::new()));
     }
 
     pub fn seal(&mut self, time: u64, ends_segment: bool) -> io::Result<()> {
         for question in self.transcriber.take_questions(ends_segment) {
-            self.transcriber.store_answer(question.binary, self.binaries.answer(&question.subject, &question.offsets));
+            self.transcriber.store_answer(
+                question.binary,
+                self.binaries.answer(&question.subject, &question.offsets),
+            );
         }
-        let sealed =
-            if ends_segment { self.transcriber.close_segment(time) } else { self.transcriber.encoder.seal(time) };
+        let sealed = if ends_segment {
+            self.transcriber.close_segment(time)
+        } else {
+            self.transcriber.encoder.seal(time)
+        };
         self.state.last_seal = Some(time);
         if ends_segment {
             self.transcriber.begin_segment(time);

@@ -42,12 +42,16 @@ impl Session {
     pub fn read_header(&mut self, source: &dyn ReadAt) -> io::Result<Option<Range<u64>>> {
         let head: Vec<u64> = words(&section(source, 0, 104)?).collect();
         let [_, size, entry_size, attrs_at, attrs_size, data_at, data_size, ..] = head[..] else {
-            return Ok((head.get(1) == Some(&PIPE_HEADER_SIZE)).then_some(PIPE_HEADER_SIZE..source.size()));
+            return Ok(
+                (head.get(1) == Some(&PIPE_HEADER_SIZE)).then_some(PIPE_HEADER_SIZE..source.size())
+            );
         };
         if size == PIPE_HEADER_SIZE {
             return Ok(Some(PIPE_HEADER_SIZE..source.size()));
         }
-        for entry in section(source, attrs_at, attrs_size)?.chunks_exact(entry_size.clamp(16, 4096) as usize).take(4096)
+        for entry in section(source, attrs_at, attrs_size)?
+            .chunks_exact(entry_size.clamp(16, 4096) as usize)
+            .take(4096)
         {
             let (attr, ids) = entry.split_at(entry.len() - 16);
             let ids: Vec<u64> = words(ids).collect();
@@ -60,8 +64,9 @@ impl Session {
         let (data_end, present) =
             (data_at.saturating_add(data_size), head.get(9).filter(|_| size >= 104).unwrap_or(&0));
         let places: Vec<u64> = words(&section(source, data_end, 64 * 16)?).collect();
-        for (number, place) in
-            (0..=feature::CLOCK_DATA).filter(|bit| present >> bit & 1 != 0).zip(places.chunks_exact(2))
+        for (number, place) in (0..=feature::CLOCK_DATA)
+            .filter(|bit| present >> bit & 1 != 0)
+            .zip(places.chunks_exact(2))
         {
             self.feature(number, &section(source, place[0], place[1])?);
         }
@@ -104,7 +109,9 @@ impl Session {
                 let header = Header::parse(cursor.take(Header::SIZE as u64)?)?;
                 self.build_id(
                     header,
-                    Cursor::new(cursor.take(u64::from(header.size).checked_sub(Header::SIZE as u64)?)?),
+                    Cursor::new(
+                        cursor.take(u64::from(header.size).checked_sub(Header::SIZE as u64)?)?,
+                    ),
                 )?;
             },
             feature::HOSTNAME => self.origin.host = string(&mut cursor)?,
@@ -122,7 +129,8 @@ impl Session {
             }
             feature::CLOCK_DATA => {
                 let (_version_and_clock, wall, own) = (cursor.u64()?, cursor.u64()?, cursor.u64()?);
-                (self.wall_offset, self.origin.has_wall_clock) = (wall.wrapping_sub(own) as i64, true);
+                (self.wall_offset, self.origin.has_wall_clock) =
+                    (wall.wrapping_sub(own) as i64, true);
             }
             _ => {}
         }
@@ -132,8 +140,10 @@ impl Session {
     fn build_id(&mut self, header: Header, mut cursor: Cursor<'_>) -> Option<()> {
         let field: [u8; 24] = cursor.u32().and(cursor.array())?;
         // Before it stored the size, perf padded shorter ids with zeros.
-        let unpadded = field[..20].chunks(4).rposition(|part| part != [0; 4]).map_or(0, |last| 4 * last + 4);
-        let size = if header.misc & MISC_BUILD_ID_SIZE == 0 { unpadded } else { field[20].min(20).into() };
+        let unpadded =
+            field[..20].chunks(4).rposition(|part| part != [0; 4]).map_or(0, |last| 4 * last + 4);
+        let size =
+            if header.misc & MISC_BUILD_ID_SIZE == 0 { unpadded } else { field[20].min(20).into() };
         if self.build_ids.len() < MOST_BUILD_IDS {
             let ids = self.build_ids.entry(cursor.text().into()).or_default();
             if size > 0 && ids.len() < 64 && ids.iter().all(|id| *id != field[..size]) {
@@ -158,13 +168,15 @@ impl Session {
         let mut group = |cursor: &mut Cursor<'_>, group: &str| {
             (0..cursor.u32()?).try_for_each(|_| {
                 let format = String::from_utf8_lossy(file(cursor)?);
-                let value = |key: &str| format.lines().take(2).find_map(|line| line.strip_prefix(key));
+                let value =
+                    |key: &str| format.lines().take(2).find_map(|line| line.strip_prefix(key));
                 let (name, id) = (value("name: ")?, value("ID: ")?.parse::<u64>().ok()?);
                 for event in self.events.list.iter_mut().map(|event| &mut event.info) {
                     if (event.perf_type, event.perf_config) == (EventInfo::TRACEPOINT, id)
                         && format.len() <= LONGEST_FORMAT
                     {
-                        (event.name, event.format) = (format!("{group}:{name}"), format.to_string());
+                        (event.name, event.format) =
+                            (format!("{group}:{name}"), format.to_string());
                     }
                 }
                 Some(())

@@ -75,18 +75,28 @@ pub struct Stream<'a> {
 impl<'a> Stream<'a> {
     pub fn new(source: &'a dyn ReadAt, unread: Range<u64>) -> Self {
         let (stored, context, unpacked) = Default::default();
-        Self { source, is_broken: unread.end > source.size(), unread, stored, context, packed: None, unpacked }
+        Self {
+            source,
+            is_broken: unread.end > source.size(),
+            unread,
+            stored,
+            context,
+            packed: None,
+            unpacked,
+        }
     }
 
     fn unpack(&mut self, packed: Range<usize>) -> io::Result<()> {
         let mut input = InBuffer::around(&self.stored.bytes[packed.clone()]);
         let added = self.unpacked.refill(|room| {
             let mut output = OutBuffer::around(room);
-            self.context.decompress_stream(&mut output, &mut input).map_err(|_| io::ErrorKind::InvalidData)?;
+            self.context
+                .decompress_stream(&mut output, &mut input)
+                .map_err(|_| io::ErrorKind::InvalidData)?;
             Ok(output.pos())
         })?;
-        self.packed =
-            Some(packed.start + input.pos()..packed.end).filter(|rest| !rest.is_empty() || added == READ_SIZE);
+        self.packed = Some(packed.start + input.pos()..packed.end)
+            .filter(|rest| !rest.is_empty() || added == READ_SIZE);
         Ok(())
     }
 
@@ -102,7 +112,9 @@ impl<'a> Stream<'a> {
     pub fn next(&mut self) -> io::Result<Option<(Header, &[u8])>> {
         loop {
             match (self.unpacked.take(), self.packed.clone()) {
-                (Taken::Record(header, body), _) => return Ok(Some((header, &self.unpacked.bytes[body]))),
+                (Taken::Record(header, body), _) => {
+                    return Ok(Some((header, &self.unpacked.bytes[body])));
+                }
                 (Taken::NeedsMore, None) => {}
                 (Taken::NeedsMore, Some(packed)) if self.unpack(packed.clone()).is_ok() => continue,
                 _ => break,
@@ -111,8 +123,13 @@ impl<'a> Stream<'a> {
                 Taken::Record(header, body) => (header, body),
                 Taken::Malformed => break,
                 Taken::NeedsMore => {
-                    let size = self.unread.end.saturating_sub(self.unread.start).min(READ_SIZE as u64) as usize;
-                    match self.stored.refill(|room| self.source.read_at(&mut room[..size], self.unread.start))? {
+                    let size =
+                        self.unread.end.saturating_sub(self.unread.start).min(READ_SIZE as u64)
+                            as usize;
+                    match self
+                        .stored
+                        .refill(|room| self.source.read_at(&mut room[..size], self.unread.start))?
+                    {
                         0 if self.stored.left() + self.unpacked.left() == 0 => return Ok(None),
                         0 => break,
                         added => self.unread.start += added as u64,

@@ -11,7 +11,9 @@ impl Writer {
         let time = self.transcriber.time;
         match (self.muted_since, self.io.disk.is_backed_up()) {
             (None, true) => {
-                log::warn!("the disk is not keeping up, so samples are dropped and counted until it does");
+                log::warn!(
+                    "the disk is not keeping up, so samples are dropped and counted until it does"
+                );
                 self.close_segment(time);
                 self.transcriber.is_muted = true;
                 self.begin_segment(time, false);
@@ -41,10 +43,22 @@ impl Writer {
         gaps.into_iter().for_each(|gap| self.transcriber.encoder.gap(gap));
         losses.into_iter().for_each(|loss| self.transcriber.encoder.loss(loss));
         // Frames that fail one after another each cover the gaps of those before.
-        self.record_gap(Gap { from: from.max(self.unwritten_until).min(to), to, cause: Cause::DISK, cpu: None });
+        self.record_gap(Gap {
+            from: from.max(self.unwritten_until).min(to),
+            to,
+            cause: Cause::DISK,
+            cpu: None,
+        });
         self.unwritten_until = self.unwritten_until.max(to);
         for (event, count) in samples {
-            self.record_loss(Loss { from, to, cause: Cause::DISK, cpu: None, event: Some(event), count });
+            self.record_loss(Loss {
+                from,
+                to,
+                cause: Cause::DISK,
+                cpu: None,
+                event: Some(event),
+                count,
+            });
         }
     }
 }

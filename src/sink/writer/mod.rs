@@ -137,8 +137,9 @@ impl Writer {
             for message in first.into_iter().chain(self.io.inbox.clone().try_iter().take(4096)) {
                 self.receive(message);
             }
-            if let Some(time) =
-                self.starts_at.take_if(|time| *time <= self.lanes.watermark() || self.stopped_at.is_some())
+            if let Some(time) = self
+                .starts_at
+                .take_if(|time| *time <= self.lanes.watermark() || self.stopped_at.is_some())
             {
                 self.start(time);
             }
@@ -170,7 +171,11 @@ impl Writer {
         let began = clock::now();
         let deadline = began + at_most.min(self.patience);
         while !is_over(round) && clock::now() < deadline {
-            let inbox = if self.stopped_at.is_some() { crossbeam_channel::never() } else { self.io.inbox.clone() };
+            let inbox = if self.stopped_at.is_some() {
+                crossbeam_channel::never()
+            } else {
+                self.io.inbox.clone()
+            };
             crossbeam_channel::select! {
                 recv(round) -> _ => break,
                 recv(inbox) -> message => match message {
@@ -188,7 +193,11 @@ impl Writer {
         let round = self.io.symbolizer.ask(self.transcriber.take_questions(ends_segment));
         self.wait_for(&round, PATIENCE_FOR_NAMES);
         if ends_segment {
-            self.io.symbolizer.open_rounds().iter().for_each(|round| self.wait_for(round, u64::MAX));
+            self.io
+                .symbolizer
+                .open_rounds()
+                .iter()
+                .for_each(|round| self.wait_for(round, u64::MAX));
         }
         for Reply { segment, binary, answer } in self.io.symbolizer.replies() {
             if segment == self.transcriber.encoder.segment() {
@@ -206,7 +215,9 @@ impl Writer {
     fn receive(&mut self, message: Message) {
         match message {
             Message::Delivery(Delivery::Samples { cpu, batch }) => {
-                if self.io.placement_is_provisional && batch.samples.iter().any(|sample| sample.cgroup > 1) {
+                if self.io.placement_is_provisional
+                    && batch.samples.iter().any(|sample| sample.cgroup > 1)
+                {
                     self.trust_cgroup_ids();
                 }
                 self.sequencer.add_samples(Some(cpu), batch);
@@ -262,7 +273,8 @@ impl Writer {
     }
 
     fn record_gap(&mut self, gap: Gap) {
-        *self.io.health.totals().gaps.entry(gap.cause).or_default() += gap.to.saturating_sub(gap.from);
+        *self.io.health.totals().gaps.entry(gap.cause).or_default() +=
+            gap.to.saturating_sub(gap.from);
         self.transcriber.encoder.gap(gap);
     }
 
@@ -270,12 +282,18 @@ impl Writer {
         for mail in self.io.mailbox.try_iter() {
             match mail {
                 Mail::Change(change) => self.sequencer.add_change(change),
-                Mail::Cgroup(CgroupNews::Found { id, path }) => self.transcriber.learn_cgroup(id, &path, None),
-                Mail::Cgroup(CgroupNews::Named { key, container }) => self.transcriber.name_cgroup(key, container),
-                Mail::Cgroup(CgroupNews::Resident { id, pid, time }) => {
-                    self.sequencer.add_change(Timed::new(time, Change::Resident { pid, cgroup: id }))
+                Mail::Cgroup(CgroupNews::Found { id, path }) => {
+                    self.transcriber.learn_cgroup(id, &path, None)
                 }
-                Mail::Cgroup(CgroupNews::Removed { id, time }) => self.transcriber.remove_cgroup(id, time),
+                Mail::Cgroup(CgroupNews::Named { key, container }) => {
+                    self.transcriber.name_cgroup(key, container)
+                }
+                Mail::Cgroup(CgroupNews::Resident { id, pid, time }) => self
+                    .sequencer
+                    .add_change(Timed::new(time, Change::Resident { pid, cgroup: id })),
+                Mail::Cgroup(CgroupNews::Removed { id, time }) => {
+                    self.transcriber.remove_cgroup(id, time)
+                }
             }
         }
     }
@@ -299,8 +317,11 @@ impl Writer {
         self.recover_from_disk_errors();
         self.follow_disk_queue();
         // A file ends at its very deadline, except that a long stall does not leave a trail of empty ones.
-        while let Some(end) = self.file_deadline().filter(|&end| end < limit.min(self.stopped_at.unwrap_or(u64::MAX))) {
-            let end = end.max(limit.min(self.stopped_at.unwrap_or(u64::MAX)).saturating_sub(2 * SECOND));
+        while let Some(end) =
+            self.file_deadline().filter(|&end| end < limit.min(self.stopped_at.unwrap_or(u64::MAX)))
+        {
+            let end =
+                end.max(limit.min(self.stopped_at.unwrap_or(u64::MAX)).saturating_sub(2 * SECOND));
             self.transcribe(end);
             if self.file_deadline().is_some_and(|deadline| deadline <= end) {
                 self.end_frame(end);
@@ -343,7 +364,8 @@ impl Writer {
                 }
             }
             if !self.transcriber.is_muted
-                && (self.transcriber.encoder.unsealed_size() >= frame_size || self.transcriber.is_segment_full())
+                && (self.transcriber.encoder.unsealed_size() >= frame_size
+                    || self.transcriber.is_segment_full())
             {
                 self.end_frame(self.transcriber.time);
                 self.follow_disk_queue();
@@ -357,8 +379,9 @@ impl Writer {
         self.next_seal = self.io.control.next_tick(time + HOLD_BACK) - HOLD_BACK;
         self.transcriber.take_gaps(time).into_iter().for_each(|gap| self.record_gap(gap));
         self.name_functions(false);
-        let is_due =
-            !self.transcriber.encoder.is_empty() || time >= self.last_seal + HEARTBEAT || self.wants_new_file(time);
+        let is_due = !self.transcriber.encoder.is_empty()
+            || time >= self.last_seal + HEARTBEAT
+            || self.wants_new_file(time);
         if is_due && !self.transcriber.is_muted {
             self.end_frame(time);
         }
@@ -389,7 +412,9 @@ impl Writer {
     }
 
     fn file_deadline(&self) -> Option<u64> {
-        self.file_began.checked_add(self.io.disk.rotation.nanos).filter(|_| !self.transcriber.is_muted)
+        self.file_began
+            .checked_add(self.io.disk.rotation.nanos)
+            .filter(|_| !self.transcriber.is_muted)
     }
 
     fn wants_new_file(&self, time: u64) -> bool {
@@ -400,7 +425,10 @@ impl Writer {
     /// Seals a frame, and with it the segment or the file if their time has come.
     fn end_frame(&mut self, time: u64) {
         let new_file = self.wants_new_file(time);
-        if !new_file && !self.transcriber.is_segment_full() && time < self.segment_began + LONGEST_SEGMENT {
+        if !new_file
+            && !self.transcriber.is_segment_full()
+            && time < self.segment_began + LONGEST_SEGMENT
+        {
             return self.seal(time);
         }
         self.close_segment(time);
@@ -427,7 +455,8 @@ impl Writer {
         let busiest = self.busy_cgroups.add(self.transcriber.take_busy_cgroups());
         let mut totals = self.io.health.totals();
         (totals.progress, totals.busiest) = (time, busiest);
-        (totals.reader_queue_bytes, totals.disk_queue_bytes) = (self.io.pools.queued(), self.io.disk.queued());
+        (totals.reader_queue_bytes, totals.disk_queue_bytes) =
+            (self.io.pools.queued(), self.io.disk.queued());
         (totals.addresses, totals.named_addresses) = self.transcriber.stacks.questions.counts;
     }
 
@@ -437,7 +466,10 @@ impl Writer {
         (self.next_seal, self.patience) = (u64::MAX, PATIENCE_AT_THE_END);
         self.advance(clock::now());
         self.io.intake.scout.find_out(
-            self.transcriber.wants.drain().filter(|want| !matches!(want, Want::Process(_) | Want::Placement(_))),
+            self.transcriber
+                .wants
+                .drain()
+                .filter(|want| !matches!(want, Want::Process(_) | Want::Placement(_))),
         );
         self.io.intake.scout.last_look();
         self.advance(clock::now());

@@ -102,7 +102,8 @@ pub struct Tracker<I> {
 
 impl<I> Default for Tracker<I> {
     fn default() -> Self {
-        let (tasks, processes, kernel, namespaces, exits, ended_processes, last_exit_on) = Default::default();
+        let (tasks, processes, kernel, namespaces, exits, ended_processes, last_exit_on) =
+            Default::default();
         Self {
             tasks,
             processes,
@@ -141,7 +142,11 @@ impl<I: Clone> Tracker<I> {
             .collect();
         let set = self.namespaces.set_of(&members);
         self.namespaces.enter(&set);
-        Task { comm: Some((*b"swapper").into()), namespaces: Some(set), ..Task::unknown(0, 0, self.next_serial()) }
+        Task {
+            comm: Some((*b"swapper").into()),
+            namespaces: Some(set),
+            ..Task::unknown(0, 0, self.next_serial())
+        }
     }
 
     pub fn process(&self, pid: u32) -> Option<&Process<I>> {
@@ -150,13 +155,26 @@ impl<I: Clone> Tracker<I> {
 
     /// Whether the process with this serial still runs, and has not exec'd.
     pub fn is_running(&self, pid: u32, serial: u64) -> bool {
-        self.processes.get(&pid).is_some_and(|process| process.serial == serial && process.threads > 0)
+        self.processes
+            .get(&pid)
+            .is_some_and(|process| process.serial == serial && process.threads > 0)
     }
 
     /// The task that a sample belongs to, if that can be told.
     #[inline]
-    pub fn sampled(&mut self, pid: u32, tid: u32, cpu: Option<u32>, cgroup: u64, time: u64) -> Option<&mut Task> {
-        let tid = if tid == NO_TASK && self.finds_reaped { self.reaped(pid, cpu, cgroup, time)? } else { tid };
+    pub fn sampled(
+        &mut self,
+        pid: u32,
+        tid: u32,
+        cpu: Option<u32>,
+        cgroup: u64,
+        time: u64,
+    ) -> Option<&mut Task> {
+        let tid = if tid == NO_TASK && self.finds_reaped {
+            self.reaped(pid, cpu, cgroup, time)?
+        } else {
+            tid
+        };
         let task = self.tasks.get_mut(&tid).filter(|task| task.pid == pid || pid == NO_TASK)?;
         (task.last_sampled, task.last_cgroup) = (time, cgroup);
         Some(task)
@@ -167,10 +185,16 @@ impl<I: Clone> Tracker<I> {
         let recent = |tid: &u32| {
             self.tasks.get(tid).filter(|task| {
                 (pid == NO_TASK || task.pid == pid)
-                    && task.exited.is_some_and(|exited| exited.max(task.last_sampled) + SECOND > time)
+                    && task
+                        .exited
+                        .is_some_and(|exited| exited.max(task.last_sampled) + SECOND > time)
             })
         };
-        let here = self.last_exit_on.get(&cpu).and_then(recent).filter(|task| [0, cgroup].contains(&task.last_cgroup));
+        let here = self
+            .last_exit_on
+            .get(&cpu)
+            .and_then(recent)
+            .filter(|task| [0, cgroup].contains(&task.last_cgroup));
         let elsewhere = || {
             self.exits
                 .iter()
@@ -183,7 +207,12 @@ impl<I: Clone> Tracker<I> {
     }
 
     /// Applies a change. `later` holds those that follow, which can make what /proc said afterwards irrelevant.
-    pub fn apply(&mut self, timed: Timed<I>, later: &VecDeque<Timed<I>>, mut note: impl FnMut(&mut Task, Noted)) {
+    pub fn apply(
+        &mut self,
+        timed: Timed<I>,
+        later: &VecDeque<Timed<I>>,
+        mut note: impl FnMut(&mut Task, Noted),
+    ) {
         let Timed { time, change, inquiry } = timed;
         self.time = self.time.max(time);
         let facts = inquiry.as_deref().and_then(|inquiry| inquiry.get());
@@ -202,9 +231,13 @@ impl<I: Clone> Tracker<I> {
             | Change::Map { pid: 0 | NO_TASK, .. } => return,
             Change::Snapshot(snapshot) => return self.snapshot(*snapshot, time, note),
             Change::Map { pid, mapping } => {
-                let lives_on =
-                    self.tasks.get(&pid).filter(|leader| leader.exited.is_some() && self.is_mid_exec(pid)).cloned();
-                let noted = lives_on.map(|leader| self.start(leader, time)).map(|()| Noted::Detached);
+                let lives_on = self
+                    .tasks
+                    .get(&pid)
+                    .filter(|leader| leader.exited.is_some() && self.is_mid_exec(pid))
+                    .cloned();
+                let noted =
+                    lives_on.map(|leader| self.start(leader, time)).map(|()| Noted::Detached);
                 self.touch(pid, time).maps.insert(mapping);
                 (pid, noted)
             }
@@ -213,7 +246,11 @@ impl<I: Clone> Tracker<I> {
                 (tid, Some(Noted::Detached))
             }
             Change::Placed { tid, cgroup } => {
-                return self.tasks.get_mut(&tid).into_iter().for_each(|task| task.placed = Some((*cgroup).into()));
+                return self
+                    .tasks
+                    .get_mut(&tid)
+                    .into_iter()
+                    .for_each(|task| task.placed = Some((*cgroup).into()));
             }
             Change::Fork { pid, tid, parent_pid, parent_tid } => {
                 self.fork(pid, tid, (parent_pid, parent_tid), time);
@@ -236,7 +273,11 @@ impl<I: Clone> Tracker<I> {
             }
             Change::Namespaces { pid, tid, links, forked } => {
                 let facts = facts.map(|facts| (facts, Since::of(pid, tid, facts.at, later)));
-                (tid, self.namespaces_record(pid, tid, &links, forked, facts, time).then_some(Noted::Moved))
+                (
+                    tid,
+                    self.namespaces_record(pid, tid, &links, forked, facts, time)
+                        .then_some(Noted::Moved),
+                )
             }
         };
         if let Some(task) = self.tasks.get_mut(&tid) {
@@ -294,7 +335,9 @@ impl<I: Clone> Tracker<I> {
     }
 
     fn end(&mut self, tid: u32, time: u64) {
-        let Some(task) = self.tasks.get_mut(&tid).filter(|task| task.exited.is_none()) else { return };
+        let Some(task) = self.tasks.get_mut(&tid).filter(|task| task.exited.is_none()) else {
+            return;
+        };
         task.exited = Some(time);
         task.namespaces.iter().for_each(|set| self.namespaces.leave(set, time));
         self.exits.push_back((time, tid));
@@ -305,7 +348,10 @@ impl<I: Clone> Tracker<I> {
     }
 
     fn fork(&mut self, pid: u32, tid: u32, (parent_pid, parent_tid): (u32, u32), time: u64) {
-        let parent = self.tasks.get(&parent_tid).filter(|parent| parent.pid == parent_pid && parent.exited.is_none());
+        let parent = self
+            .tasks
+            .get(&parent_tid)
+            .filter(|parent| parent.pid == parent_pid && parent.exited.is_none());
         let child = Task {
             pid,
             tid,
@@ -322,7 +368,10 @@ impl<I: Clone> Tracker<I> {
                 .map(|parent| (parent.maps.clone(), parent.is_known, parent.is_kernel_thread))
                 .unwrap_or_default();
             let serial = self.next_serial();
-            self.processes.insert(pid, Process { maps, serial, is_known, is_kernel_thread, threads: 0, changed: time });
+            self.processes.insert(
+                pid,
+                Process { maps, serial, is_known, is_kernel_thread, threads: 0, changed: time },
+            );
         }
         self.start(child, time);
         if pid == tid {
@@ -374,7 +423,9 @@ impl<I: Clone> Tracker<I> {
     /// Lets go of what ended long enough before `time`.
     pub fn evict(&mut self, time: u64) {
         self.time = self.time.max(time);
-        while let Some((_, pid)) = self.ended_processes.pop_front_if(|(ended, _)| *ended + MAPS_GRACE < time) {
+        while let Some((_, pid)) =
+            self.ended_processes.pop_front_if(|(ended, _)| *ended + MAPS_GRACE < time)
+        {
             match self.processes.get(&pid) {
                 Some(process) if process.threads > 0 => {}
                 Some(process) if process.changed + MAPS_GRACE >= time => {
@@ -383,9 +434,13 @@ impl<I: Clone> Tracker<I> {
                 _ => _ = self.processes.remove(&pid),
             }
         }
-        while let Some((_, tid)) = self.exits.pop_front_if(|(exited, _)| *exited + TASK_GRACE < time) {
+        while let Some((_, tid)) =
+            self.exits.pop_front_if(|(exited, _)| *exited + TASK_GRACE < time)
+        {
             match self.tasks.get(&tid).and_then(|task| Some(task.exited?.max(task.last_sampled))) {
-                Some(last_seen) if last_seen + TASK_GRACE >= time => self.exits.push_back((last_seen, tid)),
+                Some(last_seen) if last_seen + TASK_GRACE >= time => {
+                    self.exits.push_back((last_seen, tid))
+                }
                 Some(_) => _ = self.tasks.remove(&tid),
                 None => {}
             }

@@ -12,7 +12,9 @@ const MOST_KINDS: usize = 128;
 impl<I: Clone> Tracker<I> {
     /// A new process and an exec both move to the time namespace for children, and no record says so.
     pub(super) fn adopt_children_time(&mut self, tid: u32, time: u64) {
-        let Some(Task { namespaces: Some(set), children_time, .. }) = self.tasks.get(&tid) else { return };
+        let Some(Task { namespaces: Some(set), children_time, .. }) = self.tasks.get(&tid) else {
+            return;
+        };
         if set.get(Namespace::TIME) != *children_time {
             let members: Vec<Namespace> = set
                 .members
@@ -28,8 +30,10 @@ impl<I: Clone> Tracker<I> {
     /// Gives whether the task's namespaces were others before.
     pub(super) fn move_to(&mut self, tid: u32, members: &[Namespace], time: u64) -> bool {
         let identity = self.next_serial();
-        let Some(task) =
-            self.tasks.get_mut(&tid).filter(|task| task.namespaces.as_ref().is_none_or(|set| *set.members != *members))
+        let Some(task) = self
+            .tasks
+            .get_mut(&tid)
+            .filter(|task| task.namespaces.as_ref().is_none_or(|set| *set.members != *members))
         else {
             return false;
         };
@@ -52,12 +56,17 @@ impl<I: Clone> Tracker<I> {
         let task = self.live_task(pid, tid, time);
         let (before, children_before) = (task.namespaces.clone(), task.children_time);
         let had = |kind: u32| before.as_ref().and_then(|set| set.get(kind));
-        let sighting =
-            |kind: u32| facts.and_then(|(facts, _)| facts.namespaces.iter().find(|seen| seen.kind == kind).copied());
+        let sighting = |kind: u32| {
+            facts.and_then(|(facts, _)| {
+                facts.namespaces.iter().find(|seen| seen.kind == kind).copied()
+            })
+        };
         let moved_again = facts.is_some_and(|(_, since)| since.moved);
         let mut members = Vec::with_capacity(8);
         let mut others_changed = false;
-        for (kind, &link) in (0..).zip(links.iter().take(MOST_KINDS)).filter(|(_, link)| link.inode != 0) {
+        for (kind, &link) in
+            (0..).zip(links.iter().take(MOST_KINDS)).filter(|(_, link)| link.inode != 0)
+        {
             members.push(had(kind).filter(|old| old.inode == link.inode).unwrap_or_else(|| {
                 others_changed = true;
                 // A child's pid namespace may be one that its parent joined or made earlier.
@@ -66,8 +75,9 @@ impl<I: Clone> Tracker<I> {
                 } else {
                     Arrival::Moved
                 };
-                let unique =
-                    sighting(kind).filter(|seen| seen.link == link && !moved_again).and_then(|seen| seen.unique);
+                let unique = sighting(kind)
+                    .filter(|seen| seen.link == link && !moved_again)
+                    .and_then(|seen| seen.unique);
                 self.namespaces.identify(Sighting { kind, link, unique }, arrival)
             }));
         }
@@ -95,8 +105,10 @@ impl<I: Clone> Tracker<I> {
                 if since.moved {
                     if looks_unchanged && others_changed { unchanged } else { (None, None) }
                 } else {
-                    let own =
-                        identify(own.filter(|_| !since.executed || is(own, unchanged.0)), [unchanged.0, unchanged.1]);
+                    let own = identify(
+                        own.filter(|_| !since.executed || is(own, unchanged.0)),
+                        [unchanged.0, unchanged.1],
+                    );
                     (own, identify(children, [own, unchanged.1]))
                 }
             }

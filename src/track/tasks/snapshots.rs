@@ -7,8 +7,14 @@ use crate::track::{ProcessSnapshot, Sighting};
 use std::rc::Rc;
 
 impl<I: Clone> Tracker<I> {
-    pub(super) fn snapshot(&mut self, snapshot: ProcessSnapshot<I>, time: u64, mut note: impl FnMut(&mut Task, Noted)) {
-        let ProcessSnapshot { pid, parent_pid, started, is_kernel_thread, threads, mappings } = snapshot;
+    pub(super) fn snapshot(
+        &mut self,
+        snapshot: ProcessSnapshot<I>,
+        time: u64,
+        mut note: impl FnMut(&mut Task, Noted),
+    ) {
+        let ProcessSnapshot { pid, parent_pid, started, is_kernel_thread, threads, mappings } =
+            snapshot;
         // A reading that arrives after newer records would undo them. Beyond the grace, an exit could be forgotten.
         let overtaken = self.processes.get(&pid).is_some_and(|process| process.changed > time)
             || self.tasks.get(&pid).is_some_and(|task| task.exited > Some(time));
@@ -18,7 +24,11 @@ impl<I: Clone> Tracker<I> {
         let followed = self.tasks.get(&parent_pid).is_some_and(|parent| parent.followed);
         for thread in threads {
             // A task can show in /proc after its EXIT.
-            if self.tasks.get(&thread.tid).is_some_and(|task| task.pid == pid && task.exited.is_some()) {
+            if self
+                .tasks
+                .get(&thread.tid)
+                .is_some_and(|task| task.pid == pid && task.exited.is_some())
+            {
                 continue;
             }
             let before = self.live_task(pid, thread.tid, time).clone();
@@ -29,10 +39,13 @@ impl<I: Clone> Tracker<I> {
                 .chain(before.children_time)
                 .collect();
             let mut identify = |seen: Sighting| {
-                let same = known.iter().find(|old| (old.kind, old.inode) == (seen.kind, seen.link.inode));
-                same.copied().unwrap_or_else(|| self.namespaces.identify(seen, Arrival::Found { started }))
+                let same =
+                    known.iter().find(|old| (old.kind, old.inode) == (seen.kind, seen.link.inode));
+                same.copied()
+                    .unwrap_or_else(|| self.namespaces.identify(seen, Arrival::Found { started }))
             };
-            let mut members: Vec<Namespace> = thread.facts.namespaces.iter().map(|seen| identify(*seen)).collect();
+            let mut members: Vec<Namespace> =
+                thread.facts.namespaces.iter().map(|seen| identify(*seen)).collect();
             let children_time = thread.facts.children_time.map(identify);
             // /proc says nothing of kinds that only the kernel's record knows, or of a task that it may not show.
             let unseen: Vec<Namespace> = before

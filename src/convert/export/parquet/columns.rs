@@ -44,7 +44,8 @@ pub fn writer<W: Write + Send>(out: W) -> Result<SerializedFileWriter<W>> {
             required group stack (LIST) {{ repeated group list {{ required binary element (STRING); }} }} {} }}",
         keys().map(column).collect::<String>()
     );
-    let mut properties = WriterProperties::builder().set_compression(Compression::ZSTD(ZstdLevel::default()));
+    let mut properties =
+        WriterProperties::builder().set_compression(Compression::ZSTD(ZstdLevel::default()));
     for time in ["time", "time_ns"] {
         properties = properties
             .set_column_dictionary_enabled(time.into(), false)
@@ -66,15 +67,18 @@ impl<W: Write + Send> Group<'_, W> {
         present: Option<&[i16]>,
         continues: Option<&[i16]>,
     ) -> Result<()> {
-        let mut column =
-            self.0.next_column()?.ok_or_else(|| ParquetError::General("the schema lacks a column".into()))?;
+        let mut column = self
+            .0
+            .next_column()?
+            .ok_or_else(|| ParquetError::General("the schema lacks a column".into()))?;
         column.typed::<T>().write_batch(values, present, continues)?;
         column.close()
     }
 
     fn optional<T: DataType>(&mut self, values: impl Iterator<Item = Option<T::T>>) -> Result<()> {
         let mut present = Vec::new();
-        let values: Vec<T::T> = values.inspect(|value| present.push(value.is_some().into())).flatten().collect();
+        let values: Vec<T::T> =
+            values.inspect(|value| present.push(value.is_some().into())).flatten().collect();
         self.column::<T>(&values, Some(&present), None)
     }
 }
@@ -94,10 +98,17 @@ pub fn write_group<W: Write + Send>(
     let numbers = |number: fn(&SampleRow) -> i64| rows.iter().map(number).collect::<Vec<_>>();
     group.column::<Int64Type>(&numbers(|row| row.wall.div_euclid(1000)), None, None)?;
     group.column::<Int64Type>(&numbers(|row| row.wall), None, None)?;
-    let events: Vec<ByteArray> =
-        rows.iter().map(|row| row.event).filter_map(cached(|id| Some(segment.event_name(id)))).collect();
+    let events: Vec<ByteArray> = rows
+        .iter()
+        .map(|row| row.event)
+        .filter_map(cached(|id| Some(segment.event_name(id))))
+        .collect();
     group.column::<ByteArrayType>(&events, None, None)?;
-    group.column::<Int64Type>(&numbers(|row| row.period.try_into().unwrap_or(i64::MAX)), None, None)?;
+    group.column::<Int64Type>(
+        &numbers(|row| row.period.try_into().unwrap_or(i64::MAX)),
+        None,
+        None,
+    )?;
 
     let (mut names, mut present, mut continues) = (Vec::new(), Vec::new(), Vec::new());
     let mut name_of = cached(|location| Some(segment.frame_name(location)));
@@ -120,8 +131,11 @@ pub fn write_group<W: Write + Send>(
         if is_number(key) {
             group.optional::<Int64Type>(rows.iter().map(|row| number(row).map(i64::from)))?;
         } else if key.is_of_code() {
-            let text = cached(|location| key.of_sample(segment, segment.context(0), None, location));
-            group.optional::<ByteArrayType>(rows.iter().map(|row| segment.leaf(row.stack)).map(text))?;
+            let text =
+                cached(|location| key.of_sample(segment, segment.context(0), None, location));
+            group.optional::<ByteArrayType>(
+                rows.iter().map(|row| segment.leaf(row.stack)).map(text),
+            )?;
         } else {
             let text = cached(|context| key.of_sample(segment, segment.context(context), None, 0));
             group.optional::<ByteArrayType>(rows.iter().map(|row| row.context).map(text))?;

@@ -30,7 +30,8 @@ pub fn partition(day: i64, host: &str) -> PathBuf {
             format!("%{byte:02X}")
         }
     };
-    let host: String = if host.is_empty() { "unknown" } else { host }.bytes().map(escaped).collect();
+    let host: String =
+        if host.is_empty() { "unknown" } else { host }.bytes().map(escaped).collect();
     Path::new(&date_folder(day)).join(format!("host={host:.250}"))
 }
 
@@ -44,7 +45,11 @@ pub struct Part {
 impl Part {
     pub fn file_name(&self, segment: u64) -> String {
         let Window { since, until } = self.window;
-        let window = if self.window == Window::default() { String::new() } else { format!("-{since:x}-{until:x}") };
+        let window = if self.window == Window::default() {
+            String::new()
+        } else {
+            format!("-{since:x}-{until:x}")
+        };
         format!("{segment:016x}-{}-{}{window}.parquet", self.frames.start(), self.frames.end())
     }
 
@@ -56,7 +61,10 @@ impl Part {
             [since, until] => Window { since: hex(since)? as i64, until: hex(until)? as i64 },
             _ => return None,
         };
-        Some((hex(fields[0])?, Self { day, frames: fields[1].parse().ok()?..=fields[2].parse().ok()?, window }))
+        Some((
+            hex(fields[0])?,
+            Self { day, frames: fields[1].parse().ok()?..=fields[2].parse().ok()?, window },
+        ))
     }
 }
 
@@ -79,8 +87,11 @@ fn check_filter(folder: &Path, filter: &Filter, has_parts: bool) -> Result<()> {
     let earlier = fs::read_to_string(&path).unwrap_or_default();
     if has_parts && earlier != wanted {
         let earlier = if earlier.is_empty() { "no filter" } else { &earlier };
-        return Err(Error::usage(format!("{} was exported with other filters ({earlier})", folder.display()))
-            .remedy("Give the same ones, or another folder. Only --since and --until may differ."));
+        return Err(Error::usage(format!(
+            "{} was exported with other filters ({earlier})",
+            folder.display()
+        ))
+        .remedy("Give the same ones, or another folder. Only --since and --until may differ."));
     }
     let outcome = if earlier == wanted {
         Ok(())
@@ -110,8 +121,12 @@ impl Ledger {
                 let day = midnight.as_second() / 86_400;
                 has_parts = true;
                 if (day_of(span.0)..=day_of(span.1)).contains(&day) {
-                    for (_, host) in entries(&path)?.into_iter().filter(|(name, _)| name.starts_with("host=")) {
-                        for (segment, part) in entries(&host)?.iter().filter_map(|(name, _)| Part::parse(day, name)) {
+                    for (_, host) in
+                        entries(&path)?.into_iter().filter(|(name, _)| name.starts_with("host="))
+                    {
+                        for (segment, part) in
+                            entries(&host)?.iter().filter_map(|(name, _)| Part::parse(day, name))
+                        {
                             parts.entry(segment).or_default().push(part);
                         }
                     }
@@ -131,13 +146,18 @@ impl Ledger {
 
     /// The parts that include a frame.
     pub fn parts_with(&self, frame: &FrameHeader) -> impl Iterator<Item = &Part> {
-        self.parts.get(&frame.segment).into_iter().flatten().filter(|part| part.frames.contains(&frame.sequence))
+        self.parts
+            .get(&frame.segment)
+            .into_iter()
+            .flatten()
+            .filter(|part| part.frames.contains(&frame.sequence))
     }
 
     /// Whether all of a frame's samples are there. It may err towards no.
     pub fn has_whole(&self, frame: &FrameHeader) -> bool {
         let ends = [frame.wall(frame.start), frame.wall(frame.end)];
-        self.parts_with(frame)
-            .any(|part| ends.iter().all(|&time| day_of(time) == part.day && part.window.contains(time)))
+        self.parts_with(frame).any(|part| {
+            ends.iter().all(|&time| day_of(time) == part.day && part.window.contains(time))
+        })
     }
 }

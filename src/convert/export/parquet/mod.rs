@@ -29,7 +29,8 @@ struct Draft {
 }
 
 fn unwritable(folder: &Path, error: &parquet::errors::ParquetError) -> Error {
-    let cause = std::error::Error::source(error).map_or_else(|| error.to_string(), ToString::to_string);
+    let cause =
+        std::error::Error::source(error).map_or_else(|| error.to_string(), ToString::to_string);
     let cause = cause.lines().next().and_then(|line| line.rsplit(": ").next()).unwrap_or_default();
     Error::new(format!("cannot write to {}: {cause}", folder.display()))
         .remedy("Make room and export again, which goes on where this stopped.")
@@ -37,8 +38,10 @@ fn unwritable(folder: &Path, error: &parquet::errors::ParquetError) -> Error {
 
 impl Draft {
     fn new(folder: PathBuf) -> Result<Self> {
-        std::fs::create_dir_all(&folder).context(format_args!("cannot make {}", folder.display()))?;
-        let file = columns::writer(Staged::create(&folder.join("new.parquet"))?).map_err(Error::new)?;
+        std::fs::create_dir_all(&folder)
+            .context(format_args!("cannot make {}", folder.display()))?;
+        let file =
+            columns::writer(Staged::create(&folder.join("new.parquet"))?).map_err(Error::new)?;
         Ok(Self { file, folder, rows: Vec::new(), size: 0 })
     }
 
@@ -71,8 +74,11 @@ struct Exporter<'a> {
 impl Visitor for Exporter<'_> {
     fn wants_segment(&mut self, index: &SegmentIndex) -> bool {
         let sequences = || index.frames.iter().map(|frame| frame.header.sequence);
-        self.holes =
-            sequences().zip(sequences().skip(1)).filter(|(one, next)| next - one > 1).map(|(one, _)| one + 1).collect();
+        self.holes = sequences()
+            .zip(sequences().skip(1))
+            .filter(|(one, next)| next - one > 1)
+            .map(|(one, _)| one + 1)
+            .collect();
         self.unread = None;
         !index.of_kind(FrameKind::TIMELINE).all(|frame| self.ledger.has_whole(&frame.header))
     }
@@ -80,11 +86,9 @@ impl Visitor for Exporter<'_> {
     fn begin_frame(&mut self, segment: &Segment, header: &FrameHeader, _: u64) -> Result<bool> {
         // A part must not span damage, or an intact copy could never fill that in.
         self.holes.extend(self.unread.take());
-        if self
-            .seen
-            .as_ref()
-            .is_some_and(|seen| self.holes.iter().any(|hole| (*seen.end()..header.sequence).contains(hole)))
-        {
+        if self.seen.as_ref().is_some_and(|seen| {
+            self.holes.iter().any(|hole| (*seen.end()..header.sequence).contains(hole))
+        }) {
             self.end_segment(segment)?;
         }
         if self.ledger.has_whole(header) {
@@ -95,7 +99,11 @@ impl Visitor for Exporter<'_> {
         Ok(true)
     }
 
-    fn sample(&mut self, segment: &Segment, &Hit { event, cpu, wall, row, .. }: &Hit<'_>) -> Result<()> {
+    fn sample(
+        &mut self,
+        segment: &Segment,
+        &Hit { event, cpu, wall, row, .. }: &Hit<'_>,
+    ) -> Result<()> {
         let (day, open) = (day_of(wall), self.drafts.len());
         if self.done.iter().any(|(done, window)| *done == day && window.contains(wall)) {
             return Ok(());
@@ -103,14 +111,23 @@ impl Visitor for Exporter<'_> {
         let draft = match self.drafts.entry(day) {
             Entry::Occupied(draft) => draft.into_mut(),
             Entry::Vacant(_) if open >= MOST_DAYS => {
-                return Err(Error::new(format!("one segment has samples of more than {MOST_DAYS} days"))
-                    .remedy("Export it in parts, with --since and --until."));
+                return Err(Error::new(format!(
+                    "one segment has samples of more than {MOST_DAYS} days"
+                ))
+                .remedy("Export it in parts, with --since and --until."));
             }
-            Entry::Vacant(place) => {
-                place.insert(Draft::new(self.folder.join(ledger::partition(day, &segment.origin.host)))?)
-            }
+            Entry::Vacant(place) => place.insert(Draft::new(
+                self.folder.join(ledger::partition(day, &segment.origin.host)),
+            )?),
         };
-        draft.rows.push(SampleRow { wall, period: row.period, event, cpu, context: row.context, stack: row.stack });
+        draft.rows.push(SampleRow {
+            wall,
+            period: row.period,
+            event,
+            cpu,
+            context: row.context,
+            stack: row.stack,
+        });
         draft.size += 1 + segment.frames(row.stack).count();
         self.added += 1;
         if draft.size >= GROUP_SIZE { draft.flush(segment) } else { Ok(()) }
@@ -118,7 +135,8 @@ impl Visitor for Exporter<'_> {
 
     fn end_frame(&mut self, header: &FrameHeader) {
         self.unread = None;
-        self.seen = Some(self.seen.take().map_or(header.sequence, |seen| *seen.start())..=header.sequence);
+        self.seen =
+            Some(self.seen.take().map_or(header.sequence, |seen| *seen.start())..=header.sequence);
     }
 
     fn end_segment(&mut self, segment: &Segment) -> Result<()> {
@@ -140,9 +158,8 @@ impl Visitor for Exporter<'_> {
 /// Gives how many rows it added.
 pub fn write_parquet(selection: Selection<'_>, folder: &Path) -> Result<(Findings, u64)> {
     if folder == Path::new("-") {
-        return Err(
-            Error::usage("Parquet is a folder of files, and cannot go to standard output").remedy("Give -o a folder.")
-        );
+        return Err(Error::usage("Parquet is a folder of files, and cannot go to standard output")
+            .remedy("Give -o a folder."));
     }
     // Its segments would get other ids once it has grown, and its samples would be exported again.
     if selection.inputs.has_converted && !selection.outline(|_| ())?.unfinished.is_empty() {
@@ -150,8 +167,10 @@ pub fn write_parquet(selection: Selection<'_>, folder: &Path) -> Result<(Finding
             "Wait until perf has ended. If it was killed, first make a whole file of it with `export --format perf`.",
         ));
     }
-    let (window, ledger) =
-        (selection.filter.window, Ledger::open(folder, selection.filter, selection.inputs.span().unwrap_or_default())?);
+    let (window, ledger) = (
+        selection.filter.window,
+        Ledger::open(folder, selection.filter, selection.inputs.span().unwrap_or_default())?,
+    );
     let mut exporter = Exporter {
         folder,
         window,

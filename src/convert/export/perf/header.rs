@@ -1,7 +1,8 @@
 //! What a perf.data says about itself: its events and its features, in the form of a file or of a pipe.
 
 use crate::convert::perf_data::{
-    EVENT_UPDATE_NAME, MAGIC, MISC_BUILD_ID_SIZE, PIPE_HEADER_SIZE, TRACING_MAGIC, feature, flag, user_kind,
+    EVENT_UPDATE_NAME, MAGIC, MISC_BUILD_ID_SIZE, PIPE_HEADER_SIZE, TRACING_MAGIC, feature, flag,
+    user_kind,
 };
 use crate::format::entries::{EventInfo, Origin, call_graph};
 use crate::records::{Header, bytes_of, field, pair};
@@ -11,7 +12,8 @@ const FILE_HEADER_SIZE: u64 = 104;
 /// The first size that has all that is needed, so that the oldest perf that knows cgroups reads it.
 const ATTR_SIZE: u64 = 120;
 /// mmap, comm, task, mmap2, comm_exec, use_clockid, namespaces, ksymbol and cgroup.
-const TRACKING: u64 = 1 << 8 | 1 << 9 | 1 << 13 | 1 << 23 | 1 << 24 | 1 << 25 | 1 << 28 | 1 << 29 | 1 << 32;
+const TRACKING: u64 =
+    1 << 8 | 1 << 9 | 1 << 13 | 1 << 23 | 1 << 24 | 1 << 25 | 1 << 28 | 1 << 29 | 1 << 32;
 /// perf parses this, though it never meets ftrace's pages.
 const HEADER_PAGE: &str = "\tfield: u64 timestamp;\toffset:0;\tsize:8;\tsigned:0;\n\
     \tfield: local_t commit;\toffset:8;\tsize:8;\tsigned:1;\n\
@@ -43,10 +45,17 @@ pub fn sample_fields(event: &EventInfo) -> u64 {
 }
 
 fn attr(event: &EventInfo) -> Vec<u8> {
-    let (rate, mode) = if event.frequency > 0 { (event.frequency, flag::FREQ) } else { (event.period.max(1), 0) };
+    let (rate, mode) =
+        if event.frequency > 0 { (event.frequency, flag::FREQ) } else { (event.period.max(1), 0) };
     let flags = mode | TRACKING | flag::SAMPLE_ID_ALL | flag::BUILD_ID;
-    let mut bytes =
-        bytes_of([pair(event.perf_type, ATTR_SIZE as u32), event.perf_config, rate, sample_fields(event), 0, flags]);
+    let mut bytes = bytes_of([
+        pair(event.perf_type, ATTR_SIZE as u32),
+        event.perf_config,
+        rate,
+        sample_fields(event),
+        0,
+        flags,
+    ]);
     bytes.resize(ATTR_SIZE as usize, 0);
     bytes[92..96].copy_from_slice(&libc::CLOCK_MONOTONIC.to_ne_bytes());
     bytes
@@ -83,7 +92,9 @@ impl Description {
         ]);
         for (group, formats) in groups {
             parts.extend(
-                [[group.as_bytes(), b"\0"].concat(), count(formats.len())].into_iter().chain(formats.into_values()),
+                [[group.as_bytes(), b"\0"].concat(), count(formats.len())]
+                    .into_iter()
+                    .chain(formats.into_values()),
             );
         }
         // No kernel symbols, no printk formats and no saved commands.
@@ -103,7 +114,10 @@ impl Description {
             (feature::VERSION, writer),
             (feature::ARCH, machine),
         ];
-        let texts = texts.into_iter().filter(|(_, text)| !text.is_empty()).map(|(number, text)| (number, string(text)));
+        let texts = texts
+            .into_iter()
+            .filter(|(_, text)| !text.is_empty())
+            .map(|(number, text)| (number, string(text)));
         texts
             .chain([(feature::NRCPUS, bytes_of([pair(cpu_count, cpu_count)]))])
             .chain(has_wall_clock.then_some((feature::CLOCK_DATA, clock)))
@@ -113,11 +127,16 @@ impl Description {
     /// What comes before the records in a pipe.
     pub fn pipe_head(&self) -> Vec<u8> {
         let mut parts = vec![MAGIC.to_vec(), bytes_of([PIPE_HEADER_SIZE])];
-        let mut record =
-            |kind: u32, fields: Vec<u8>, rest: Vec<u8>| parts.push(Header::wrap(kind, 0, &[fields, rest].concat()));
+        let mut record = |kind: u32, fields: Vec<u8>, rest: Vec<u8>| {
+            parts.push(Header::wrap(kind, 0, &[fields, rest].concat()))
+        };
         for (id, event) in (1..).zip(&self.events) {
             record(user_kind::ATTR, attr(event), bytes_of([id]));
-            record(user_kind::EVENT_UPDATE, bytes_of([EVENT_UPDATE_NAME, id]), padded(event.name.as_bytes()));
+            record(
+                user_kind::EVENT_UPDATE,
+                bytes_of([EVENT_UPDATE_NAME, id]),
+                padded(event.name.as_bytes()),
+            );
         }
         self.host_features()
             .into_iter()
@@ -131,7 +150,11 @@ impl Description {
 
     /// What comes before and after `data_size` bytes of records in a file. The size of the first never changes.
     /// `binaries` are paths with their CPU modes and build ids.
-    pub fn file_ends(&self, data_size: u64, binaries: &BTreeMap<Vec<u8>, (u16, Vec<u8>)>) -> [Vec<u8>; 2] {
+    pub fn file_ends(
+        &self,
+        data_size: u64,
+        binaries: &BTreeMap<Vec<u8>, (u16, Vec<u8>)>,
+    ) -> [Vec<u8>; 2] {
         let count = self.events.len() as u64;
         let mut features = self.host_features();
         features.extend(self.tracing_data().map(|data| (feature::TRACING_DATA, data)));
@@ -142,28 +165,40 @@ impl Description {
             feature::EVENT_DESC,
             bytes_of([pair(count as u32, ATTR_SIZE as u32)]).into_iter().chain(described).collect(),
         );
-        let listed = binaries.iter().filter(|(_, (_, id))| !id.is_empty()).flat_map(|(path, (mode, id))| {
-            let mut field = id.clone();
-            field.resize(20, 0);
-            Header::wrap(
-                0,
-                mode | MISC_BUILD_ID_SIZE,
-                &[&[0xff; 4], &field[..], &[id.len() as u8, 0, 0, 0], &padded(path)].concat(),
-            )
-        });
+        let listed =
+            binaries.iter().filter(|(_, (_, id))| !id.is_empty()).flat_map(|(path, (mode, id))| {
+                let mut field = id.clone();
+                field.resize(20, 0);
+                Header::wrap(
+                    0,
+                    mode | MISC_BUILD_ID_SIZE,
+                    &[&[0xff; 4], &field[..], &[id.len() as u8, 0, 0, 0], &padded(path)].concat(),
+                )
+            });
         features.insert(feature::BUILD_ID, listed.collect());
         features.retain(|_, bytes| !bytes.is_empty());
 
         let (attrs_at, entry_size) = (FILE_HEADER_SIZE + 8 * count, ATTR_SIZE + 16);
-        let (data_at, present) = (attrs_at + entry_size * count, features.keys().map(|number| 1 << number).sum());
-        let numbers =
-            [FILE_HEADER_SIZE, entry_size, attrs_at, entry_size * count, data_at, data_size, 0, 0, present, 0, 0, 0];
+        let (data_at, present) =
+            (attrs_at + entry_size * count, features.keys().map(|number| 1 << number).sum());
+        let numbers = [
+            FILE_HEADER_SIZE,
+            entry_size,
+            attrs_at,
+            entry_size * count,
+            data_at,
+            data_size,
+            0,
+            0,
+            present,
+            0,
+            0,
+            0,
+        ];
         let mut head = [MAGIC.to_vec(), bytes_of(numbers), bytes_of(1..=count)].concat();
-        head.extend(
-            (0..)
-                .zip(&self.events)
-                .flat_map(|(index, event)| [attr(event), bytes_of([FILE_HEADER_SIZE + 8 * index, 8])].concat()),
-        );
+        head.extend((0..).zip(&self.events).flat_map(|(index, event)| {
+            [attr(event), bytes_of([FILE_HEADER_SIZE + 8 * index, 8])].concat()
+        }));
         let mut next = data_at + data_size + 16 * features.len() as u64;
         let places = features.values().flat_map(|bytes| {
             next += bytes.len() as u64;

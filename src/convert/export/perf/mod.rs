@@ -43,7 +43,8 @@ struct Exporter<'a> {
 impl Exporter<'_> {
     /// perf needs one clock that never goes back, through reboots too.
     fn reach(&mut self, time: u64) {
-        let (time, reached) = (time.saturating_add_signed(self.run.1).max(1), &mut self.teller.records.time);
+        let (time, reached) =
+            (time.saturating_add_signed(self.run.1).max(1), &mut self.teller.records.time);
         self.delayed += u64::from(time.saturating_add(SECOND) < *reached);
         *reached = time.max(*reached);
     }
@@ -58,11 +59,20 @@ impl Exporter<'_> {
             Pending::Item(_) => {}
             Pending::Sample(KeptSample { event, cpu, context, stack, period, payload }) => {
                 let Some(&place) = self.events.get(&event) else { return };
-                let (context, fields) = (segment.context(context), sample_fields(&self.description.events[place]));
-                let (task, cgroup) = (self.teller.task(segment, context), self.teller.cgroup(segment, context.cgroup));
+                let (context, fields) =
+                    (segment.context(context), sample_fields(&self.description.events[place]));
+                let (task, cgroup) = (
+                    self.teller.task(segment, context),
+                    self.teller.cgroup(segment, context.cgroup),
+                );
                 self.teller.chain(segment, (task, context), stack, &mut self.chain);
-                let mode = if self.chain.first() == Some(&context::KERNEL) { misc::KERNEL } else { misc::USER };
-                let (address, records) = (self.chain.get(1).copied().unwrap_or(0), &mut self.teller.records);
+                let mode = if self.chain.first() == Some(&context::KERNEL) {
+                    misc::KERNEL
+                } else {
+                    misc::USER
+                };
+                let (address, records) =
+                    (self.chain.get(1).copied().unwrap_or(0), &mut self.teller.records);
                 let head = [
                     place as u64 + 1,
                     address,
@@ -106,17 +116,30 @@ impl Visitor for Exporter<'_> {
 
     fn begin_segment(&mut self, segment: &Segment) -> Result<()> {
         let (dictionary, filter) = (&segment.dictionary, self.filter);
-        let place = |name: &str| self.description.events.iter().position(|event| event.name == name);
-        self.events =
-            dictionary.events.items().iter().filter_map(|event| Some((event.id, place(&event.name)?))).collect();
-        let wanted = dictionary.contexts.items().iter().filter(|context| filter.wants_context(segment, context));
+        let place =
+            |name: &str| self.description.events.iter().position(|event| event.name == name);
+        self.events = dictionary
+            .events
+            .items()
+            .iter()
+            .filter_map(|event| Some((event.id, place(&event.name)?)))
+            .collect();
+        let wanted = dictionary
+            .contexts
+            .items()
+            .iter()
+            .filter(|context| filter.wants_context(segment, context));
         self.pids = wanted.filter_map(|context| context.pid).collect();
         if self.run.0 != segment.origin.run {
-            let is_first_boot =
-                segment.origin.boot_id == self.description.origin.boot_id && !segment.origin.boot_id.is_empty();
+            let is_first_boot = segment.origin.boot_id == self.description.origin.boot_id
+                && !segment.origin.boot_id.is_empty();
             self.run = (
                 segment.origin.run,
-                if is_first_boot { 0 } else { segment.wall_offset.saturating_sub(self.description.wall_offset) },
+                if is_first_boot {
+                    0
+                } else {
+                    segment.wall_offset.saturating_sub(self.description.wall_offset)
+                },
             );
         }
         self.teller.begin_segment();
@@ -129,8 +152,9 @@ impl Visitor for Exporter<'_> {
     }
 
     fn begin_frame(&mut self, segment: &Segment, _: &FrameHeader, horizon: u64) -> Result<bool> {
-        self.release(segment, horizon)
-            .map(|()| segment.origin.host == self.description.origin.host || segment.origin.writer.is_empty())
+        self.release(segment, horizon).map(|()| {
+            segment.origin.host == self.description.origin.host || segment.origin.writer.is_empty()
+        })
     }
 
     fn sample(&mut self, _: &Segment, hit: &Hit<'_>) -> Result<()> {
@@ -139,7 +163,8 @@ impl Visitor for Exporter<'_> {
     }
 
     fn item(&mut self, _: &Segment, _: &FrameHeader, item: &Item) {
-        if !matches!(item, Item::Task(entry) if self.filter.tests_tasks() && !self.pids.contains(&entry.pid)) {
+        if !matches!(item, Item::Task(entry) if self.filter.tests_tasks() && !self.pids.contains(&entry.pid))
+        {
             self.waiting.push(item.time(), Pending::Item(item.clone()));
         }
     }
@@ -151,28 +176,39 @@ impl Visitor for Exporter<'_> {
 
 /// A perf.data has room for one host and one kernel. Gives them, with the events.
 fn describe(selection: Selection<'_>) -> Result<(Description, Option<BinaryDetails>)> {
-    let (mut description, mut kernel, mut systems) = (Description::default(), None, BTreeSet::new());
+    let (mut description, mut kernel, mut systems) =
+        (Description::default(), None, BTreeSet::new());
     let hosts = selection.filter.names.iter().find(|(key, _)| *key == Key::Host);
     selection.outline(|segment| {
         let (dictionary, origin) = (&segment.dictionary, &segment.origin);
-        let is_named = |pattern: &String| query::names(pattern, Key::Host, segment, segment.context(0));
-        if origin.writer.is_empty() || hosts.is_some_and(|(_, patterns)| !patterns.iter().any(is_named)) {
+        let is_named =
+            |pattern: &String| query::names(pattern, Key::Host, segment, segment.context(0));
+        if origin.writer.is_empty()
+            || hosts.is_some_and(|(_, patterns)| !patterns.iter().any(is_named))
+        {
             return;
         }
         if systems.is_empty() {
             (description.origin, description.wall_offset) = (origin.clone(), segment.wall_offset);
         }
-        systems.extend((systems.len() < 4).then(|| format!("{} with Linux {}", origin.host, origin.kernel)));
-        for event in dictionary.events.items().iter().filter(|event| selection.filter.wants_event(&event.name)) {
+        systems.extend(
+            (systems.len() < 4).then(|| format!("{} with Linux {}", origin.host, origin.kernel)),
+        );
+        for event in dictionary
+            .events
+            .items()
+            .iter()
+            .filter(|event| selection.filter.wants_event(&event.name))
+        {
             match description.events.iter_mut().find(|known| known.name == event.name) {
                 Some(known) => known.call_graph = known.call_graph.max(event.call_graph),
                 None => description.events.push(event.clone()),
             }
         }
         let own = dictionary.binaries.items().iter().find(|binary| binary.path == KERNEL_NAME);
-        kernel = kernel
-            .take()
-            .or_else(|| dictionary.details.get(&own?.id).filter(|details| !details.loads.is_empty()).cloned());
+        kernel = kernel.take().or_else(|| {
+            dictionary.details.get(&own?.id).filter(|details| !details.loads.is_empty()).cloned()
+        });
     })?;
     if systems.len() > 1 {
         return Err(Error::usage(format!(
@@ -189,9 +225,13 @@ fn describe(selection: Selection<'_>) -> Result<(Description, Option<BinaryDetai
 }
 
 pub fn write_perf(selection: Selection<'_>, out: &mut Staged) -> Result<Findings> {
-    let ((description, kernel), mut teller, is_pipe) = (describe(selection)?, Teller::default(), out.is_stream());
-    let [head, _] =
-        if is_pipe { [description.pipe_head(), Vec::new()] } else { description.file_ends(0, &teller.binaries) };
+    let ((description, kernel), mut teller, is_pipe) =
+        (describe(selection)?, Teller::default(), out.is_stream());
+    let [head, _] = if is_pipe {
+        [description.pipe_head(), Vec::new()]
+    } else {
+        description.file_ends(0, &teller.binaries)
+    };
     out.write_all(&head)?;
     teller.kernel(kernel.as_ref());
     let (waiting, run, events, pids, chain) = Default::default();

@@ -23,21 +23,40 @@ pub struct Records {
 impl Records {
     fn add(&mut self, kind: u32, misc: u16, (pid, tid): TaskId, words: &[u64], rest: &[u8]) {
         let trailer = bytes_of([pair(pid, tid), self.time, 0, 1]);
-        self.bytes.extend(Header::wrap(kind, misc, &[&bytes_of(words.iter().copied()), rest, &trailer].concat()));
+        self.bytes.extend(Header::wrap(
+            kind,
+            misc,
+            &[&bytes_of(words.iter().copied()), rest, &trailer].concat(),
+        ));
     }
 
     pub fn fork(&mut self, task: TaskId, parent: TaskId) {
-        self.add(kind::FORK, MISC_FORK_EXEC, task, &[pair(task.0, parent.0), pair(task.1, parent.1), self.time], &[]);
+        self.add(
+            kind::FORK,
+            MISC_FORK_EXEC,
+            task,
+            &[pair(task.0, parent.0), pair(task.1, parent.1), self.time],
+            &[],
+        );
     }
 
     pub fn comm(&mut self, task: TaskId, name: &[u8], is_exec: bool) {
-        self.add(kind::COMM, if is_exec { misc::COMM_EXEC } else { 0 }, task, &[pair(task.0, task.1)], &padded(name));
+        self.add(
+            kind::COMM,
+            if is_exec { misc::COMM_EXEC } else { 0 },
+            task,
+            &[pair(task.0, task.1)],
+            &padded(name),
+        );
     }
 
     pub fn namespaces(&mut self, task: TaskId, members: &[Namespace]) {
         let count = Namespace::KINDS.len() as u32;
         let link = |kind: u32| {
-            members.iter().find(|member| member.kind == kind).map_or([0, 0], |member| [member.dev, member.inode])
+            members
+                .iter()
+                .find(|member| member.kind == kind)
+                .map_or([0, 0], |member| [member.dev, member.inode])
         };
         self.add(
             kind::NAMESPACES,
@@ -52,14 +71,28 @@ impl Records {
         self.add(kind::CGROUP, 0, (0, 0), &[id], &padded(path));
     }
 
-    pub fn map<I>(&mut self, task: TaskId, mode: u16, mapping: &Mapping<I>, path: &[u8], build_id: &[u8]) {
+    pub fn map<I>(
+        &mut self,
+        task: TaskId,
+        mode: u16,
+        mapping: &Mapping<I>,
+        path: &[u8],
+        build_id: &[u8],
+    ) {
         const READ_AND_EXECUTE: u32 = 5;
         const PRIVATE: u32 = 2;
         let mut rest = [&[build_id.len() as u8, 0, 0, 0], build_id].concat();
         rest.resize(24, 0);
         rest.extend(bytes_of([pair(READ_AND_EXECUTE, PRIVATE)]).into_iter().chain(padded(path)));
-        let words = [pair(task.0, task.1), mapping.start, mapping.end - mapping.start, mapping.offset];
-        self.add(kind::MMAP2, mode | if build_id.is_empty() { 0 } else { MISC_MMAP_BUILD_ID }, task, &words, &rest);
+        let words =
+            [pair(task.0, task.1), mapping.start, mapping.end - mapping.start, mapping.offset];
+        self.add(
+            kind::MMAP2,
+            mode | if build_id.is_empty() { 0 } else { MISC_MMAP_BUILD_ID },
+            task,
+            &words,
+            &rest,
+        );
     }
 
     pub fn kernel_symbol(&mut self, start: u64, size: u32, name: &[u8]) {
@@ -77,11 +110,21 @@ impl Records {
     }
 
     /// `head` is the fields up to the period.
-    pub fn sample(&mut self, mode: u16, head: [u64; 6], chain: Option<&[u64]>, payload: Option<&[u8]>, cgroup: u64) {
+    pub fn sample(
+        &mut self,
+        mode: u16,
+        head: [u64; 6],
+        chain: Option<&[u64]>,
+        payload: Option<&[u8]>,
+        cgroup: u64,
+    ) {
         const LARGEST_PAYLOAD: usize = 48 << 10;
-        let chain = chain.into_iter().flat_map(|chain| [chain.len() as u64].into_iter().chain(chain.iter().copied()));
+        let chain = chain
+            .into_iter()
+            .flat_map(|chain| [chain.len() as u64].into_iter().chain(chain.iter().copied()));
         let mut body = bytes_of(head.into_iter().chain(chain));
-        if let Some(payload) = payload.map(|payload| &payload[..payload.len().min(LARGEST_PAYLOAD)]) {
+        if let Some(payload) = payload.map(|payload| &payload[..payload.len().min(LARGEST_PAYLOAD)])
+        {
             let size = (payload.len() + 4).next_multiple_of(8) - 4;
             body.extend((size as u32).to_ne_bytes().iter().chain(payload));
             body.resize(body.len().next_multiple_of(8), 0);

@@ -61,12 +61,27 @@ impl Teller {
     }
 
     pub fn kernel(&mut self, details: Option<&BinaryDetails>) {
-        let Load { address, size, .. } =
-            details.map_or(Load { offset: 0, address: 0xffff_ffff << 32, size: 1 << 31 }, |details| details.loads[0]);
-        let build_id =
-            details.map(|details| storable(&details.build_id)).filter(|id| !id.is_empty()).unwrap_or(&NO_SUCH_BUILD);
-        let mapping = Mapping { start: address, end: address.saturating_add(size), offset: address, image: () };
-        self.records.map((NO_TASK, 0), misc::KERNEL, &mapping, &[KERNEL_NAME, b"_stext"].concat(), build_id);
+        let Load { address, size, .. } = details
+            .map_or(Load { offset: 0, address: 0xffff_ffff << 32, size: 1 << 31 }, |details| {
+                details.loads[0]
+            });
+        let build_id = details
+            .map(|details| storable(&details.build_id))
+            .filter(|id| !id.is_empty())
+            .unwrap_or(&NO_SUCH_BUILD);
+        let mapping = Mapping {
+            start: address,
+            end: address.saturating_add(size),
+            offset: address,
+            image: (),
+        };
+        self.records.map(
+            (NO_TASK, 0),
+            misc::KERNEL,
+            &mapping,
+            &[KERNEL_NAME, b"_stext"].concat(),
+            build_id,
+        );
         self.binaries.insert(KERNEL_NAME.into(), (misc::KERNEL, build_id.into()));
         self.kernel_start = address;
     }
@@ -74,8 +89,11 @@ impl Teller {
     /// The id that perf knows a cgroup by, which is the kernel's wherever possible.
     pub fn cgroup(&mut self, segment: &Segment, id: u32) -> u64 {
         *self.cgroups.entry(id).or_insert_with(|| {
-            let Some((kernel_id, path)) =
-                segment.dictionary.cgroups.get(id).and_then(|cgroup| Some((cgroup.kernel_id, cgroup.path.as_ref()?)))
+            let Some((kernel_id, path)) = segment
+                .dictionary
+                .cgroups
+                .get(id)
+                .and_then(|cgroup| Some((cgroup.kernel_id, cgroup.path.as_ref()?)))
             else {
                 return 0;
             };
@@ -156,14 +174,20 @@ impl Teller {
     }
 
     pub fn task(&mut self, segment: &Segment, context: &Context) -> TaskId {
-        let task = (context.pid.unwrap_or(NO_TASK), context.tid().or(context.pid).unwrap_or(NO_TASK));
+        let task =
+            (context.pid.unwrap_or(NO_TASK), context.tid().or(context.pid).unwrap_or(NO_TASK));
         self.comm(segment, task, context.comm, false);
         self.namespaces(segment, task, context.namespaces);
         task
     }
 
     /// The path and the build id under which perf gets a binary.
-    fn identity(&mut self, segment: &Segment, binary: Option<&Binary>, is_contained: bool) -> (Vec<u8>, Vec<u8>) {
+    fn identity(
+        &mut self,
+        segment: &Segment,
+        binary: Option<&Binary>,
+        is_contained: bool,
+    ) -> (Vec<u8>, Vec<u8>) {
         let Some(binary) = binary.filter(|binary| binary.kind == binary_kind::FILE) else {
             // For `//anon`, perf would take names from whatever map the reader has under that pid.
             return (if binary.is_some() { "[jit]" } else { "[unknown]" }.into(), Vec::new());
@@ -185,25 +209,35 @@ impl Teller {
         (path, build_id.into())
     }
 
-    fn user_address(&mut self, segment: &Segment, (task, context): (TaskId, &Context), location: u32) -> u64 {
+    fn user_address(
+        &mut self,
+        segment: &Segment,
+        (task, context): (TaskId, &Context),
+        location: u32,
+    ) -> u64 {
         let (binary, offset) = (segment.binary(location), segment.offset(location).unwrap_or(0));
-        let (id, process) = (binary.map_or(0, |binary| binary.id), self.processes.entry(task.0).or_default());
+        let (id, process) =
+            (binary.map_or(0, |binary| binary.id), self.processes.entry(task.0).or_default());
         let covers = |mapping: &&Mapping<u32>| {
             mapping.image == id && offset.wrapping_sub(mapping.offset) < mapping.end - mapping.start
         };
-        let mapping = process.real.iter().rev().take(4096).find(covers).cloned().unwrap_or_else(|| {
-            if binary.is_some_and(|binary| binary.kind == binary_kind::FILE) {
-                let start = SPARE_ADDRESSES + (u64::from(id & 0x3fff) << 32);
-                Mapping { start, end: start + (1 << 32), offset: offset >> 32 << 32, image: id }
-            } else {
-                Mapping { start: offset, end: offset.saturating_add(1), offset, image: id }
-            }
-        });
+        let mapping =
+            process.real.iter().rev().take(4096).find(covers).cloned().unwrap_or_else(|| {
+                if binary.is_some_and(|binary| binary.kind == binary_kind::FILE) {
+                    let start = SPARE_ADDRESSES + (u64::from(id & 0x3fff) << 32);
+                    Mapping { start, end: start + (1 << 32), offset: offset >> 32 << 32, image: id }
+                } else {
+                    Mapping { start: offset, end: offset.saturating_add(1), offset, image: id }
+                }
+            });
         let address = mapping.start.wrapping_add(offset.wrapping_sub(mapping.offset));
         if process.told.find(address) != Some(&mapping) {
             process.told.insert(mapping.clone());
-            let (path, build_id) =
-                self.identity(segment, binary, segment.own_namespaces(context.namespaces).next().is_some());
+            let (path, build_id) = self.identity(
+                segment,
+                binary,
+                segment.own_namespaces(context.namespaces).next().is_some(),
+            );
             self.records.map(task, misc::USER, &mapping, &path, &build_id);
         }
         address
@@ -212,10 +246,14 @@ impl Teller {
     /// The functions of modules and BPF programs are spelled out, since the reader's are elsewhere.
     fn kernel_address(&mut self, segment: &Segment, binary: &Binary, location: u32) -> u64 {
         let address = segment.offset(location).unwrap_or(0);
-        if let Some(load) = segment.dictionary.details.get(&binary.id).and_then(|details| details.loads.first()) {
+        if let Some(load) =
+            segment.dictionary.details.get(&binary.id).and_then(|details| details.loads.first())
+        {
             return address.wrapping_sub(load.address).wrapping_add(self.kernel_start);
         }
-        if let Some(index) = segment.function(location).ok().filter(|&index| self.kernel_symbols.insert(index)) {
+        if let Some(index) =
+            segment.function(location).ok().filter(|&index| self.kernel_symbols.insert(index))
+        {
             let function = &segment.dictionary.functions[index as usize].1;
             self.records.kernel_symbol(
                 !function.start.wrapping_add(function.size).wrapping_sub(1),
@@ -227,11 +265,20 @@ impl Teller {
     }
 
     /// Fills `chain` as the kernel would: each part has a marker, an exact address and then return addresses.
-    pub fn chain(&mut self, segment: &Segment, sampled: (TaskId, &Context), stack: u32, chain: &mut Vec<u64>) {
+    pub fn chain(
+        &mut self,
+        segment: &Segment,
+        sampled: (TaskId, &Context),
+        stack: u32,
+        chain: &mut Vec<u64>,
+    ) {
         chain.clear();
         let mut part = 0;
         for location in segment.frames(stack) {
-            let (marker, address) = match segment.binary(location).filter(|binary| binary.kind == binary_kind::KERNEL) {
+            let (marker, address) = match segment
+                .binary(location)
+                .filter(|binary| binary.kind == binary_kind::KERNEL)
+            {
                 Some(binary) => (context::KERNEL, self.kernel_address(segment, binary, location)),
                 None => (context::USER, self.user_address(segment, sampled, location)),
             };

@@ -35,8 +35,9 @@ impl Decoded {
     /// Replaces its samples with those of `records`, and gives their count.
     pub fn decode(&mut self, records: &[Vec<u8>]) -> usize {
         self.0.clear();
-        for (header, body) in
-            records.iter().filter_map(|record| Some((Header::parse(record)?, &record[Header::SIZE..])))
+        for (header, body) in records
+            .iter()
+            .filter_map(|record| Some((Header::parse(record)?, &record[Header::SIZE..])))
         {
             if let Some(sample) = LAYOUT.sample(body).filter(|_| header.kind == kind::SAMPLE) {
                 self.0.push(0, header.misc, &sample);
@@ -47,8 +48,13 @@ impl Decoded {
 }
 
 pub(super) fn transcriber(host: &str) -> Transcriber {
-    let origin =
-        Origin { run: 1, host: host.into(), writer: "nsrecord".into(), has_wall_clock: true, ..Origin::default() };
+    let origin = Origin {
+        run: 1,
+        host: host.into(),
+        writer: "nsrecord".into(),
+        has_wall_clock: true,
+        ..Origin::default()
+    };
     let event = EventInfo {
         name: "cpu-clock".into(),
         perf_type: EventInfo::SOFTWARE,
@@ -74,13 +80,14 @@ impl Encoding {
 
     /// Applies records other than samples, in the order given.
     pub fn apply(&mut self, records: &[Vec<u8>]) {
-        for record in records
-            .iter()
-            .filter_map(|record| SIDEBAND_LAYOUT.sideband(Header::parse(record)?, &record[Header::SIZE..]))
-        {
+        for record in records.iter().filter_map(|record| {
+            SIDEBAND_LAYOUT.sideband(Header::parse(record)?, &record[Header::SIZE..])
+        }) {
             if let Event::Cgroup { id } = record.event {
                 self.0.learn_cgroup(id, record.bytes, Some(record.time));
-            } else if let Some(change) = change_of(record, Some(0), |pid, _, line| Image::mapping(pid, line)) {
+            } else if let Some(change) =
+                change_of(record, Some(0), |pid, _, line| Image::mapping(pid, line))
+            {
                 self.0.change(Timed::new(record.time, change), &VecDeque::new());
             }
         }

@@ -31,14 +31,19 @@ pub fn records(data: &[u8]) {
     ring.drain(|body| _ = layout.sample(body));
     let mut encoding = Encoding::new("fuzz", 0);
     let (mut decoded, mut time) = (Decoded::default(), 0_u64);
-    while let Some((kind, body)) =
-        cursor.u16().and_then(|head| Some((head & 0xe01f, cursor.take_words((head >> 5 & 31).into())?)))
+    while let Some((kind, body)) = cursor
+        .u16()
+        .and_then(|head| Some((head & 0xe01f, cursor.take_words((head >> 5 & 31).into())?)))
     {
         let header = Header { kind: (kind & 31).into(), misc: kind, size: 0 };
         let _ = layout.sideband(header, body);
         // Times come from the kernel's clock, which is far from the end of its range.
         let mut body = body.to_vec();
-        let at = if header.kind == crate::records::kind::SAMPLE { 16 } else { body.len().saturating_sub(8) };
+        let at = if header.kind == crate::records::kind::SAMPLE {
+            16
+        } else {
+            body.len().saturating_sub(8)
+        };
         time += 1 << 26;
         body.iter_mut().skip(at).zip(time.to_ne_bytes()).for_each(|(byte, value)| *byte = value);
         let record = [Header::wrap(header.kind, header.misc, &body)];
@@ -59,7 +64,12 @@ fn read_all(bytes: Vec<u8>) -> Option<usize> {
     let findings = query::scan(&inputs, &filter, &mut tabulator).ok()?;
     tabulator.finish(findings.events.len());
     view::missing_lines(&findings, &zone, 3);
-    query::scan(&inputs, &filter, &mut Dumper::new(&mut std::io::sink(), DumpFormat::Jsonl, &filter, &zone)).ok()?;
+    query::scan(
+        &inputs,
+        &filter,
+        &mut Dumper::new(&mut std::io::sink(), DumpFormat::Jsonl, &filter, &zone),
+    )
+    .ok()?;
     query::scan(&inputs, &filter, &mut view::containers::Census::new(&filter, &[])).ok()?;
     let mut profile = Profile::new(&[Key::Comm, Key::Sym], Frames::ByAddress);
     query::scan(&inputs, &filter, &mut profile).ok()?;
@@ -71,14 +81,24 @@ fn read_all(bytes: Vec<u8>) -> Option<usize> {
 pub fn frames(data: &[u8]) {
     read_all(data.into());
     let Some((split, payloads)) = data.split_first_chunk() else { return };
-    let (definitions, timeline) = payloads.split_at(usize::from(u16::from_le_bytes(*split)).min(payloads.len()));
-    read_all([frame(FrameKind::DEFINITIONS.0, 0, definitions), frame(FrameKind::TIMELINE.0, 1, timeline)].concat());
+    let (definitions, timeline) =
+        payloads.split_at(usize::from(u16::from_le_bytes(*split)).min(payloads.len()));
+    read_all(
+        [
+            frame(FrameKind::DEFINITIONS.0, 0, definitions),
+            frame(FrameKind::TIMELINE.0, 1, timeline),
+        ]
+        .concat(),
+    );
 }
 
 /// A perf.data, whose conversion must be a sound recording.
 pub fn perf_data(data: &[u8]) {
     let mut converted = Vec::new();
-    if matches!(crate::convert::import::convert("fuzz", &[&data.to_vec()], &mut converted), Ok(true)) {
+    if matches!(
+        crate::convert::import::convert("fuzz", &[&data.to_vec()], &mut converted),
+        Ok(true)
+    ) {
         assert_eq!(read_all(converted), Some(0), "the converter's own frames are whole");
     }
 }
@@ -87,12 +107,16 @@ pub fn perf_data(data: &[u8]) {
 pub fn elf(data: &[u8]) {
     let file = data.to_vec();
     let Ok(elf) = Elf::parse(&file) else { return };
-    let (names, cfi, mut context) = (ElfNames::load(&elf, &file), Cfi::load(&elf, &file), gimli::UnwindContext::new());
+    let (names, cfi, mut context) =
+        (ElfNames::load(&elf, &file), Cfi::load(&elf, &file), gimli::UnwindContext::new());
     for section in elf.sections.iter().take(40) {
         for distance in [0, 8, 16, 37, section.size / 2] {
             let address = section.address.wrapping_add(distance);
             if let Some(function) = names.function_at(&elf, &file, address) {
-                assert!(address.wrapping_sub(function.start) < function.size, "a function covers its address");
+                assert!(
+                    address.wrapping_sub(function.start) < function.size,
+                    "a function covers its address"
+                );
                 demangle(&function.name);
             }
             cfi.rule_at(section.offset.wrapping_add(distance), &mut context);
@@ -102,12 +126,18 @@ pub fn elf(data: &[u8]) {
 
 /// A perf map that grows, `/proc/kallsyms` and a mangled name.
 pub fn symbol_lists(data: &[u8]) {
-    let (mut map, mut kernel) = (PerfMap::default(), KernelNames::parse(data, &[("[m]", 0x2000..0x4000)]));
+    let (mut map, mut kernel) =
+        (PerfMap::default(), KernelNames::parse(data, &[("[m]", 0x2000..0x4000)]));
     for file in [data[..data.len() / 2].to_vec(), data.to_vec()] {
         let _ = map.follow(&file);
         for address in [0, 1, 0x10, 0x1000, 0x2fff, u64::MAX] {
-            for function in [map.function_at(address, &file), kernel.function_at(address)].into_iter().flatten() {
-                assert!(address.wrapping_sub(function.start) < function.size, "a function covers its address");
+            for function in
+                [map.function_at(address, &file), kernel.function_at(address)].into_iter().flatten()
+            {
+                assert!(
+                    address.wrapping_sub(function.start) < function.size,
+                    "a function covers its address"
+                );
             }
         }
     }

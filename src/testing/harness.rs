@@ -6,7 +6,9 @@ use crate::clock;
 use crate::error::Result;
 use crate::host::{DataRoots, Hierarchy, Proc, Runtimes};
 use crate::ring::{Control, Drainer, Kick, MappedRing, Pools, Producer, SampleFormats};
-use crate::sink::{Disk, FileOutput, Health, Intake, Message, Scout, Symbolizer, Writer, WriterSetup};
+use crate::sink::{
+    Disk, FileOutput, Health, Intake, Message, Scout, Symbolizer, Writer, WriterSetup,
+};
 use crossbeam_channel::Sender;
 use nix::time::{ClockId, clock_gettime};
 use std::path::Path;
@@ -53,7 +55,7 @@ impl Drop for Cpu {
     }
 }
 
-pub struct Rig {
+pub struct PipelineHarness {
     to_writer: Sender<Message>,
     health: Arc<Health>,
     writer: JoinHandle<Result<Duration>>,
@@ -66,11 +68,14 @@ pub struct Outcome {
     pub writer_cpu: Duration,
 }
 
-impl Rig {
+impl PipelineHarness {
     pub fn start(cpus: u32, path: &Path) -> Result<(Self, Vec<Cpu>)> {
         let proc = Arc::new(Proc::new(Path::new("/")));
-        let (scout, mailbox) =
-            Scout::start(proc.clone(), Hierarchy::find(&proc).into(), Runtimes::new(DataRoots::default())?)?;
+        let (scout, mailbox) = Scout::start(
+            proc.clone(),
+            Hierarchy::find(&proc).into(),
+            Runtimes::new(DataRoots::default())?,
+        )?;
         let (health, control) = (Arc::<Health>::default(), Arc::<Control>::default());
         let (pools, (to_writer, inbox)) = (
             Arc::new(Pools::for_rings(cpus as usize, RING_SIZE).map_err(std::io::Error::from)?),
@@ -79,9 +84,16 @@ impl Rig {
         let cpu = |lane: u32| -> std::io::Result<Cpu> {
             let ((sample_ring, samples), (sideband_ring, sideband)) =
                 (MappedRing::in_memory(RING_SIZE)?, MappedRing::in_memory(RING_SIZE)?);
-            let (kick, formats) = (Arc::new(Kick::new()?), SampleFormats::new(vec![LAYOUT], Vec::new()));
+            let (kick, formats) =
+                (Arc::new(Kick::new()?), SampleFormats::new(vec![LAYOUT], Vec::new()));
             let _ = to_writer.send(Message::Lane { lane, since: clock::now(), kick: kick.clone() });
-            let drainer = Drainer::new(lane, [sample_ring, sideband_ring], formats, pools.clone(), to_writer.clone());
+            let drainer = Drainer::new(
+                lane,
+                [sample_ring, sideband_ring],
+                formats,
+                pools.clone(),
+                to_writer.clone(),
+            );
             Ok(Cpu { samples, sideband, drainer, kick, control: control.clone(), tick: 0 })
         };
         let cpus = (0..cpus).map(cpu).collect::<std::io::Result<_>>()?;
@@ -100,7 +112,8 @@ impl Rig {
         let writer = std::thread::spawn(move || {
             crate::sys::raise_thread_priority();
             Writer::new(io, transcriber("rig")).run()?;
-            Ok(clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map_or(Duration::ZERO, Duration::from))
+            Ok(clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID)
+                .map_or(Duration::ZERO, Duration::from))
         });
         Ok((Self { to_writer, health, writer }, cpus))
     }
@@ -110,6 +123,11 @@ impl Rig {
         let _ = self.to_writer.send(Message::Stop { time: clock::now() });
         let writer_cpu = self.writer.join().expect("the writer does not panic")?;
         let totals = self.health.totals();
-        Ok(Outcome { written: totals.samples, lost: totals.lost_samples(), bytes: totals.bytes, writer_cpu })
+        Ok(Outcome {
+            written: totals.samples,
+            lost: totals.lost_samples(),
+            bytes: totals.bytes,
+            writer_cpu,
+        })
     }
 }
