@@ -1,71 +1,112 @@
-//! How the writer's cost grows, and where it saturates: `cargo bench --bench scaling`. It needs no privilege.
+//! Measures how the writer's cost grows, and where it saturates: `cargo bench --bench scaling`.
+//!
+//! It needs no privilege. Threads stand in for the kernel, and fill rings in memory.
 
 use nsrecord::testing::harness::{Cpu, PipelineHarness, now};
 use nsrecord::testing::synthetic::{Rng, SyntheticHost};
+use std::ops::Range;
+use std::process::Command;
 
 const SECOND: u64 = 1_000_000_000;
-const SECONDS: u64 = 5;
-/// Where a sample's record has its time.
-const TIME_AT: usize = 24;
+const SECONDS_PER_CASE: u64 = 5;
+/// The bytes of a sample's record that hold its time.
+const TIME_FIELD: Range<usize> = 24..32;
+/// A reader wakes when this much is in its ring, which is a quarter of it.
+const WAKEUP_BYTES: u64 = 256 << 10;
 
-/// Plays the kernel and the reader of one CPU. Gives how many samples it made.
-fn feed(mut cpu: Cpu, records: &[Vec<u8>], rate: u64, seed: u64) -> u64 {
-    // A reader wakes when its ring is a quarter full.
-    let (interval, quarter) = (SECOND / rate, (256 << 10) / records[0].len() as u64);
-    let (mut rng, mut next, mut made) = (Rng(seed), now(), 0);
-    let (end, mut record) = (next + SECONDS * SECOND, records[0].clone());
+/// One row of the table.
+struct Case {
+    label: &'static str,
+    readers: u32,
+    /// The samples of all readers together.
+    samples_per_second: u64,
+    host: SyntheticHost,
+}
+
+fn cases() -> [Case; 9] {
+    let host = SyntheticHost::TYPICAL;
+    let small = |label, host| Case { label, readers: 2, samples_per_second: 50_000, host };
+    let large =
+        |label, hertz: u64| Case { label, readers: 256, samples_per_second: 256 * hertz, host };
+    [
+        small("100 processes, 20 cgroups, 2,000 stacks", host),
+        Case { samples_per_second: 500_000, ..small("10× samples", host) },
+        small("10× processes", SyntheticHost { processes: 1000, ..host }),
+        small(
+            "10× cgroups, on those processes",
+            SyntheticHost { processes: 1000, cgroups: 200, ..host },
+        ),
+        small("10× stacks", SyntheticHost { stacks: 20_000, ..host }),
+        large("99 Hz each", 99),
+        large("999 Hz each", 999),
+        large("9,999 Hz each", 9999),
+        large("Flat out", 200_000),
+    ]
+}
+
+/// Acts as the kernel and the reader of one CPU, with random ones of `records` at `hertz`.
+///
+/// Returns the number of samples that it put in the ring.
+fn feed(mut cpu: Cpu, records: &[Vec<u8>], hertz: u64, mut rng: Rng) -> u64 {
+    let sample_interval = SECOND / hertz;
+    let wakeup_interval = WAKEUP_BYTES / records[0].len() as u64 * sample_interval;
+    let mut next_sample = now();
+    let end = next_sample + SECONDS_PER_CASE * SECOND;
+    let mut record = records[0].clone();
+    let mut pushed = 0;
     while now() < end {
-        cpu.turn(end.min(next + quarter * interval), |ring, time| {
-            next = next.max(time.saturating_sub(3 * quarter * interval));
-            while next < time {
+        cpu.turn(end.min(next_sample + wakeup_interval), |ring, time| {
+            // A thread that is late skips what its ring could not have held.
+            next_sample = next_sample.max(time.saturating_sub(3 * wakeup_interval));
+            while next_sample < time {
                 record.copy_from_slice(&records[rng.below(records.len() as u64) as usize]);
-                record[TIME_AT..TIME_AT + 8]
-                    .copy_from_slice(&(next + rng.below(interval.min(4000))).to_ne_bytes());
-                made += u64::from(ring.push(&record));
-                next += interval;
+                let jitter = rng.below(sample_interval.min(4000));
+                record[TIME_FIELD].copy_from_slice(&(next_sample + jitter).to_ne_bytes());
+                pushed += u64::from(ring.push(&record));
+                next_sample += sample_interval;
             }
         });
     }
-    made
+    pushed
 }
 
+/// Returns this process's peak of resident memory.
 fn peak_mib() -> u64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    status
-        .lines()
-        .find_map(|line| {
-            line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse::<u64>().ok()
-        })
-        .unwrap()
-        / 1024
+    let line = status.lines().find(|line| line.starts_with("VmHWM:")).unwrap();
+    let kib: u64 = line.split_whitespace().nth(1).unwrap().parse().unwrap();
+    kib / 1024
 }
 
-fn run(label: &str, readers: u32, rate: u64, shape: SyntheticHost) {
-    let (folder, mut rng) = (tempfile::tempdir().unwrap(), Rng(1));
-    let records: Vec<Vec<u8>> = (0..100_000).map(|_| shape.sample(0, &mut rng)).collect();
-    let (rig, mut cpus) = PipelineHarness::start(readers, &folder.path().join("out.bin")).unwrap();
-    for record in shape.setup(now()) {
+/// Runs one case, and prints its row.
+fn run(case: &Case) {
+    let dir = tempfile::tempdir().unwrap();
+    let mut rng = Rng(1);
+    let records: Vec<Vec<u8>> = (0..100_000).map(|_| case.host.sample(0, &mut rng)).collect();
+    let (harness, mut cpus) =
+        PipelineHarness::start(case.readers, &dir.path().join("out.bin")).unwrap();
+    for record in case.host.setup(now()) {
         assert!(cpus[0].sideband.push(&record));
     }
-    let made: u64 = std::thread::scope(|scope| {
+
+    let hertz = case.samples_per_second / u64::from(case.readers);
+    let pushed: u64 = std::thread::scope(|scope| {
         let records = &records;
-        let start = |(seed, cpu): (u64, Cpu)| {
-            scope.spawn(move || feed(cpu, records, rate / u64::from(readers), seed))
-        };
-        (0..)
-            .zip(cpus)
-            .map(start)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .map(|thread| thread.join().unwrap())
-            .sum()
+        let mut threads = Vec::new();
+        for (seed, cpu) in (0..).zip(cpus) {
+            threads.push(scope.spawn(move || feed(cpu, records, hertz, Rng(seed))));
+        }
+        threads.into_iter().map(|thread| thread.join().unwrap()).sum()
     });
-    let outcome = rig.stop().unwrap();
-    assert_eq!(outcome.written + outcome.lost, made, "every sample is written or counted");
+    let outcome = harness.stop().unwrap();
+    assert_eq!(outcome.written + outcome.lost, pushed, "every sample is written or counted");
+
     println!(
-        "| {label} | {readers} | {} | {:.1} | {:.0} | {:.1} | {} |",
-        made / SECONDS / 1000,
-        outcome.lost as f64 * 100.0 / made as f64,
+        "| {} | {} | {} | {:.1} | {:.0} | {:.1} | {} |",
+        case.label,
+        case.readers,
+        pushed / SECONDS_PER_CASE / 1000,
+        outcome.lost as f64 * 100.0 / pushed as f64,
         outcome.writer_cpu.as_nanos() as f64 / outcome.written as f64,
         outcome.bytes as f64 / outcome.written as f64,
         peak_mib()
@@ -73,39 +114,18 @@ fn run(label: &str, readers: u32, rate: u64, shape: SyntheticHost) {
 }
 
 fn main() {
-    let base = SyntheticHost::TYPICAL;
-    let cases = [
-        ("100 processes, 20 cgroups, 2,000 stacks", 2, 50_000, base),
-        ("10× samples", 2, 500_000, base),
-        ("10× processes", 2, 50_000, SyntheticHost { processes: 1000, ..base }),
-        (
-            "10× cgroups, on those processes",
-            2,
-            50_000,
-            SyntheticHost { processes: 1000, cgroups: 200, ..base },
-        ),
-        ("10× stacks", 2, 50_000, SyntheticHost { stacks: 20_000, ..base }),
-        ("99 Hz each", 256, 256 * 99, base),
-        ("999 Hz each", 256, 256 * 999, base),
-        ("9,999 Hz each", 256, 256 * 9999, base),
-        ("Flat out", 256, 256 * 200_000, base),
-    ];
-    // Each case has a process of its own, for its peak of memory.
+    // Each case runs in a process of its own, which gets its index, so that it has its own peak.
     if let Some(index) = std::env::args().nth(1).and_then(|index| index.parse::<usize>().ok()) {
-        let (label, readers, rate, shape) = cases[index];
-        return run(label, readers, rate, shape);
+        run(&cases()[index]);
+        return;
     }
     println!(
-        "| Case | Readers | Thousand samples a second | % lost | Writer's ns a sample | Bytes a sample | Peak MiB |"
+        "| Case | Readers | Thousand samples a second | % lost | Writer's ns a sample \
+         | Bytes a sample | Peak MiB |"
     );
     println!("|---|---|---|---|---|---|---|");
-    for index in 0..cases.len() {
-        assert!(
-            std::process::Command::new(std::env::current_exe().unwrap())
-                .arg(index.to_string())
-                .status()
-                .unwrap()
-                .success()
-        );
+    for index in 0..cases().len() {
+        let mut child = Command::new(std::env::current_exe().unwrap());
+        assert!(child.arg(index.to_string()).status().unwrap().success());
     }
 }

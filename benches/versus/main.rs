@@ -1,298 +1,323 @@
-//! nsrecord beside perf on the same work: `cargo bench --bench versus -- [--runs 3] [WORK...]`, as root on a quiet host.
+//! Compares nsrecord with perf on the same work. `docs/performance.md` describes the cases.
+//!
+//! `cargo bench --bench versus -- [--runs 3] [CASE...]`, as root on a quiet host.
 
-#[path = "../common/mod.rs"]
+#[path = "../../tests/support/common/mod.rs"]
+#[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 mod common;
 mod day;
+#[path = "../../tests/support/live/mod.rs"]
+#[allow(dead_code, unused_imports, reason = "the tests use the rest")]
+mod live;
 mod measure;
+mod results;
+#[path = "../shared/mod.rs"]
+mod shared;
 
-use common::*;
-use measure::{Measured, Results, kib};
+use common::{TestDir, number};
+use live::{Cgroup, MARKER_TRACEPOINT, Process, wait_until, workload_path};
+use measure::{MeasuredProcess, cost_of, size_kib};
+use results::Results;
+use shared::{arguments, cpu_count, numeric_option, run_containers, service_flags};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 /// `-N` spares perf the copying of binaries into its cache.
 const PERF: &str = "perf record -q -N -a --namespaces --all-cgroups -g";
-/// Both recorders are sampling by then.
+/// The time after which both recorders have begun to sample.
 const STARTUP: Duration = Duration::from_millis(1500);
 
-type Work = fn(&Scene, &mut Results, u64);
+/// One comparison. All its runs share a directory.
+struct Case {
+    name: &'static str,
+    /// Does one run, and adds its values.
+    run: fn(&TestDir, &mut Results),
+}
 
-const WORKS: [(&str, Work); 9] = [
-    ("mixed", mixed),
-    ("storm", storm),
-    ("service", service),
-    ("idle", idle),
-    ("containers", containers),
-    ("fork", fork),
-    ("start", start),
-    ("report", report),
-    ("day", one_minute_of_a_day),
+const CASES: [Case; 9] = [
+    Case { name: "mixed", run: mixed },
+    Case { name: "storm", run: storm },
+    Case { name: "service", run: service },
+    Case { name: "idle", run: idle },
+    Case { name: "containers", run: containers },
+    Case { name: "fork", run: fork },
+    Case { name: "start", run: start },
+    Case { name: "report", run: report },
+    Case { name: "day", run: one_minute_of_a_day },
 ];
 
 /// Python, Node, gcc and gzip, each in a cgroup of its own and once for every four CPUs.
-fn mixed_load(scene: &Scene) -> (Vec<Running>, Cgroup) {
-    let top = Cgroup::new();
-    let start = |part: &str| {
-        scene.spawn(&format!(
-            "workload join {} run $PROJECT/benches/load.sh {part}",
-            top.child(part)
-        ))
-    };
-    let parts = (0..cpus().div_ceil(4))
-        .flat_map(|_| ["python", "node", "gcc", "gzip"])
-        .map(start)
-        .collect();
-    sleep(Duration::from_secs(1));
-    (parts, top)
+struct MixedLoad {
+    _processes: Vec<Process>,
+    cgroup: Cgroup,
 }
 
-fn storm_steps(hits: u64) -> String {
-    (0..cpus()).map(|cpu| format!("spawn ( cpu {cpu} storm {hits} ) ")).collect()
+impl MixedLoad {
+    fn start(dir: &TestDir) -> Self {
+        let cgroup = Cgroup::new();
+        let mut processes = Vec::new();
+        for _ in 0..cpu_count().div_ceil(4) {
+            for program in ["python", "node", "gcc", "gzip"] {
+                let join = format!("workload join {}", cgroup.child(program));
+                processes
+                    .push(dir.spawn(&format!("{join} run $PROJECT/benches/load.sh {program}")));
+            }
+        }
+        sleep(Duration::from_secs(1));
+        Self { _processes: processes, cgroup }
+    }
 }
 
-/// The samples and the losses of a recording.
-fn counts_in(scene: &Scene, path: &str) -> (f64, f64) {
-    let info = scene.sh(&format!("nsrecord info --verify --format json -i {path}")).json();
-    let others: f64 = info["other_losses"]
-        .as_object()
-        .unwrap()
-        .values()
-        .map(|count| count.as_f64().unwrap())
-        .sum();
-    (
-        info["events"][0]["samples"].as_f64().unwrap(),
-        info["events"][0]["lost"].as_f64().unwrap() + others,
-    )
+/// Hits the marker tracepoint `hits` times on each CPU, on all at once.
+fn emit_on_every_cpu(dir: &TestDir, hits: u64) {
+    let steps: String =
+        (0..cpu_count()).map(|cpu| format!("spawn (cpu {cpu} emit {hits}) ")).collect();
+    dir.run_workload(&steps);
 }
 
-/// The three record at once, so they see the very same work.
-fn mixed(scene: &Scene, results: &mut Results, _: u64) {
-    let _load = mixed_load(scene);
+/// What a recording holds of its first event.
+struct Totals {
+    samples: f64,
+    /// Its lost samples, and the losses that belong to no event.
+    lost: f64,
+}
+
+fn totals(dir: &TestDir, path: &str) -> Totals {
+    let info = dir.info(&format!("--verify -i {path}"));
+    let event = &info["events"][0];
+    let other_losses: u64 = info["other_losses"].as_object().unwrap().values().map(number).sum();
+    Totals {
+        samples: number(&event["samples"]) as f64,
+        lost: (number(&event["lost"]) + other_losses) as f64,
+    }
+}
+
+/// Returns the perf command that matches nsrecord's defaults, and writes the file `packed`.
+fn perf_with_our_defaults() -> String {
+    format!("{PERF} -e cpu-clock -F 99 -z -o packed")
+}
+
+/// The three recorders run at once, so they see the very same work.
+fn mixed(dir: &TestDir, results: &mut Results) {
+    let _load = MixedLoad::start(dir);
     let clock = "-e cpu-clock -F 999";
-    let recorders = [
+    let commands = [
         format!("nsrecord -a -g {clock}"),
         format!("{PERF} {clock} -o plain"),
         format!("{PERF} {clock} -z -o packed"),
     ];
-    let [ours, plain, packed] = recorders
-        .map(|line| Measured::start(scene, &format!("{line} -- sleep 40")))
-        .map(Measured::wait);
-    let size = kib(scene, "out.bin");
-    results.add("KiB, to `perf`", size, Some(kib(scene, "plain")), Some(0.1));
-    results.add("KiB, to `perf -z`", size, Some(kib(scene, "packed")), Some(0.7));
-    results.add("CPU ms, to `perf -z`", ours.cpu_ms, Some(packed.cpu_ms), Some(1.0));
-    results.add("CPU ms, to `perf`", ours.cpu_ms, Some(plain.cpu_ms), None);
-    results.add("Peak MiB, to `perf -z`", ours.peak_mib, Some(packed.peak_mib), None);
-    results.add("Bytes a sample", size * 1024.0 / counts_in(scene, "out.bin").0, None, None);
+    let recorders =
+        commands.map(|command| MeasuredProcess::start(dir, &format!("{command} -- sleep 40")));
+    let [ours, plain, packed] = recorders.map(MeasuredProcess::wait);
+
+    let our_kib = size_kib(dir, "out.bin");
+    results.add("KiB, to `perf`", our_kib).versus(size_kib(dir, "plain")).at_most(0.1);
+    results.add("KiB, to `perf -z`", our_kib).versus(size_kib(dir, "packed")).at_most(0.7);
+    results.add("CPU ms, to `perf -z`", ours.cpu_ms).versus(packed.cpu_ms).at_most(1.0);
+    results.add("CPU ms, to `perf`", ours.cpu_ms).versus(plain.cpu_ms);
+    results.add("Peak MiB, to `perf -z`", ours.peak_mib).versus(packed.peak_mib);
+    results.add("Bytes a sample", our_kib * 1024.0 / totals(dir, "out.bin").samples);
 }
 
-fn storm(scene: &Scene, results: &mut Results, _: u64) {
-    let record = |line: &str| {
-        let recorder = Measured::start(scene, &format!("{line} -e {RARE}"));
+fn storm(dir: &TestDir, results: &mut Results) {
+    const HITS_PER_CPU: u64 = 1_000_000;
+    let record = |command: &str| {
+        let recorder = MeasuredProcess::start(dir, &format!("{command} -e {MARKER_TRACEPOINT}"));
         sleep(STARTUP);
-        scene.work(&storm_steps(1_000_000));
+        emit_on_every_cpu(dir, HITS_PER_CPU);
         recorder.stop()
     };
-    scene.sh("rm -rf threads*").ok();
-    let (ours, theirs) =
-        (record("nsrecord -a -g"), record(&format!("{PERF} -z --threads -m 4M -o threads")));
-    results.add(
-        "Hits missing",
-        cpus() as f64 * 1e6 - counts_in(scene, "out.bin").0,
-        None,
-        Some(0.0),
-    );
-    results.add(
-        "CPU ms, to `perf -z --threads -m 4M`",
-        ours.cpu_ms,
-        Some(theirs.cpu_ms),
-        Some(0.5),
-    );
-    results.add("KiB, to the same", kib(scene, "out.bin"), Some(kib(scene, "threads")), Some(0.4));
-    results.add("Peak MiB, to the same", ours.peak_mib, Some(theirs.peak_mib), None);
+    dir.run("rm -rf threads*");
+    let ours = record("nsrecord -a -g");
+    let perfs = record(&format!("{PERF} -z --threads -m 4M -o threads"));
+
+    let hits = cpu_count() as f64 * HITS_PER_CPU as f64;
+    results.add("Hits missing", hits - totals(dir, "out.bin").samples).at_most(0.0);
+    results
+        .add("CPU ms, to `perf -z --threads -m 4M`", ours.cpu_ms)
+        .versus(perfs.cpu_ms)
+        .at_most(0.5);
+    results
+        .add("KiB, to the same", size_kib(dir, "out.bin"))
+        .versus(size_kib(dir, "threads"))
+        .at_most(0.4);
+    results.add("Peak MiB, to the same", ours.peak_mib).versus(perfs.peak_mib);
 }
 
-fn service(scene: &Scene, results: &mut Results, _: u64) {
-    scene.sh("rm -rf store").ok();
-    let (_load, top) = mixed_load(scene);
-    let recorder = Measured::start(scene, &format!("nsrecord {} -G {}", service_flags(), top.path));
+/// Waits for `duration`, and returns the percentage of one CPU that `process` used meanwhile.
+fn cpu_percent_during(process: &MeasuredProcess, duration: Duration) -> f64 {
+    let before = process.cpu_ms();
+    sleep(duration);
+    100.0 * (process.cpu_ms() - before) / duration.as_millis() as f64
+}
+
+fn service(dir: &TestDir, results: &mut Results) {
+    const MINUTES_PER_DAY: f64 = 1440.0;
+    dir.run("rm -rf store");
+    let load = MixedLoad::start(dir);
+    let command = format!("nsrecord {} -G {}", service_flags(), load.cgroup.path);
+    let recorder = MeasuredProcess::start(dir, &command);
     sleep(Duration::from_secs(10));
-    let at_start = recorder.cpu_ms();
-    sleep(Duration::from_secs(50));
-    results.add(
-        "% of the host's CPU, after 10 s",
-        (recorder.cpu_ms() - at_start) / 500.0 / cpus() as f64,
-        None,
-        Some(0.3),
-    );
-    results.add("CPU ms in those first 10 s", at_start, None, None);
+    let startup_ms = recorder.cpu_ms();
+    let percent = cpu_percent_during(&recorder, Duration::from_secs(50));
     let cost = recorder.stop();
-    results.add("Peak MiB", cost.peak_mib, None, Some(64.0));
-    results.add(
-        "MiB a busy CPU-day",
-        kib(scene, "store") / 1024.0 * 1440.0 / cpus() as f64,
-        None,
-        None,
-    );
+
+    let cpus = cpu_count() as f64;
+    results.add("% of the host's CPU, after 10 s", percent / cpus).at_most(0.3);
+    results.add("CPU ms in those first 10 s", startup_ms);
+    results.add("Peak MiB", cost.peak_mib).at_most(64.0);
+    results.add("MiB a busy CPU-day", size_kib(dir, "store") / 1024.0 * MINUTES_PER_DAY / cpus);
 }
 
-fn idle(scene: &Scene, results: &mut Results, _: u64) {
-    // One at a time, since each would sample the other.
-    let percent = |line: &str| {
-        let recorder = Measured::start(scene, line);
+/// The recorders run one at a time, since each would sample the other.
+fn idle(dir: &TestDir, results: &mut Results) {
+    let percent = |command: &str| {
+        let recorder = MeasuredProcess::start(dir, command);
         sleep(Duration::from_secs(11));
-        let before = recorder.cpu_ms();
-        sleep(Duration::from_secs(20));
-        (recorder.cpu_ms() - before) / 200.0
+        cpu_percent_during(&recorder, Duration::from_secs(20))
     };
-    results.add("% of one CPU", percent("nsrecord -a"), None, Some(0.05));
-    results.add(
-        "% of one CPU that `perf -z` takes",
-        percent(&format!("{PERF} -e cpu-clock -F 99 -z -o packed")),
-        None,
-        None,
-    );
+    results.add("% of one CPU", percent("nsrecord -a")).at_most(0.05);
+    results.add("% of one CPU that `perf -z` takes", percent(&perf_with_our_defaults()));
 }
 
-fn containers(scene: &Scene, results: &mut Results, _: u64) {
-    let top = Cgroup::new();
-    let recorders = [
-        "nsrecord -a -g --docker-root $PWD/docker".into(),
-        format!("{PERF} -e cpu-clock -F 99 -z -o packed"),
-    ];
-    let recorders = recorders.map(|line: String| Measured::start(scene, &line));
+fn containers(dir: &TestDir, results: &mut Results) {
+    const COUNT: u64 = 2000;
+    let cgroup = Cgroup::new();
+    let our_recorder = MeasuredProcess::start(dir, "nsrecord -a -g --docker-root $PWD/docker");
+    let perf = MeasuredProcess::start(dir, &perf_with_our_defaults());
     sleep(STARTUP);
-    churn(scene, &top, 2000, Duration::from_secs(10));
-    let [ours, theirs] = recorders.map(Measured::stop);
-    let listed =
-        scene.sh(&format!("nsrecord containers --cgroup {} --format json", top.path)).json();
-    let listed = listed["containers"].as_array().unwrap();
-    results.add(
-        "Records lost, and containers missing",
-        counts_in(scene, "out.bin").1 + 2000.0 - listed.len() as f64,
-        None,
-        Some(0.0),
-    );
-    results.add(
-        "Gone before their names were read",
-        listed.iter().filter(|entry| entry["image"].is_null()).count() as f64,
-        None,
-        None,
-    );
-    results.add("KiB, to `perf -z`", kib(scene, "out.bin"), Some(kib(scene, "packed")), Some(0.33));
-    results.add("CPU ms, to `perf -z`", ours.cpu_ms, Some(theirs.cpu_ms), None);
+    run_containers(dir, &cgroup, COUNT, Duration::from_secs(10));
+    let ours = our_recorder.stop();
+    let perfs = perf.stop();
+
+    let listed = dir.containers(&format!("--cgroup {}", cgroup.path));
+    let missing = COUNT as f64 - listed.len() as f64;
+    let unnamed = listed.iter().filter(|container| container["image"].is_null()).count();
+    results
+        .add("Records lost, and containers missing", totals(dir, "out.bin").lost + missing)
+        .at_most(0.0);
+    results.add("Gone before their names were read", unnamed as f64);
+    results
+        .add("KiB, to `perf -z`", size_kib(dir, "out.bin"))
+        .versus(size_kib(dir, "packed"))
+        .at_most(0.33);
+    results.add("CPU ms, to `perf -z`", ours.cpu_ms).versus(perfs.cpu_ms);
 }
 
-fn fork(scene: &Scene, results: &mut Results, _: u64) {
+/// Returns the microseconds that a fork, an exit and a wait take beside this recorder, if any.
+fn micros_per_fork(dir: &TestDir, recorder_command: Option<&str>) -> f64 {
     const FORKS: u32 = 20_000;
-    let micros = |recorder: Option<&str>| {
-        let recorder = recorder.map(|line| Measured::start(scene, line));
-        sleep(STARTUP);
-        let began = Instant::now();
-        scene.work(&format!("cpu 0 repeat {FORKS} ( fork ( ) )"));
-        let micros = (began.elapsed() / FORKS).as_secs_f64() * 1e6;
-        recorder.map(Measured::stop);
-        micros
-    };
-    let [alone, ours, theirs] =
-        [None, Some("nsrecord -a"), Some(&*format!("{PERF} -e cpu-clock -F 99 -z -o packed"))]
-            .map(micros);
-    results.add("µs to fork, exit and wait, to no recorder", ours, Some(alone), None);
-    results.add("The same, to `perf -z`", ours, Some(theirs), None);
-}
-
-fn start(scene: &Scene, results: &mut Results, _: u64) {
-    let top = Cgroup::new();
-    let sleeper =
-        |index: u32| format!("workload join {} run sleep 1000 &\n", top.child(&index.to_string()));
-    scene.write("sleepers", (0..2000).map(sleeper).collect::<String>() + "wait");
-    let _sleepers = scene.spawn("sh sleepers");
-    let is_there = |index: u32| {
-        std::fs::read(format!("{}/{index}/cgroup.procs", top.folder))
-            .is_ok_and(|pids| !pids.is_empty())
-    };
-    wait_until("all have joined", || (0..2000).all(is_there));
+    let recorder = recorder_command.map(|command| MeasuredProcess::start(dir, command));
     sleep(STARTUP);
-    let [ours, theirs] = ["nsrecord -a", &format!("{PERF} -e cpu-clock -F 99 -o plain")]
-        .map(|line| Measured::start(scene, &format!("{line} -- true")).wait());
-    results.add("CPU ms, to `perf`", ours.cpu_ms, Some(theirs.cpu_ms), Some(0.6));
-}
-
-/// Each recorder makes about two million samples of each kind once, and all runs read those.
-fn report(scene: &Scene, results: &mut Results, run: u64) {
-    let recorders = [("ours", "nsrecord -a -g".to_owned()), ("theirs", format!("{PERF} -m 32M"))];
-    for (name, line) in recorders.iter().filter(|_| run == 0) {
-        let recorder = Measured::start(scene, &format!("{line} -e {RARE} -o {name}.storm"));
-        sleep(STARTUP);
-        scene.work(&storm_steps(2_000_000 / cpus() as u64));
+    let start = Instant::now();
+    dir.run_workload(&format!("cpu 0 repeat {FORKS} (fork ())"));
+    let micros = (start.elapsed() / FORKS).as_secs_f64() * 1e6;
+    if let Some(recorder) = recorder {
         recorder.stop();
-        let _load = mixed_load(scene);
-        Measured::start(
-            scene,
-            &format!("{line} -e cpu-clock -F {} -o {name}.mixed -- sleep 50", 40_000 / cpus()),
-        )
-        .wait();
     }
-    for kind in ["storm", "mixed"] {
-        let ours =
-            Measured::start(scene, &format!("nsrecord report -s cgroup,comm,sym -i ours.{kind}"))
-                .wait();
-        let theirs = Measured::start(
-            scene,
-            &format!(
-                "perf report --stdio --no-children -g none -s cgroup,comm,sym -i theirs.{kind}"
-            ),
-        )
-        .wait();
-        results.add(
-            &format!("{kind}: million samples"),
-            counts_in(scene, &format!("ours.{kind}")).0 / 1e6,
-            None,
-            None,
+    micros
+}
+
+fn fork(dir: &TestDir, results: &mut Results) {
+    let alone = micros_per_fork(dir, None);
+    let ours = micros_per_fork(dir, Some("nsrecord -a"));
+    let perfs = micros_per_fork(dir, Some(&perf_with_our_defaults()));
+    results.add("µs to fork, exit and wait, to no recorder", ours).versus(alone);
+    results.add("The same, to `perf -z`", ours).versus(perfs);
+}
+
+fn start(dir: &TestDir, results: &mut Results) {
+    let cgroup = Cgroup::new();
+    let children: Vec<String> = (0..2000).map(|index| cgroup.child(&index.to_string())).collect();
+    let mut script = String::new();
+    for child in &children {
+        script += &format!("workload join {child} run sleep 1000 &\n");
+    }
+    dir.write("sleepers", script + "wait");
+    let _sleepers = dir.spawn("sh sleepers");
+    let has_a_process = |child: &String| {
+        std::fs::read(format!("{child}/cgroup.procs")).is_ok_and(|pids| !pids.is_empty())
+    };
+    wait_until("all have joined", || children.iter().all(has_a_process));
+    sleep(STARTUP);
+
+    let ours = cost_of(dir, "nsrecord -a -- true");
+    let perfs = cost_of(dir, &format!("{PERF} -e cpu-clock -F 99 -o plain -- true"));
+    results.add("CPU ms, to `perf`", ours.cpu_ms).versus(perfs.cpu_ms).at_most(0.6);
+}
+
+/// Records about two million samples into each of `NAME.storm` and `NAME.mixed`.
+fn record_report_inputs(dir: &TestDir, name: &str, command: &str) {
+    let recorder =
+        MeasuredProcess::start(dir, &format!("{command} -e {MARKER_TRACEPOINT} -o {name}.storm"));
+    sleep(STARTUP);
+    emit_on_every_cpu(dir, 2_000_000 / cpu_count() as u64);
+    recorder.stop();
+
+    let _load = MixedLoad::start(dir);
+    let hertz = 40_000 / cpu_count();
+    cost_of(dir, &format!("{command} -e cpu-clock -F {hertz} -o {name}.mixed -- sleep 50"));
+}
+
+/// The first run records the inputs, and all runs read those.
+fn report(dir: &TestDir, results: &mut Results) {
+    if !dir.path("ours.storm").exists() {
+        record_report_inputs(dir, "ours", "nsrecord -a -g");
+        record_report_inputs(dir, "perfs", &format!("{PERF} -m 32M"));
+    }
+    for load in ["storm", "mixed"] {
+        let keys = "-s cgroup,comm,sym";
+        let ours = cost_of(dir, &format!("nsrecord report {keys} -i ours.{load}"));
+        let perfs = cost_of(
+            dir,
+            &format!("perf report --stdio --no-children -g none {keys} -i perfs.{load}"),
         );
-        results.add(
-            &format!("{kind}: ms, to `perf report`"),
-            ours.wall_ms,
-            Some(theirs.wall_ms),
-            Some(0.2),
-        );
-        results.add(
-            &format!("{kind}: peak MiB, to the same"),
-            ours.peak_mib,
-            Some(theirs.peak_mib),
-            Some(0.25),
-        );
+
+        let samples = totals(dir, &format!("ours.{load}")).samples;
+        results.add(&format!("{load}: million samples"), samples / 1e6);
+        results
+            .add(&format!("{load}: ms, to `perf report`"), ours.wall_ms)
+            .versus(perfs.wall_ms)
+            .at_most(0.2);
+        results
+            .add(&format!("{load}: peak MiB, to the same"), ours.peak_mib)
+            .versus(perfs.peak_mib)
+            .at_most(0.25);
     }
 }
 
-fn one_minute_of_a_day(scene: &Scene, results: &mut Results, run: u64) {
-    if run == 0 {
-        day::write_store(scene);
-        assert_eq!(scene.rows("host", "-i day --time 14:02,14:03")["big"], 64 * 49 * 60);
+/// The first run writes the store, and all runs read it.
+fn one_minute_of_a_day(dir: &TestDir, results: &mut Results) {
+    if !dir.path("day").exists() {
+        day::write_store(dir);
+        let rows = dir.rows("host", "-i day --time 14:02,14:03");
+        assert_eq!(rows["big"], u64::from(day::CPUS) * day::HERTZ * 60);
     }
-    let [minute, whole] = ["--time 14:02,14:03", ""].map(|window| {
-        Measured::start(scene, &format!("nsrecord report -s cgroup,comm -i day {window}")).wait()
-    });
-    results.add(
-        "ms for one minute, to the whole day",
-        minute.wall_ms,
-        Some(whole.wall_ms),
-        Some(0.02),
-    );
+    let one_minute = cost_of(dir, "nsrecord report -s cgroup,comm -i day --time 14:02,14:03");
+    let whole_day = cost_of(dir, "nsrecord report -s cgroup,comm -i day");
+    results
+        .add("ms for one minute, to the whole day", one_minute.wall_ms)
+        .versus(whole_day.wall_ms)
+        .at_most(0.02);
 }
 
 fn main() {
-    let asked: Vec<String> =
-        arguments().into_iter().filter(|word| word.starts_with(char::is_alphabetic)).collect();
-    let names = WORKS.map(|work| work.0);
-    assert!(asked.iter().all(|name| names.contains(&name.as_str())), "the works are {names:?}");
-    workload();
-    Results::print_head();
-    for (name, work) in
-        WORKS.into_iter().filter(|(name, _)| asked.is_empty() || asked.contains(&name.to_string()))
-    {
-        let (scene, mut results) = (Scene::new(), Results::default());
-        (0..option("--runs", 3)).for_each(|run| work(&scene, &mut results, run));
-        results.print(name);
+    let mut selected = arguments();
+    selected.retain(|argument| argument.starts_with(char::is_alphabetic));
+    let names = CASES.map(|case| case.name);
+    assert!(selected.iter().all(|name| names.contains(&name.as_str())), "the cases are {names:?}");
+    // Scripts call the workload by name, so it must exist before they start.
+    workload_path();
+
+    Results::print_header();
+    for case in CASES {
+        if selected.is_empty() || selected.iter().any(|name| name == case.name) {
+            let dir = TestDir::new();
+            let mut results = Results::default();
+            for _ in 0..numeric_option("--runs", 3) {
+                (case.run)(&dir, &mut results);
+            }
+            results.print(case.name);
+        }
     }
 }

@@ -1,328 +1,277 @@
-//! pprof and Parquet, each with its real reader, and the DaemonSet's container.
+//! Exports of real recordings, read by pprof, DuckDB, ClickHouse and Spark.
 
-use crate::runtimes::Lab;
-use crate::support::*;
-use std::collections::BTreeMap;
+use crate::common::*;
+use crate::live::*;
+use serde_json::json;
 
-crate::tests![Kernel;
-    pprof_gives_our_counts: "go",
-    duckdb_gives_our_counts_for_several_hosts: "duckdb",
-    exporting_again_adds_only_what_is_new: "duckdb",
-    an_intact_copy_fills_in_what_damage_took,
-    a_failed_export_leaves_no_file,
-    the_daemon_sets_container_names_its_neighbours: "podman" "runc",
-];
+live_tests! {
+    pprof_has_our_counts: [Root, Program("go")],
+    duckdb_has_our_counts_for_several_hosts: [Root, Program("duckdb")],
+    duckdb_has_our_stacks_and_times: [Root, Program("duckdb")],
+    the_queries_of_the_fleet_page_work: [Root, Program("duckdb")],
+    duckdb_reads_back_a_host_name_that_is_no_file_name: [Root, Program("duckdb")],
+    clickhouse_and_spark_have_our_counts: [Root, Slow, Program("java")],
+    exporting_again_adds_only_what_is_new: [Root, Program("duckdb")],
+    an_intact_copy_fills_in_what_damage_took: [Root],
+    a_failed_export_leaves_no_file: [Root],
+}
 
-/// Each needs a large download from PyPI.
-pub mod more {
-    use crate::support::*;
+/// The columns that match the rows which [`export_fleet`] returns.
+const FLEET_COLUMNS: &str = "host, container, comm, coalesce(sym, '-'), count(*)";
 
-    crate::tests![Kernel Patience; clickhouse_and_spark_give_our_counts: "java", the_daemon_set_is_valid];
+/// Returns the counts in lines of values that are separated by `|` and end in a count.
+fn parse_counts(lines: &str) -> Counts {
+    let rows = lines.lines().filter_map(|line| line.rsplit_once('|'));
+    counts(rows.map(|(label, count)| (label, count.parse().unwrap())))
+}
 
-    fn python_with(scene: &Scene, packages: &str) -> String {
-        let folder = format!("{}/python", env!("CARGO_TARGET_TMPDIR"));
-        scene.sh(&format!("[ -d {folder} ] || python3 -m venv {folder}; {folder}/bin/pip -q install {packages}")).ok();
-        format!("{folder}/bin")
+/// Runs `query` in DuckDB, in which the view `samples` is the Parquet directory `fleet`.
+fn duckdb(dir: &TestDir, query: &str) -> String {
+    let view = "CREATE VIEW samples AS \
+                FROM read_parquet('fleet/*/*/*.parquet', hive_partitioning = true);";
+    dir.write("query.sql", format!("{view}\n{query}"));
+    dir.run("duckdb -bail -list -noheader <query.sql").stdout
+}
+
+/// Records the container `web` and the pod `shop/cart-0` into the store `stores/HOST`.
+fn record_host(dir: &TestDir, host: &str, web_millis: u32) {
+    let cgroup = Cgroup::new();
+    let create_container = |id: String, name: &str, labels| {
+        let config = json!({"Name": name, "Config": {"Image": "shop/web:1.4", "Labels": labels}});
+        dir.write(&format!("docker/containers/{id}/config.v2.json"), config.to_string());
+        cgroup.child(&format!("docker-{id}.scope"))
+    };
+    let pod_labels = json!({
+        "io.kubernetes.pod.name": "cart-0",
+        "io.kubernetes.pod.namespace": "shop",
+        "io.kubernetes.container.name": "app",
+    });
+    let web = create_container("a".repeat(64), "web", json!({}));
+    let pod = create_container("b".repeat(64), "k8s", pod_labels);
+    dir.run(&format!(
+        "nsrecord -G {} -F 999 -e cpu-clock,{MARKER_TRACEPOINT} --docker-root $PWD/docker \
+             --hostname {host} --dir stores/{host} --rotate 100ms -- \
+             workload name front join {web} emit 7 burn {web_millis} \
+             name back join {pod} nested 100",
+        cgroup.path
+    ));
+}
+
+/// Exports the stores of three hosts to `fleet`, and returns nsrecord's own rows for them.
+fn export_fleet(dir: &TestDir) -> Counts {
+    let mut inputs = String::new();
+    for (host, web_millis) in [("node-1", 100), ("node-2.example", 150), ("node_3", 200)] {
+        record_host(dir, host, web_millis);
+        inputs += &format!(" -i stores/{host}");
     }
+    dir.run(&format!("nsrecord export --format parquet -o fleet {inputs}"));
+    dir.rows("host,container,comm,sym", &inputs)
+}
 
-    fn clickhouse_and_spark_give_our_counts() {
-        let scene = Scene::new();
-        let (bin, expected) = (python_with(&scene, "chdb pyspark"), super::fleet(&scene));
-        let columns = "host, container, comm, coalesce(sym, '-'), count(*)";
-        let clickhouse = format!(
-            "import chdb; print(chdb.query(\"SELECT {columns} FROM file('fleet/*/*/*.parquet') WHERE event = 'cpu-clock' GROUP BY ALL SETTINGS use_hive_partitioning = 1\", 'TSVRaw'))"
-        );
-        let spark = format!(
-            "from pyspark.sql import SparkSession
-spark = SparkSession.builder.master('local[1]').config('spark.ui.enabled', 'false').config('spark.driver.host', '127.0.0.1').getOrCreate()
-spark.read.parquet('fleet').createTempView('samples')
-for row in spark.sql(\"SELECT {columns} FROM samples WHERE event = 'cpu-clock' AND year(time) > 2000 AND size(stack) > 0 GROUP BY ALL\").collect(): print(*row, sep='\\t')"
-        );
-        for program in [clickhouse, spark] {
-            scene.write("query.py", program);
-            assert_eq!(
-                super::parse(
-                    &scene.sh(&format!("{bin}/python query.py")).ok().out.replace('\t', "|")
-                ),
-                expected
-            );
+/// Returns the samples by function in the output of `pprof -top`, without unnamed code.
+fn parse_pprof_top(top: &str) -> Counts {
+    let mut rows = Counts::new();
+    for line in top.lines().skip_while(|line| !line.contains("flat%")).skip(1) {
+        let cells: Vec<&str> = line.split_whitespace().collect();
+        let flat = cells[0].parse().unwrap();
+        let function = cells[5];
+        if flat > 0 && !function.starts_with('[') {
+            rows.insert(function.to_owned(), flat);
         }
     }
-
-    fn the_daemon_set_is_valid() {
-        let scene = Scene::new();
-        let bin = python_with(&scene, "kubernetes-validate");
-        scene
-            .sh(&format!("{bin}/kubernetes-validate --strict $PROJECT/packaging/daemonset.yaml"))
-            .ok();
-    }
+    rows
 }
 
-/// Lines of values that end in a count.
-fn parse(lines: &str) -> BTreeMap<String, u64> {
-    lines
-        .lines()
-        .filter_map(|line| line.rsplit_once('|'))
-        .map(|(row, count)| (row.into(), count.parse().unwrap()))
-        .collect()
-}
-
-fn duckdb(scene: &Scene, query: &str) -> String {
-    scene.write(
-        "query.sql",
-        format!("CREATE VIEW samples AS FROM read_parquet('fleet/*/*/*.parquet', hive_partitioning = true);\n{query}"),
-    );
-    scene.sh("duckdb -bail -list -noheader <query.sql").ok().out
-}
-
-/// Records the pod `shop/cart-0` and the container `web` into a store.
-fn record_host(scene: &Scene, host: &str, burn: u32) {
-    let top = Cgroup::new();
-    let pod = serde_json::json!({"io.kubernetes.pod.name": "cart-0", "io.kubernetes.pod.namespace": "shop", "io.kubernetes.container.name": "app"});
-    let folders = [("a", "web", serde_json::json!({})), ("b", "k8s", pod)].map(|(digit, name, labels)| {
-        let config = serde_json::json!({"Name": name, "Config": {"Image": "shop/web:1.4", "Labels": labels}});
-        scene.write(&format!("docker/containers/{}/config.v2.json", digit.repeat(64)), config.to_string());
-        top.child(&format!("docker-{}.scope", digit.repeat(64)))
-    });
-    let work = format!(
-        "workload name front join {} storm 7 burn {burn} name back join {} nested 100",
-        folders[0], folders[1]
-    );
-    let flags = format!(
-        "-G {} -F 999 -e cpu-clock,{RARE} --docker-root $PWD/docker --rotate 100ms",
-        top.path
-    );
-    scene.sh(&format!("nsrecord {flags} --hostname '{host}' --dir 'stores/{host}' -- {work}")).ok();
-}
-
-/// Exports three hosts' stores at once, and gives our own counts.
-fn fleet(scene: &Scene) -> BTreeMap<String, u64> {
-    [("node-1", 100), ("node-2.example", 150), ("node_3", 200)]
-        .iter()
-        .for_each(|(host, burn)| record_host(scene, host, *burn));
-    let inputs = "$(printf -- '-i %s ' stores/*)";
-    scene.sh(&format!("nsrecord export --format parquet -o fleet {inputs}")).ok();
-    scene.rows("host,container,comm,sym", inputs)
-}
-
-fn pprof_gives_our_counts() {
-    let scene = Scene::new();
-    record_host(&scene, "one", 150);
-    scene.sh("nsrecord export -i stores/one --format pprof -o profile.pb.gz").ok();
+fn pprof_has_our_counts() {
+    let dir = TestDir::new();
+    record_host(&dir, "one", 150);
+    dir.run("nsrecord export -i stores/one --format pprof -o profile.pb.gz");
     let pprof =
-        |flags: &str| scene.sh(&format!("HOME=$PWD go tool pprof {flags} profile.pb.gz")).ok().out;
-    let focuses = [
+        |flags: &str| dir.run(&format!("HOME=$PWD go tool pprof {flags} profile.pb.gz")).stdout;
+
+    for (pprof_filter, our_filter) in [
         ("", ""),
         ("-tagfocus container=web", "--container web"),
         ("-tagfocus pod=cart-0", "--pod cart-0"),
         ("-tagfocus namespace=shop", "--pod shop/*"),
         ("-tagfocus comm=front", "--comm front"),
         ("-tagfocus cgroup=docker-b", "--cgroup */docker-b*"),
-    ];
-    for (focus, filter) in focuses {
-        let top =
-            pprof(&format!("-top -nodefraction 0 -nodecount 9999 -sample_index samples {focus}"));
-        let rows = top
-            .lines()
-            .skip_while(|line| !line.contains("flat%"))
-            .skip(1)
-            .map(|line| line.split_whitespace().collect::<Vec<_>>());
-        let theirs = counts(
-            rows.filter(|row| row[0] != "0" && !row[5].starts_with('['))
-                .map(|row| (row[5], row[0].parse().unwrap())),
-        );
-        let mut ours = scene.rows("sym", &format!("-i stores/one {filter}"));
+    ] {
+        let all_rows = "-top -nodefraction 0 -nodecount 9999 -sample_index samples";
+        let top = pprof(&format!("{all_rows} {pprof_filter}"));
+        let mut ours = dir.rows("sym", &format!("-i stores/one {our_filter}"));
         ours.remove("-");
-        assert!(theirs == ours && ours["burn_cycles"] > 50, "{focus}: {top}\n{ours:?}");
+        assert_eq!(parse_pprof_top(&top), ours, "{pprof_filter}: {top}");
+        assert!(ours["burn_cycles"] > 50, "{pprof_filter}: {ours:?}");
     }
-    let build_id = scene.sh("readelf -n $(which workload) | sed -n 's/.*Build ID: //p'").out;
-    assert_has(&pprof("-raw"), &["samples/count cpu/nanoseconds", build_id.trim(), RARE]);
+
+    let build_id = dir.run("readelf -n $(which workload) | sed -n 's/.*Build ID: //p'").stdout;
+    let expected = ["samples/count cpu/nanoseconds", build_id.trim(), MARKER_TRACEPOINT];
+    assert_contains(&pprof("-raw"), &expected);
 }
 
-fn duckdb_gives_our_counts_for_several_hosts() {
-    let scene = Scene::new();
-    let expected = fleet(&scene);
-    assert_eq!(
-        parse(&duckdb(
-            &scene,
-            "SELECT host, container, comm, coalesce(sym, '-'), count(*) FROM samples WHERE event = 'cpu-clock' GROUP BY ALL;"
-        )),
-        expected
-    );
+fn duckdb_has_our_counts_for_several_hosts() {
+    let dir = TestDir::new();
+    let expected = export_fleet(&dir);
+    let query =
+        format!("SELECT {FLEET_COLUMNS} FROM samples WHERE event = 'cpu-clock' GROUP BY ALL;");
+    assert_eq!(parse_counts(&duckdb(&dir, &query)), expected);
+}
+
+fn duckdb_has_our_stacks_and_times() {
+    let dir = TestDir::new();
+    export_fleet(&dir);
+
+    let mut expected = Counts::new();
+    for (stack, count) in dir.stacks("-i stores/node-1 --event cpu-clock -s ''") {
+        if stack.last().unwrap() == "burn_cycles" {
+            expected.insert(stack.join(";").replace("[incomplete];", ""), count);
+        }
+    }
     let stacks = duckdb(
-        &scene,
-        "SELECT list_reverse(stack).list_aggregate('string_agg', ';'), count(*) FROM samples WHERE event = 'cpu-clock' AND host = 'node-1' AND sym = 'burn_cycles' GROUP BY ALL;",
+        &dir,
+        "SELECT list_reverse(stack).list_aggregate('string_agg', ';'), count(*)
+         FROM samples
+         WHERE event = 'cpu-clock' AND host = 'node-1' AND sym = 'burn_cycles'
+         GROUP BY ALL;",
     );
-    let folded = scene
-        .stacks("-i stores/node-1 --event cpu-clock -s ''")
-        .into_iter()
-        .filter(|(stack, _)| stack.last().unwrap() == "burn_cycles");
-    assert_eq!(
-        parse(&stacks),
-        counts(folded.map(|(stack, count)| (stack.join(";").replace("[incomplete];", ""), count)))
-    );
-    assert_eq!(
-        duckdb(
-            &scene,
-            "SELECT count(*) FROM samples WHERE epoch_us(time) != time_ns // 1000 OR date != (time_ns // 86400000000000)::INT + DATE '1970-01-01';"
-        ),
-        "0\n"
-    );
+    assert!(!expected.is_empty());
+    assert_eq!(parse_counts(&stacks), expected);
 
+    let rows_whose_times_disagree = duckdb(
+        &dir,
+        "SELECT count(*)
+         FROM samples
+         WHERE epoch_us(time) != time_ns // 1000
+            OR date != (time_ns // 86400000000000)::INT + DATE '1970-01-01';",
+    );
+    assert_eq!(rows_whose_times_disagree, "0\n");
+}
+
+fn the_queries_of_the_fleet_page_work() {
+    let dir = TestDir::new();
+    export_fleet(&dir);
     let page = include_str!("../../docs/fleet.md");
-    let queries: Vec<&str> =
-        page.split("```sql\n").skip(2).map(|block| block.split("```").next().unwrap()).collect();
-    assert_has(&duckdb(&scene, queries[0]), &["burn_cycles|"]);
-    assert_eq!(
-        duckdb(&scene, queries[1])
-            .lines()
-            .filter(|line| line.contains("shop/cart-0/app"))
-            .count()
-            .min(1),
-        1
-    );
+    let blocks = page.split("```sql\n").skip(1).map(|rest| rest.split("```").next().unwrap());
+    // The first block creates the view.
+    let queries: Vec<&str> = blocks.skip(1).collect();
+    assert_contains(&duckdb(&dir, queries[0]), &["burn_cycles|"]);
+    assert_contains(&duckdb(&dir, queries[1]), &["shop/cart-0/app"]);
+}
 
-    scene.sh("nsrecord -a --hostname '../a b' --duration 0.1s --idle; nsrecord export --format parquet -o fleet").ok();
-    assert_eq!(
-        duckdb(&scene, "SELECT DISTINCT host FROM samples WHERE host LIKE '.%';"),
-        "../a b\n"
+fn duckdb_reads_back_a_host_name_that_is_no_file_name() {
+    let dir = TestDir::new();
+    export_fleet(&dir);
+    dir.run(
+        "nsrecord -a --hostname '../a b' --duration 0.1s --idle
+         nsrecord export --format parquet -o fleet",
     );
+    let hosts = duckdb(&dir, "SELECT DISTINCT host FROM samples WHERE host LIKE '.%';");
+    assert_eq!(hosts, "../a b\n");
+}
+
+/// Each program prints the result of a query for the columns in its argument, with tabs.
+const CLICKHOUSE_PROGRAM: &str = r#"
+import sys
+import chdb
+query = f"""
+    SELECT {sys.argv[1]} FROM file('fleet/*/*/*.parquet')
+    WHERE event = 'cpu-clock'
+    GROUP BY ALL SETTINGS use_hive_partitioning = 1"""
+print(chdb.query(query, 'TSVRaw'))
+"#;
+const SPARK_PROGRAM: &str = r#"
+import sys
+from pyspark.sql import SparkSession
+builder = SparkSession.builder.master('local[1]')
+builder = builder.config('spark.ui.enabled', 'false').config('spark.driver.host', '127.0.0.1')
+spark = builder.getOrCreate()
+spark.read.parquet('fleet').createTempView('samples')
+query = f"""
+    SELECT {sys.argv[1]} FROM samples
+    WHERE event = 'cpu-clock' AND year(time) > 2000 AND size(stack) > 0
+    GROUP BY ALL"""
+for row in spark.sql(query).collect():
+    print(*row, sep='\t')
+"#;
+
+fn clickhouse_and_spark_have_our_counts() {
+    let dir = TestDir::new();
+    let bin = dir.pip_install("chdb pyspark");
+    let expected = export_fleet(&dir);
+    for program in [CLICKHOUSE_PROGRAM, SPARK_PROGRAM] {
+        dir.write("query.py", program);
+        let rows = dir.run(&format!(r#"{bin}/python query.py "{FLEET_COLUMNS}""#)).stdout;
+        assert_eq!(parse_counts(&rows.replace('\t', "|")), expected);
+    }
 }
 
 fn exporting_again_adds_only_what_is_new() {
-    let (scene, top) = (Scene::new(), Cgroup::new());
-    let recorder = scene.record(&format!("-G {} -e {RARE} --dir store --rotate 2500ms", top.path));
-    let export = |more: &str| {
-        scene.sh(&format!("nsrecord export -i store --format parquet -o fleet {more}")).ok().err
-    };
+    const EXPORT: &str = "nsrecord export -i store --format parquet -o fleet";
+    let dir = TestDir::new();
+    let cgroup = Cgroup::new();
+    let export = |args: &str| dir.run(&format!("{EXPORT} {args}")).stderr;
+    let recorder =
+        dir.start_marker_recorder(&format!("-G {} --dir store --rotate 2500ms", cgroup.path));
     for round in 1..=4 {
-        let fired = scene.work(&format!(
-            "join {} name round-{round} fire {round} sleep 20 storm 10",
-            top.folder
-        ));
-        wait_until("it is stored", || {
-            scene.rows("comm", "-i store").get(&format!("round-{round}")) == Some(&(round + 10))
+        let comm = format!("round-{round}");
+        let steps = format!("join {} name {comm} emit_logged {round} sleep 20 emit 10", cgroup.dir);
+        let emitted = dir.run_workload(&steps);
+        wait_until("the hits are stored", || {
+            dir.rows("comm", "-i store").get(&comm) == Some(&(round + 10))
         });
-        let end =
-            jiff::Timestamp::from_nanosecond(fired[0]["to"].as_i64().unwrap().into()).unwrap();
-        assert_has(&export(&format!("--until {end}")), &[&format!("added {round} sample")]);
-        assert_has(&export(""), &["added 10 samples"]);
+        let end = jiff::Timestamp::from_nanosecond(number(&emitted[0]["to"]).into()).unwrap();
+        assert_contains(&export(&format!("--until {end}")), &[&format!("added {round} sample")]);
+        assert_contains(&export(""), &["added 10 samples"]);
     }
     recorder.stop();
-    let files = scene.sh("find fleet").out;
-    assert_has(&export(""), &["added 0 samples"]);
-    assert_eq!(scene.sh("find fleet").out, files);
-    assert_eq!(
-        parse(&duckdb(&scene, "SELECT comm, count(*) FROM samples GROUP BY ALL;")),
-        scene.rows("comm", "-i store")
-    );
-    scene
-        .sh("nsrecord export -i store --format parquet -o fleet --comm round-1")
-        .fails(2, &["other filters"]);
+
+    let files = dir.run("find fleet").stdout;
+    assert_contains(&export(""), &["added 0 samples"]);
+    assert_eq!(dir.run("find fleet").stdout, files);
+    let exported = duckdb(&dir, "SELECT comm, count(*) FROM samples GROUP BY ALL;");
+    assert_eq!(parse_counts(&exported), dir.rows("comm", "-i store"));
+    dir.try_run(&format!("{EXPORT} --comm round-1")).assert_failure(2, &["other filters"]);
 }
 
 fn an_intact_copy_fills_in_what_damage_took() {
-    let scene = Scene::new();
-    scene
-        .sh(&format!("nsrecord -e {RARE} -- workload repeat 3 \\( storm 1000 sleep 1000 \\)"))
-        .ok();
-    let whole = std::fs::read(scene.path("out.bin")).unwrap();
-    let mut timelines =
-        (0..whole.len()).filter(|&at| whole[at..].starts_with(b"\x89NSREC") && whole[at + 11] == 4);
-    let middle = timelines.nth(2).unwrap();
-    for place in [20, 70] {
-        let mut damaged = whole.clone();
-        damaged[middle + place] ^= 1;
-        scene.write("damaged.bin", damaged);
-        let added = |input: &str| {
-            scene
-                .sh(&format!("nsrecord export --format parquet -o fleet-{place} -i {input}"))
-                .ok()
-                .err
+    let dir = TestDir::new();
+    dir.record_markers(r"-- workload repeat 3 \( emit 1000 sleep 1000 \)");
+    let intact = dir.read("out.bin");
+    // The first timeline chunk is written at the start, and has no samples.
+    let mut timeline = chunks::split(&intact);
+    timeline.retain(|chunk| chunk.kind == chunks::TIMELINE);
+    let second_thousand = timeline[2].range.start;
+
+    for (part, offset) in [("header", 20), ("payload", chunks::HEADER_BYTES + 2)] {
+        let mut damaged = intact.clone();
+        damaged[second_thousand + offset] ^= 1;
+        dir.write("damaged.bin", damaged);
+        let export = |input: &str| {
+            dir.run(&format!("nsrecord export --format parquet -o fleet-{part} -i {input}")).stderr
         };
-        assert_has(&added("damaged.bin"), &["added 2,000 samples"]);
-        assert_has(&added("out.bin"), &["added 1,000 samples"]);
+        assert_contains(&export("damaged.bin"), &["added 2,000 samples"]);
+        assert_contains(&export("out.bin"), &["added 1,000 samples"]);
     }
-    assert_has(
-        &scene.sh("nsrecord report -i out.bin -i out.bin").out,
-        &["6,000 samples", "more than once"],
-    );
+    let twice = dir.run("nsrecord report -i out.bin -i out.bin").stdout;
+    assert_contains(&twice, &["6,000 samples", "more than once"]);
 }
 
 fn a_failed_export_leaves_no_file() {
-    let scene = Scene::new();
-    scene.sh(&format!("nsrecord -e {RARE} -- workload noise 50000; mkdir small")).ok();
+    let dir = TestDir::new();
+    dir.record_markers("-- workload emit_random 50000");
+    dir.write(
+        "export-to-full-disk",
+        "mkdir -p small
+         mount -t tmpfs -o size=4k none small
+         echo old >small/kept
+         nsrecord export --format $1 -o small/$2 || echo failed
+         find small -type f | xargs cat",
+    );
     for format in ["folded", "flamegraph", "pprof", "perf", "parquet"] {
-        let script = format!(
-            "mount -t tmpfs -o size=4k none small; echo old >small/kept; nsrecord export --format {format} -o small/{} || echo failed; find small -type f | xargs cat",
-            if format == "parquet" { "new" } else { "kept" }
-        );
-        let outcome = scene.sh(&format!("unshare -m sh -ec '{script}'"));
-        assert_eq!(outcome.out, "failed\nold\n", "{format}");
-        assert_has(&outcome.err, &["No space left"]);
+        let target = if format == "parquet" { "new" } else { "kept" };
+        let output = dir.run(&format!("unshare -m sh -e export-to-full-disk {format} {target}"));
+        assert_eq!(output.stdout, "failed\nold\n", "{format}");
+        assert_contains(&output.stderr, &["No space left"]);
     }
-}
-
-/// The flags, capabilities and mounts are read from the manifest, so that the two cannot drift apart.
-fn the_daemon_sets_container_names_its_neighbours() {
-    let (lab, manifest) = (Lab::new(), include_str!("../../packaging/daemonset.yaml"));
-    let list = |key: &str| -> Vec<String> {
-        let items = manifest.split_once(&format!("{key}: [")).unwrap().1.split_once(']').unwrap().0;
-        items.split(',').map(|item| item.trim().trim_matches('"').to_owned()).collect()
-    };
-    assert_has(
-        manifest,
-        &[
-            "hostPID: true",
-            "readOnlyRootFilesystem: true",
-            "mountPath: /host",
-            "mountPropagation: HostToContainer",
-            "mountPath: /var/lib/nsrecord",
-        ],
-    );
-    let podman = "podman --root $PWD/data --runtime runc --cgroup-manager cgroupfs --events-backend none --storage-driver overlay";
-    let pack = "mkdir -p agent store; install -Ds $(which nsrecord) agent/usr/bin/nsrecord; ldd $(which nsrecord) | grep -o '/[^ ]*' | xargs cp -L --parents -t agent";
-    lab.sh(&format!("{pack}; tar -cC agent . | {podman} import -q - localhost/nsrecord")).ok();
-    let flags = format!(
-        "--rm --network none --pull never --ulimit nofile=4096 --ulimit nproc=1024 --cgroup-parent {}/libpod_parent --pid host --cgroupns private --read-only \
-         --cap-drop all --cap-add {} --security-opt no-new-privileges --security-opt seccomp=unconfined --security-opt apparmor=unconfined -v /:/host:ro,rslave -v $PWD/store:/var/lib/nsrecord",
-        lab.top.path,
-        list("add").join(",")
-    );
-    // Stacks are copied only of the test's own workloads.
-    let (arguments, own) = (
-        list("args").join(" ").replace("$(NODE_NAME)", "node-7"),
-        format!("-G {} -F 499 --runc-root $PWD/runc", lab.top.path),
-    );
-    let mut older = lab.spawn(&lab.runc("older", "root", "/workload pause nested 200"));
-    older.await_line("paused");
-    let _agent = lab.spawn(&format!(
-        "exec {podman} run --name agent {flags} localhost/nsrecord /usr/bin/nsrecord {arguments} {own} 2>agent.log"
-    ));
-    wait_until("it records", || {
-        assert!(
-            !lab.scene.sh("cat agent.log").out.contains("rror"),
-            "{}",
-            lab.scene.sh("cat agent.log").out
-        );
-        lab.scene.sh("nsrecord info -i store").status == 0
-    });
-    older.wait().ok();
-    lab.sh(&format!("{}; {podman} stop agent", lab.runc("newer", "root", "/workload nested 200")))
-        .ok();
-    let rows = lab.scene.rows("host,container,sym", "-i store");
-    assert!(
-        rows["node-7|older|burn_cycles"] > 50 && rows["node-7|newer|burn_cycles"] > 50,
-        "{rows:?}"
-    );
-    assert!(
-        lab.scene
-            .stacks("-i store --container newer")
-            .keys()
-            .any(|stack| crate::stacks::passes_through(stack, &["_start", "recurse", "burn"]))
-    );
-    assert_eq!(
-        lab.scene.sh("nsrecord info -i store --format json").json()["notices"],
-        serde_json::json!([])
-    );
 }

@@ -1,43 +1,56 @@
-//! The package and its unit, under real systemd with real runtimes.
+//! The package and its unit, under real systemd with real runtimes, in a virtual machine.
+//!
+//! `tests/lab/service-trial` is what runs in the guest.
 
-use crate::stacks::passes_through;
-use crate::support::*;
+use crate::common::*;
+use crate::live::*;
 
-crate::tests![Kernel Consent; on_linux_6_1_with_cgroup_v2: "dpkg-deb"];
-
-/// Each takes minutes under emulation.
-pub mod more {
-    use super::install_and_ask;
-
-    crate::tests![Kernel Patience; on_linux_6_1_with_cgroup_v1, on_linux_6_12_with_cgroup_v2, on_linux_6_12_with_cgroup_v1];
-
-    fn on_linux_6_1_with_cgroup_v1() {
-        install_and_ask("-g v1");
-    }
-
-    fn on_linux_6_12_with_cgroup_v2() {
-        install_and_ask("-k 6.12");
-    }
-
-    fn on_linux_6_12_with_cgroup_v1() {
-        install_and_ask("-k 6.12 -g v1");
-    }
+live_tests! {
+    on_linux_6_1_with_cgroup_v2: [Root, Downloads, Program("dpkg-deb")],
+    on_linux_6_1_with_cgroup_v1: [Root, Slow],
+    on_linux_6_12_with_cgroup_v2: [Root, Slow],
+    on_linux_6_12_with_cgroup_v1: [Root, Slow],
 }
 
 fn on_linux_6_1_with_cgroup_v2() {
-    install_and_ask("");
+    check_service("");
 }
 
-fn install_and_ask(options: &str) {
-    let scene = Scene::new();
-    let contents = scene
-        .sh(&format!(
-            "mv $($PROJECT/packaging/build-deb {NSRECORD} .) nsrecord.deb; dpkg-deb -c nsrecord.deb"
-        ))
-        .ok()
-        .out;
-    assert_has(
-        &contents,
+fn on_linux_6_1_with_cgroup_v1() {
+    check_service("-g v1");
+}
+
+fn on_linux_6_12_with_cgroup_v2() {
+    check_service("-k 6.12");
+}
+
+fn on_linux_6_12_with_cgroup_v1() {
+    check_service("-k 6.12 -g v1");
+}
+
+/// Builds the package, runs the trial with these options of `vm-run-full`, and checks its files.
+fn check_service(vm_options: &str) {
+    let dir = TestDir::new();
+    dir.run("mv $($PROJECT/packaging/build-deb $(which nsrecord) .) nsrecord.deb");
+    check_package_contents(&dir);
+
+    let workload = workload_path();
+    dir.run(&format!(
+        "lab=$PROJECT/tests/lab
+         if ! $lab/vm-run-full {vm_options} -f ./nsrecord.deb -f {workload} -o . $lab/service-trial
+         then
+             tail -n40 journal.log
+             exit 1
+         fi"
+    ));
+    check_names(&dir);
+    check_stacks(&dir);
+    check_unit(&dir);
+}
+
+fn check_package_contents(dir: &TestDir) {
+    assert_contains(
+        &dir.run("dpkg-deb -c nsrecord.deb").stdout,
         &[
             "man1/nsrecord.1.gz",
             "man1/nsrecord-report.1.gz",
@@ -46,42 +59,43 @@ fn install_and_ask(options: &str) {
             "nsrecord.fish",
         ],
     );
-    scene.sh(&format!("$PROJECT/tests/lab/vm-run-full {options} -f ./nsrecord.deb -f {} -o . $PROJECT/tests/lab/service-trial || (tail -n40 journal.log; false)", workload())).ok();
-    let read = |name: &str| std::fs::read_to_string(scene.path(name)).unwrap();
-    let report = read("report.txt");
-    let containers = ["docker", "podman", "containerd", "runc"]
-        .into_iter()
-        .flat_map(|runtime| ["older", "newer"].map(|age| format!("{runtime}-{age}")));
-    for name in containers.chain(["brief.service".into()]) {
-        assert!(
-            report.lines().any(|line| line.contains(&name) && line.ends_with("burn_cycles")),
-            "{name}: {report}"
-        );
+}
+
+fn check_names(dir: &TestDir) {
+    let report = dir.read_text("report.txt");
+    let mut workloads = vec!["brief.service".to_owned()];
+    for runtime in ["docker", "podman", "containerd", "runc"] {
+        workloads.extend([format!("{runtime}-older"), format!("{runtime}-newer")]);
     }
-    // Under emulation a table can be late, and then the samples that kept the kernel's chain must be counted.
-    let burning = scene
-        .stacks("-i store --event cpu-clock --comm workload")
-        .into_iter()
-        .filter(|(stack, _)| stack.last().unwrap() == "burn_cycles");
-    let (whole, cut): (Vec<_>, Vec<_>) = burning
-        .partition(|(stack, _)| passes_through(stack, &["_start", "main", "recurse", "burn"]));
-    let [whole, cut] = [whole, cut].map(|stacks| stacks.iter().map(|stack| stack.1).sum::<u64>());
-    let counted =
-        scene.sh("nsrecord info -i store --format json").json()["events"][0]["losses"]["unwinding"]
-            .as_u64();
-    assert!(
-        whole > 20 && cut <= counted.unwrap_or(0),
-        "{whole} whole, {cut} cut, {counted:?} counted"
-    );
-    assert_has(&scene.sh("nsrecord containers -i store").out, &["shop/web:1.4", "localhost/job:2"]);
-    assert_has(&report, &["nsrecord was not running", "sched:sched_process_exec"]);
-    assert!(
-        scene.rows("dso,sym", "-i store").contains_key("[kernel.kallsyms]|do_user_addr_fault"),
-        "{report}"
-    );
-    assert_has(&read("unit.txt"), &["ActiveState=active", "StatusText=Recording", "NRestarts=0"]);
-    assert_has(&read("info.log"), &["recording to /var/lib/nsrecord"]);
-    assert_has(&read("store/n.prom"), &["nsrecord_store_files 2"]);
-    assert_has(&read("security.txt"), &[" OK"]);
-    eprintln!("{}", read("security.txt"));
+    for workload in workloads {
+        let is_its_row = |line: &str| line.contains(&workload) && line.ends_with("burn_cycles");
+        assert!(report.lines().any(is_its_row), "{workload}: {report}");
+    }
+    assert_contains(&report, &["nsrecord was not running", "sched:sched_process_exec"]);
+    let containers = dir.run("nsrecord containers -i store").stdout;
+    assert_contains(&containers, &["shop/web:1.4", "localhost/job:2"]);
+    let functions = dir.rows("dso,sym", "-i store");
+    assert!(functions.contains_key("[kernel.kallsyms]|do_user_addr_fault"), "{report}");
+}
+
+/// Under emulation an unwind table can be late. The samples that then keep the kernel's chain must
+/// be counted.
+fn check_stacks(dir: &TestDir) {
+    let mut stacks = dir.stacks("-i store --event cpu-clock --comm workload");
+    stacks.retain(|stack, _| stack.last().unwrap() == "burn_cycles");
+    let is_unwound =
+        |stack: &Vec<String>| passes_through(stack, &["_start", "main", "recurse", "burn"]);
+    let unwound = samples_where(&stacks, is_unwound);
+    let not_unwound = samples_where(&stacks, |stack| !is_unwound(stack));
+    let counted = dir.info("-i store")["events"][0]["losses"]["unwinding"].as_u64().unwrap_or(0);
+    assert!(unwound > 20, "{stacks:?}");
+    assert!(not_unwound <= counted, "{not_unwound} were not unwound, and {counted} are counted");
+}
+
+fn check_unit(dir: &TestDir) {
+    let properties = ["ActiveState=active", "StatusText=Recording", "NRestarts=0"];
+    assert_contains(&dir.read_text("unit.txt"), &properties);
+    assert_contains(&dir.read_text("info.log"), &["recording to /var/lib/nsrecord"]);
+    assert_contains(&dir.read_text("store/n.prom"), &["nsrecord_store_files 2"]);
+    assert_contains(&dir.read_text("security.txt"), &[" OK"]);
 }

@@ -1,139 +1,203 @@
-//! A failure to start names its cause and remedy, and leaves the output alone.
+//! Starting the recorder. A refusal names its cause and its remedy, and leaves the output alone.
 
-use crate::support::*;
+use crate::common::*;
+use crate::live::*;
 
-crate::tests![Kernel;
-    refusals_name_cause_and_remedy_and_keep_the_old_file: "setpriv",
-    a_missing_hardware_counter_is_no_permission_error,
-    low_limits_give_smaller_rings_and_a_raised_soft_limit: "setpriv",
-    the_output_is_private_and_the_old_one_is_kept,
-    tracepoints_work_without_a_mounted_tracefs,
-    inside_namespaces_it_resolves_by_id_or_says_what_it_cannot_see,
-    thousands_of_processes_and_a_huge_binary_fit_under_a_memory_cap,
-    a_terminal_gets_a_status_line: "script",
-];
-
-fn refusals_name_cause_and_remedy_and_keep_the_old_file() {
-    let scene = Scene::new();
-    scene.sh("chmod 777 .; cp $(which nsrecord) .; echo precious >out.bin; chmod 666 out.bin").ok();
-    let cases: [(&str, i32, &[&str]); 14] = [
-        ("ln -s out.bin link; nsrecord -a -o link", 1, &["symbolic link"]),
-        ("mkfifo fifo; nsrecord -a -o fifo", 1, &["nothing has opened the FIFO"]),
-        (
-            "setpriv --reuid=65534 --regid=65534 --clear-groups ./nsrecord -a",
-            1,
-            &["perf_event_paranoid", "CAP_PERFMON", "sudo"],
-        ),
-        (
-            "ulimit -l 64; setpriv --bounding-set -ipc_lock nsrecord -a -m 512M",
-            1,
-            &["RLIMIT_MEMLOCK, 64.0 KiB", "CAP_IPC_LOCK"],
-        ),
-        ("ulimit -n 60; nsrecord -a -e 'syscalls:*'", 1, &["RLIMIT_NOFILE, 60", "ulimit -n"]),
-        ("nsrecord -a -e sched:sched_swich", 2, &["unknown event", "sched:sched_switch"]),
-        ("nsrecord -a -F 99999999", 1, &["perf_event_max_sample_rate"]),
-        ("nsrecord -a -o missing/out.bin", 1, &["cannot write to missing/out.bin", "folder"]),
-        ("nsrecord -a -o .", 1, &["directory"]),
-        ("nsrecord -G no/such/cgroup", 1, &["/no/such/cgroup", "hierarchy"]),
-        ("nsrecord -p 4194999", 1, &["no process 4194999"]),
-        ("nsrecord -C 4000", 2, &["CPU 4000 is not online"]),
-        ("nsrecord -- no-such-program", 1, &["no-such-program", "PATH"]),
-        ("nsrecord -F 99", 2, &["-a for the whole host"]),
-    ];
-    for (command, status, words) in cases {
-        scene.sh(command).fails(status, words);
-        assert_eq!(scene.sh("cat out.bin*").out, "precious\n", "{command}");
-    }
+live_tests! {
+    a_bad_output_is_refused: [Root],
+    missing_privileges_and_low_limits_are_refused: [Root, Program("setpriv")],
+    a_bad_event_or_target_is_refused: [Root],
+    a_missing_hardware_counter_is_no_permission_error: [Root],
+    cycles_are_refused_without_hardware_counters: [Root, NoPmu],
+    cycles_are_recorded_with_hardware_counters: [Root, Pmu],
+    low_limits_mean_smaller_rings_and_a_raised_soft_limit: [Root, Program("setpriv")],
+    the_output_is_private_and_the_old_one_is_kept: [Root],
+    tracepoints_work_without_a_mounted_tracefs: [Root],
+    inside_cgroup_and_time_namespaces_it_records_the_hosts_paths_and_times: [Root],
+    inside_a_pid_namespace_it_says_what_it_cannot_see: [Root],
+    thousands_of_processes_and_a_huge_binary_fit_under_a_memory_cap: [Root],
+    a_terminal_gets_a_status_line_and_no_recording: [Root, Program("script")],
 }
 
+/// Asserts that `script` fails with `status` and `phrases`, and leaves an earlier `out.bin` alone.
+#[track_caller]
+fn assert_refused(script: &str, status: i32, phrases: &[&str]) {
+    let dir = TestDir::new();
+    dir.write("out.bin", "earlier\n");
+    dir.run("chmod 777 .; chmod 666 out.bin");
+    dir.try_run(script).assert_failure(status, phrases);
+    assert_eq!(dir.run("cat out.bin*").stdout, "earlier\n", "{script}");
+}
+
+fn a_bad_output_is_refused() {
+    assert_refused("ln -s out.bin link; nsrecord -a -o link", 1, &["symbolic link"]);
+    assert_refused("mkfifo fifo; nsrecord -a -o fifo", 1, &["nothing has opened the FIFO"]);
+    assert_refused("nsrecord -a -o .", 1, &["directory"]);
+    assert_refused(
+        "nsrecord -a -o missing/out.bin",
+        1,
+        &["cannot write to missing/out.bin", "folder"],
+    );
+}
+
+fn missing_privileges_and_low_limits_are_refused() {
+    assert_refused(
+        "cp $(which nsrecord) .
+         setpriv --reuid=65534 --regid=65534 --clear-groups ./nsrecord -a",
+        1,
+        &["perf_event_paranoid", "CAP_PERFMON", "sudo"],
+    );
+    assert_refused(
+        "ulimit -l 64; setpriv --bounding-set -ipc_lock nsrecord -a -m 512M",
+        1,
+        &["RLIMIT_MEMLOCK, 64.0 KiB", "CAP_IPC_LOCK"],
+    );
+    assert_refused(
+        "ulimit -n 60; nsrecord -a -e 'syscalls:*'",
+        1,
+        &["RLIMIT_NOFILE, 60", "ulimit -n"],
+    );
+}
+
+fn a_bad_event_or_target_is_refused() {
+    assert_refused("nsrecord -a -e sched:sched_swich", 2, &["unknown event", "sched:sched_switch"]);
+    assert_refused("nsrecord -a -F 99999999", 1, &["perf_event_max_sample_rate"]);
+    assert_refused("nsrecord -G no/such/cgroup", 1, &["/no/such/cgroup", "hierarchy"]);
+    assert_refused("nsrecord -p 4194999", 1, &["no process 4194999"]);
+    assert_refused("nsrecord -C 4000", 2, &["CPU 4000 is not online"]);
+    assert_refused("nsrecord -- no-such-program", 1, &["no-such-program", "PATH"]);
+    assert_refused("nsrecord -F 99", 2, &["-a for the whole host"]);
+}
+
+#[track_caller]
+fn assert_no_hardware_counter(output: Output) {
+    assert!(!output.stderr.contains("allowed"), "{}", output.stderr);
+    output.assert_failure(1, &["no hardware counter", "cpu-clock"]);
+}
+
+/// A mock sysfs lists a PMU that no kernel has. The kernel refuses its events on every host, with
+/// the error that it has for `cycles` on a host without counters.
 fn a_missing_hardware_counter_is_no_permission_error() {
-    let outcome = Scene::new().sh("nsrecord -a -e cycles --duration 0.1s");
-    if std::fs::read_dir("/sys/bus/event_source/devices").unwrap().flatten().any(|pmu| {
-        ["cpu", "armv"].iter().any(|name| pmu.file_name().to_string_lossy().starts_with(name))
-    }) {
-        assert_has(&outcome.ok().err, &["recorded"]);
-    } else {
-        assert!(!outcome.err.contains("allowed"));
-        outcome.fails(1, &["no hardware counter", "cpu-clock"]);
-    }
+    let dir = TestDir::new();
+    dir.write("devices/absent/type", "1000000\n");
+    dir.write(
+        "script",
+        "mount --bind devices /sys/bus/event_source/devices
+         nsrecord -a -e absent/config=1/ --duration 0.1s",
+    );
+    assert_no_hardware_counter(dir.try_run("unshare -m bash -e script"));
 }
 
-fn low_limits_give_smaller_rings_and_a_raised_soft_limit() {
-    let scene = Scene::new();
-    let outcome = scene.sh(&format!("ulimit -l 64; ulimit -Sn 16; setpriv --bounding-set -ipc_lock nsrecord -a -e {RARE} -- bash -c 'ulimit -Sn; workload storm 50'")).ok();
-    assert_has(&outcome.err, &["locked memory"]);
-    assert_eq!((outcome.out.trim(), scene.rows("comm", "")), ("16", counts([("workload", 50)])));
+fn cycles_are_refused_without_hardware_counters() {
+    assert_no_hardware_counter(TestDir::new().try_run("nsrecord -a -e cycles --duration 0.1s"));
+}
+
+fn cycles_are_recorded_with_hardware_counters() {
+    let output = TestDir::new().run("nsrecord -a -e cycles --duration 0.1s");
+    assert_contains(&output.stderr, &["recorded"]);
+}
+
+fn low_limits_mean_smaller_rings_and_a_raised_soft_limit() {
+    let dir = TestDir::new();
+    dir.write("command", "ulimit -Sn; workload emit 50");
+    let output = dir.run(&format!(
+        "ulimit -l 64
+         ulimit -Sn 16
+         setpriv --bounding-set -ipc_lock nsrecord -a -e {MARKER_TRACEPOINT} -- bash command"
+    ));
+
+    assert_contains(&output.stderr, &["locked memory"]);
+    assert_eq!(output.stdout, "16\n", "the command keeps the limit that the user set");
+    assert_eq!(dir.rows("comm", ""), counts([("workload", 50)]));
 }
 
 fn the_output_is_private_and_the_old_one_is_kept() {
-    let outcome = Scene::new().sh("umask 0; echo precious >out.bin; nsrecord -a --namespaces --all-cgroups -g --duration 0.1s; stat -c %a out.bin; cat out.bin.old; nsrecord info --verify >&2");
-    assert_eq!(outcome.ok().out, "600\nprecious\n");
+    let dir = TestDir::new();
+    dir.write("out.bin", "earlier");
+    let output = dir.run("umask 0; nsrecord -a --namespaces --all-cgroups -g --duration 0.1s");
+
+    assert_eq!(output.stdout, "");
+    assert_eq!(dir.run("stat -c %a out.bin").stdout, "600\n");
+    assert_eq!(dir.read_text("out.bin.old"), "earlier");
+    dir.run("nsrecord info --verify");
 }
 
 fn tracepoints_work_without_a_mounted_tracefs() {
-    let scene = Scene::new();
-    scene.write("script", "mount -t tmpfs none /sys/kernel/tracing; cat /proc/self/mountinfo >before
-        nsrecord -e 'syscalls:sys_*_sched_rr_get_interval' -- sh -c 'workload storm 4; cat /proc/$PPID/mountinfo >during'; cmp before during");
-    scene.sh("unshare -m bash -e script").ok();
-    let report = scene.sh("nsrecord report --format json").json();
+    let dir = TestDir::new();
+    dir.write("command", "workload emit 4; cat /proc/$PPID/mountinfo >mounts-during");
+    dir.write(
+        "script",
+        "mount -t tmpfs none /sys/kernel/tracing
+         cat /proc/self/mountinfo >mounts-before
+         nsrecord -e 'syscalls:sys_*_sched_rr_get_interval' -- sh command
+         cmp mounts-before mounts-during",
+    );
+    dir.run("unshare -m bash -e script");
+
     assert_eq!(
-        tally(report["events"].as_array().unwrap(), "event"),
-        counts([(RARE.into(), 4), (RARE.replace("enter", "exit"), 4)])
+        count_by(array(&dir.report("")["events"]), "event"),
+        counts([(MARKER_TRACEPOINT, 4), (MARKER_EXIT_TRACEPOINT, 4)])
     );
 }
 
-fn inside_namespaces_it_resolves_by_id_or_says_what_it_cannot_see() {
-    let (scene, top) = (Scene::new(), Cgroup::new());
-    let (agent, work) = (top.child("agent"), top.child("work"));
-    let record_in = |namespaces: &str| {
-        let older = scene.work_until_pause(&format!("join {work} name older pause fire 6"));
-        let mut recorder = scene.spawn(&format!(
-            "workload join {agent} run unshare {namespaces} nsrecord -a -e {RARE} -- workload pause"
-        ));
-        recorder.await_line("paused");
-        let fired = older.wait().json_lines();
-        (recorder.wait().ok().err, fired[0]["from"].as_i64().unwrap())
-    };
-    let (_, fired_at) =
-        record_in("--cgroup --mount --uts --time --monotonic 86400 --boottime 86400 --fork");
-    assert_eq!(top.own(scene.rows("cgroup,comm", "")), counts([("/work|older", 6)]));
-    let first = scene
-        .sh("nsrecord dump --format jsonl")
-        .json_lines()
-        .into_iter()
-        .find(|record| record["type"] == "sample")
-        .unwrap();
-    assert!(
-        (first["time"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap().as_nanosecond()
-            as i64
-            - fired_at)
-            .abs()
-            < 1_000_000_000
-    );
+/// A recording that was made inside new namespaces, of six hits of a process outside them.
+struct RecordedInNamespaces {
+    /// The process was in its child `work`, and the recorder in its child `recorder`.
+    cgroup: Cgroup,
+    dir: TestDir,
+    summary: String,
+    /// The time of the first hit, in nanoseconds of Unix time.
+    emitted_at: u64,
+}
 
-    assert_has(&record_in("--pid --fork --mount-proc").0, &["inside a pid namespace"]);
-    assert_eq!(top.own(scene.rows("cgroup,comm,pid", "")), counts([("/work|-|-", 6)]));
-    assert_has(&scene.sh("nsrecord report").out, &["inside a pid namespace"]);
+fn record_in_namespaces(unshare_flags: &str) -> RecordedInNamespaces {
+    let dir = TestDir::new();
+    let cgroup = Cgroup::new();
+    let older = dir
+        .start_workload(&format!("join {} name older pause emit_logged 6", cgroup.child("work")));
+    let enter = format!("workload join {} run unshare {unshare_flags}", cgroup.child("recorder"));
+    let recorder = dir.spawn_until_pause(&format!(
+        "{enter} nsrecord -a -e {MARKER_TRACEPOINT} -- workload pause"
+    ));
+    let emitted_at = number(&older.finish().json_lines()[0]["from"]);
+    let summary = recorder.finish().stderr;
+    RecordedInNamespaces { cgroup, dir, summary, emitted_at }
+}
+
+fn inside_cgroup_and_time_namespaces_it_records_the_hosts_paths_and_times() {
+    let flags = "--cgroup --mount --uts --time --monotonic 86400 --boottime 86400 --fork";
+    let RecordedInNamespaces { dir, cgroup, emitted_at, .. } = record_in_namespaces(flags);
+    assert_eq!(cgroup.select(dir.rows("cgroup,comm", "")), counts([("/work|older", 6)]));
+    let sampled_at = unix_nanos(&dir.dump_samples("")[0]["time"]);
+    assert!(sampled_at.abs_diff(emitted_at) < 1_000_000_000, "{sampled_at} for {emitted_at}");
+}
+
+fn inside_a_pid_namespace_it_says_what_it_cannot_see() {
+    let flags = "--pid --fork --mount-proc";
+    let RecordedInNamespaces { dir, cgroup, summary, .. } = record_in_namespaces(flags);
+    assert_contains(&summary, &["inside a pid namespace"]);
+    assert_eq!(cgroup.select(dir.rows("cgroup,comm,pid", "")), counts([("/work|-|-", 6)]));
+    assert_contains(&dir.run("nsrecord report").stdout, &["inside a pid namespace"]);
 }
 
 fn thousands_of_processes_and_a_huge_binary_fit_under_a_memory_cap() {
-    let scene = Scene::new();
-    scene.sh("cp $(which workload) huge; truncate -s 1G huge").ok();
-    let _crowd = scene.work_until_pause("repeat 2000 (spawn (sleep 100000)) pause");
-    let mut huge = scene.spawn("./huge map huge pause fire 3");
-    huge.await_line("paused");
-    let recorder =
-        scene.start_recorder(&format!("prlimit --data={} nsrecord -a -e {RARE}", 96 << 20));
-    huge.wait().ok();
+    const MAX_DATA_BYTES: u64 = 96 << 20;
+    let dir = TestDir::new();
+    dir.run("cp $(which workload) huge; truncate -s 1G huge");
+    let _sleepers = dir.start_workload("repeat 2000 (spawn (sleep 100000)) pause");
+    let huge = dir.spawn_until_pause("./huge map huge pause emit 3");
+    let recorder = dir.start_recorder_command(&format!(
+        "prlimit --data={MAX_DATA_BYTES} nsrecord -a -e {MARKER_TRACEPOINT}"
+    ));
+    huge.finish();
     recorder.stop();
-    assert_eq!(scene.rows("comm,dso", ""), counts([("huge|huge", 3)]));
+    assert_eq!(dir.rows("comm,dso", ""), counts([("huge|huge", 3)]));
 }
 
-fn a_terminal_gets_a_status_line() {
-    let scene = Scene::new();
-    assert_has(
-        &scene.sh("TERM=xterm script -qec 'nsrecord -a --duration 1.2s' /dev/null").ok().out,
-        &["\rRecording for 1 s", "Ctrl-C stops", "recorded 1."],
-    );
-    assert_has(&scene.sh("script -qec 'nsrecord -a -o -' /dev/null").out, &["garble the terminal"]);
+fn a_terminal_gets_a_status_line_and_no_recording() {
+    let dir = TestDir::new();
+    let screen = dir.run("TERM=xterm script -qec 'nsrecord -a --duration 1.2s' /dev/null").stdout;
+    assert_contains(&screen, &["\rRecording for 1 s", "Ctrl-C stops", "recorded 1."]);
+    let screen = dir.try_run("script -qec 'nsrecord -a -o -' /dev/null").stdout;
+    assert_contains(&screen, &["garble the terminal"]);
 }

@@ -1,330 +1,314 @@
 //! Rotation, retention, crashes and bad disks.
 
-use crate::support::*;
-use nix::sys::signal::Signal;
+use crate::common::*;
+use crate::live::*;
+use nix::sys::signal::SIGKILL;
 use nsrecord::testing::synthetic::Rng;
+use serde_json::json;
+use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::thread::sleep;
 use std::time::Duration;
 
-crate::tests![Kernel;
-    a_count_survives_a_hundred_rotations,
-    fifty_kills_leave_a_store_that_reads,
-    only_its_own_files_expire,
-    a_second_agent_is_refused,
-    keeps_its_budget_and_outlives_a_full_disk,
-    a_removed_store_is_made_again,
-    a_full_disk_ends_a_single_file_readably,
-    a_blocked_output_loses_nothing_silently,
-    metrics_match_the_recording: "promtool",
-    the_watchdog_is_fed_only_by_progress,
-    check_names_what_is_missing: "setpriv",
-];
+live_tests! {
+    a_count_survives_a_hundred_rotations: [Root],
+    fifty_kills_leave_a_store_that_reads: [Root],
+    only_its_own_files_expire: [Root],
+    a_second_recorder_is_refused: [Root],
+    contradictory_store_options_are_refused: [Root],
+    a_store_stays_within_its_size: [Root],
+    a_store_outlives_a_full_disk: [Root],
+    a_removed_store_is_made_again: [Root],
+    a_full_disk_ends_a_single_file_readably: [Root],
+    a_blocked_output_loses_nothing_silently: [Root],
+}
 
-fn files(folder: &Path) -> Vec<PathBuf> {
+/// Returns the paths in `dir`, sorted. A store's files so come oldest first.
+fn sorted_files(dir: &Path) -> Vec<PathBuf> {
     let mut paths: Vec<PathBuf> =
-        std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+        fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()).collect();
     paths.sort();
     paths
 }
 
-fn samples(scene: &Scene, more: &str) -> u64 {
-    scene.rows("comm", more).values().sum()
+/// Returns the sequence number of a store's file, which is the end of its name.
+fn file_number(path: &Path) -> u32 {
+    let stem = path.file_stem().unwrap().to_str().unwrap();
+    stem.rsplit('-').next().unwrap().parse().unwrap()
+}
+
+/// A small tmpfs in a mount namespace of its own, which disappears when this is dropped.
+struct SmallDisk {
+    _anchor: Process,
+    /// The path of its root, from outside that namespace.
+    path: String,
+}
+
+impl SmallDisk {
+    fn new(dir: &TestDir, size: &str) -> Self {
+        dir.write(
+            "mount-disk",
+            format!(
+                "mkdir disk
+                 mount -t tmpfs -o size={size} none disk
+                 exec workload pause"
+            ),
+        );
+        let anchor = dir.spawn_until_pause("unshare -m sh -e mount-disk");
+        Self { path: format!("/proc/{}/cwd/disk", anchor.pid()), _anchor: anchor }
+    }
 }
 
 fn a_count_survives_a_hundred_rotations() {
-    let (scene, top) = (Scene::new(), Cgroup::new());
-    let recorder = scene.record(&format!("-G {} -e {RARE} --dir store --rotate 30ms", top.path));
-    let half = "repeat 700 ( storm 50 sleep 5 )";
-    scene.work(&format!("join {} name steady spawn ( {half} ) {half}", top.folder));
+    let dir = TestDir::new();
+    let cgroup = Cgroup::new();
+    let recorder =
+        dir.start_marker_recorder(&format!("-G {} --dir store --rotate 30ms", cgroup.path));
+    let half = "repeat 700 (emit 50 sleep 5)";
+    dir.run_workload(&format!("join {} name steady spawn ({half}) {half}", cgroup.dir));
     recorder.stop();
-    assert_eq!(
-        scene.rows("cgroup,comm,sym", "-i store"),
-        counts([(format!("{}|steady|syscall", top.path), 70_000)])
-    );
-    let info = scene.sh("nsrecord info -i store --verify --format json").json();
-    assert_eq!(
-        (&info["gaps"], &info["unfinished"]),
-        (&serde_json::json!([]), &serde_json::json!([]))
-    );
-    let (mut alone, mut starts) = (Vec::new(), Vec::new());
-    for file in files(&scene.path("store")) {
-        let report = scene
-            .sh(&format!("nsrecord report --format json -s comm,sym -i {}", file.display()))
-            .json();
-        alone.extend(rows_of(&report["events"][0], "comm,sym").get("steady|syscall").copied());
-        starts.push(report["start"].as_str().unwrap().to_owned());
+
+    let expected = counts([(format!("{}|steady|syscall", cgroup.path), 70_000)]);
+    assert_eq!(dir.rows("cgroup,comm,sym", "-i store"), expected);
+    let info = dir.info("-i store --verify");
+    assert_eq!(info["gaps"], json!([]));
+    assert_eq!(info["unfinished"], json!([]));
+
+    // Each file has its own names, so it reads without the others.
+    let mut samples_by_file = Vec::new();
+    let mut starts = Vec::new();
+    for file in sorted_files(&dir.path("store")) {
+        let report = dir.report(&format!("-s comm,sym -i {}", file.display()));
+        samples_by_file
+            .extend(event_rows(&report["events"][0], "comm,sym").remove("steady|syscall"));
+        starts.push(unix_nanos(&report["start"]));
     }
-    assert!(alone.len() > 100 && starts.is_sorted(), "{} of {starts:?}", alone.len());
-    assert_eq!(alone.iter().sum::<u64>(), 70_000);
+    assert!(samples_by_file.len() > 100, "{samples_by_file:?}");
+    assert!(starts.is_sorted(), "{starts:?}");
+    assert_eq!(samples_by_file.iter().sum::<u64>(), 70_000);
 }
 
 fn fifty_kills_leave_a_store_that_reads() {
-    let (scene, top, mut rng) = (Scene::new(), Cgroup::new(), Rng(5));
-    let _work = scene.work_until_pause(&format!(
-        "join {} spawn ( repeat 99999 ( storm 200 sleep 5 ) ) pause",
-        top.folder
+    let dir = TestDir::new();
+    let cgroup = Cgroup::new();
+    let _workload = dir.start_workload(&format!(
+        "join {} spawn (repeat 99999 (emit 200 sleep 5)) pause",
+        cgroup.dir
     ));
-    let line = format!("nsrecord -G {} -e {RARE} --dir store --rotate 50ms", top.path);
-    let mut before = 0;
-    for round in 0..50 {
-        let recorder = scene.spawn(&line);
-        // Frames are written just after each second, so every fifth kill aims at that moment.
-        std::thread::sleep(Duration::from_millis(if round % 5 == 4 {
-            1000 + rng.below(200)
-        } else {
-            rng.below(200)
-        }));
-        recorder.signal(Signal::SIGKILL);
-        assert_eq!(recorder.wait().status, -1);
-        if round % 10 == 9 {
-            let now = samples(&scene, "-i store");
-            assert!(now >= before);
-            before = now;
+    let record =
+        format!("nsrecord -G {} -e {MARKER_TRACEPOINT} --dir store --rotate 50ms", cgroup.path);
+    let mut rng = Rng(5);
+    let mut stored = 0;
+    for round in 1..=50 {
+        let recorder = dir.spawn(&record);
+        // Chunks are written just after each second, so every fifth kill aims at that moment.
+        let whole_seconds = u64::from(round % 5 == 0);
+        sleep(Duration::from_millis(1000 * whole_seconds + rng.below(200)));
+        recorder.signal(SIGKILL);
+        assert_eq!(recorder.wait().status, -1, "it was still running");
+        if round % 10 == 0 {
+            let stored_now = dir.rows("comm", "-i store").values().sum();
+            assert!(stored_now >= stored);
+            stored = stored_now;
         }
     }
-    scene.sh(&format!("{line} --duration 0.3s")).ok();
-    let report = scene.sh("nsrecord report -i store -s cgroup,comm --format json").json();
-    let rows = rows_of(&report["events"][0], "cgroup,comm");
-    assert!(
-        before > 0 && rows.len() == 1 && rows[&format!("{}|workload", top.path)] > before,
-        "{rows:?}"
-    );
-    assert_eq!(report["damage"], serde_json::json!([]));
-    assert!(tally(report["gaps"].as_array().unwrap(), "cause")["not_recording"] >= 10);
+    assert!(stored > 0);
+    dir.run(&format!("{record} --duration 0.3s"));
+
+    let report = dir.report("-i store -s cgroup,comm");
+    let rows = event_rows(&report["events"][0], "cgroup,comm");
+    assert_eq!(rows.len(), 1, "{rows:?}");
+    assert!(rows[&format!("{}|workload", cgroup.path)] > stored, "{rows:?}");
+    assert_eq!(report["damage"], json!([]));
+    assert!(count_by(array(&report["gaps"]), "cause")["not_recording"] >= 10);
 }
 
 fn only_its_own_files_expire() {
-    let scene = Scene::new();
-    let others = [
-        "keep.bin",
-        "notes.txt",
-        "nsrecord-20200101T000000Z-00000007.bin",
-        "nsrecord-20200101T000000Z-00000008.bin",
-    ];
-    let script = format!(
-        "nsrecord -a --dir store --duration 0.1s; cd store; cp nsrecord-* {}; echo text | tee {} >{}; ln -s keep.bin {}
-        touch -hd '3 days ago' *; nsrecord -a --dir . --duration 0.1s --max-age 4d; ls | wc -l; nsrecord -a --dir . --duration 0.1s --max-age 2d",
-        others[0], others[1], others[2], others[3]
-    );
-    assert_eq!(scene.sh(&script).ok().out, "6\n");
-    let left = files(&scene.path("store"));
-    assert_eq!(left[..4], others.map(|name| scene.path("store").join(name)));
-    let own: Vec<_> = left[4..]
-        .iter()
-        .map(|path| {
-            (
-                path.to_str().unwrap().rsplit('-').next().unwrap(),
-                path.metadata().unwrap().mode() & 0o777,
-            )
-        })
-        .collect();
-    assert_eq!(own, [("00000002.bin", 0o600), ("00000003.bin", 0o600)]);
+    let dir = TestDir::new();
+    let store = dir.path("store");
+    let renamed_recording = store.join("keep.bin");
+    let text = store.join("notes.txt");
+    let text_with_store_name = store.join("nsrecord-20200101T000000Z-00000007.bin");
+    let link_with_store_name = store.join("nsrecord-20200101T000000Z-00000008.bin");
+    dir.run("nsrecord -a --dir store --duration 0.1s");
+    fs::copy(&sorted_files(&store)[0], &renamed_recording).unwrap();
+    fs::write(&text, "text\n").unwrap();
+    fs::write(&text_with_store_name, "text\n").unwrap();
+    std::os::unix::fs::symlink("keep.bin", &link_with_store_name).unwrap();
+    dir.run("touch -hd '3 days ago' store/*");
+
+    dir.run("cd store; nsrecord -a --dir . --duration 0.1s --max-age 4d");
+    assert_eq!(sorted_files(&store).len(), 6);
+    dir.run("cd store; nsrecord -a --dir . --duration 0.1s --max-age 2d");
+
+    let files = sorted_files(&store);
+    let (foreign, recorded) = files.split_at(4);
+    assert_eq!(foreign, [renamed_recording, text, text_with_store_name, link_with_store_name]);
+    assert_eq!(recorded.len(), 2);
+    for (file, suffix) in recorded.iter().zip(["-00000002.bin", "-00000003.bin"]) {
+        assert!(file.to_str().unwrap().ends_with(suffix), "{recorded:?}");
+        assert_eq!(file.metadata().unwrap().mode() & 0o777, 0o600);
+    }
 }
 
-fn a_second_agent_is_refused() {
-    let scene = Scene::new();
-    let first = scene.record("-a --dir store");
-    scene.sh("nsrecord -a --dir ./store/ --duration 1s").fails(1, &["already recording"]);
+fn a_second_recorder_is_refused() {
+    let dir = TestDir::new();
+    let first = dir.start_recorder("-a --dir store");
+    let second = dir.try_run("nsrecord -a --dir ./store/ --duration 1s");
+    second.assert_failure(1, &["already recording"]);
     first.stop();
-    assert_eq!(files(&scene.path("store")).len(), 1);
-    scene.sh("nsrecord -a --dir store -o out.bin").fails(2, &["--dir"]);
-    scene.sh("nsrecord -a --max-size 1M").fails(2, &["--dir"]);
-    scene.sh("nsrecord -a --dir store --max-size 1K").fails(2, &["at least 128K"]);
+    assert_eq!(sorted_files(&dir.path("store")).len(), 1);
 }
 
-/// A small tmpfs that goes with the process that is given, and the path to it.
-fn small_disk(scene: &Scene, size: &str) -> (Running, String) {
-    let mut holder = scene.spawn(&format!(
-        "unshare -m sh -ec 'mkdir disk; mount -t tmpfs -o size={size} none disk; exec workload pause'"
-    ));
-    holder.await_line("paused");
-    let path = format!("/proc/{}/cwd/disk", holder.pid());
-    (holder, path)
+fn contradictory_store_options_are_refused() {
+    let dir = TestDir::new();
+    dir.try_run("nsrecord -a --dir store -o out.bin").assert_failure(2, &["--dir"]);
+    dir.try_run("nsrecord -a --max-size 1M").assert_failure(2, &["--dir"]);
+    dir.try_run("nsrecord -a --dir store --max-size 1K").assert_failure(2, &["at least 128K"]);
 }
 
-fn keeps_its_budget_and_outlives_a_full_disk() {
-    let (scene, top) = (Scene::new(), Cgroup::new());
-    let (_holder, disk) = small_disk(&scene, "4m");
-    let (store, input) = (PathBuf::from(format!("{disk}/store")), format!("-i {disk}/store"));
-    let recorder =
-        scene.record(&format!("-G {} -e {RARE} --dir {disk}/store --max-size 2M", top.path));
-    let mut flood =
-        scene.spawn(&format!("workload join {} name flood storm 999999999", top.folder));
-    wait_until("four files have expired", || {
-        let files = files(&store);
-        let used: u64 =
-            files.iter().filter_map(|file| Some(file.metadata().ok()?.blocks() * 512)).sum();
-        assert!(used <= 2 << 20 && !flood.has_ended(), "{used}");
-        files
-            .first()
-            .is_some_and(|oldest| oldest.to_str().unwrap().rsplit('-').next() > Some("00000005"))
-    });
-    scene.sh(&format!("nsrecord report {input}")).ok();
-    drop(flood);
-    std::thread::sleep(Duration::from_secs(2));
+/// The recorder, with a store of at most 2 MiB on a disk of 4 MiB.
+struct SmallStore {
+    recorder: Process,
+    disk: SmallDisk,
+    /// The path of the store.
+    path: String,
+    cgroup: Cgroup,
+    dir: TestDir,
+}
 
-    // The filler keeps at it, so that it also takes the room of files that expire.
-    let filler = scene.spawn(&format!(
-        "sh -c 'while :; do cat /dev/zero >>{disk}/filler 2>/dev/null; sleep 0.02; done'"
-    ));
-    std::thread::sleep(Duration::from_millis(500));
-    let since = jiff::Timestamp::now();
-    scene.work(&format!("join {} name during repeat 30 ( storm 2000 sleep 100 )", top.folder));
+impl SmallStore {
+    /// Starts the recorder, and fills the store until four files have expired. Asserts all the
+    /// while that it stays within its size.
+    fn start_and_fill() -> Self {
+        let dir = TestDir::new();
+        let cgroup = Cgroup::new();
+        let disk = SmallDisk::new(&dir, "4m");
+        let path = format!("{}/store", disk.path);
+        let recorder =
+            dir.start_marker_recorder(&format!("-G {} --dir {path} --max-size 2M", cgroup.path));
+        let mut flood =
+            dir.spawn(&format!("workload join {} name flood emit 999999999", cgroup.dir));
+        wait_until("four files have expired", || {
+            let files = sorted_files(Path::new(&path));
+            // A file can expire between the listing and this.
+            let sizes = files.iter().filter_map(|file| Some(file.metadata().ok()?.blocks() * 512));
+            let used_bytes: u64 = sizes.sum();
+            assert!(used_bytes <= 2 << 20, "{used_bytes}");
+            assert!(!flood.has_exited());
+            files.first().is_some_and(|oldest| file_number(oldest) >= 5)
+        });
+        dir.run(&format!("nsrecord report -i {path}"));
+        Self { recorder, disk, path, cgroup, dir }
+    }
+}
+
+fn a_store_stays_within_its_size() {
+    let store = SmallStore::start_and_fill();
+    store.recorder.stop();
+    store.dir.run(&format!("nsrecord info --verify -i {}", store.path));
+}
+
+fn a_store_outlives_a_full_disk() {
+    let SmallStore { recorder, disk, path, cgroup, dir } = SmallStore::start_and_fill();
+    sleep(Duration::from_secs(2));
+
+    // The filler goes on writing, so that it also takes the space of files that expire.
+    let filler_file = format!("{}/filler", disk.path);
+    dir.write(
+        "fill",
+        format!(
+            "while true; do
+                 cat /dev/zero >>{filler_file} 2>/dev/null
+                 sleep 0.02
+             done"
+        ),
+    );
+    let filler = dir.spawn("sh fill");
+    sleep(Duration::from_millis(500));
+    let full_since = jiff::Timestamp::now();
+    dir.run_workload(&format!("join {} name during repeat 30 (emit 2000 sleep 100)", cgroup.dir));
     drop(filler);
-    std::fs::remove_file(format!("{disk}/filler")).unwrap();
-    std::thread::sleep(Duration::from_secs(3));
-    scene.work(&format!("join {} name after storm 777", top.folder));
-    let summary = recorder.stop().err;
-    assert_has(&summary, &["No space left", "writing works again"]);
+    fs::remove_file(filler_file).unwrap();
+    sleep(Duration::from_secs(3));
+    dir.run_workload(&format!("join {} name after emit 777", cgroup.dir));
+    let summary = recorder.stop().stderr;
+    assert_contains(&summary, &["No space left", "writing works again"]);
 
-    let report =
-        scene.sh(&format!("nsrecord report {input} -s comm --since {since} --format json")).json();
-    let (rows, lost) = (
-        rows_of(&report["events"][0], "comm"),
-        report["events"][0]["losses"]["disk"].as_u64().unwrap(),
-    );
-    assert_eq!((rows["after"], rows.get("during").unwrap_or(&0) + lost), (777, 60_000));
-    assert_eq!(
-        tally(report["gaps"].as_array().unwrap(), "cause").into_keys().collect::<Vec<_>>(),
-        ["disk"]
-    );
-    let gap = |end: &str| {
-        report["gaps"][0][end]
-            .as_str()
-            .unwrap()
-            .parse::<jiff::Timestamp>()
-            .unwrap()
-            .as_millisecond()
-    };
-    let summed: f64 =
-        summary.split("Gaps of ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap();
-    assert!((summed - (gap("to") - gap("from")) as f64 / 1e3).abs() < 2.5, "{summary}");
-    scene.sh(&format!("nsrecord info --verify {input}")).ok();
+    let report = dir.report(&format!("-i {path} -s comm --since {full_since}"));
+    let event = &report["events"][0];
+    let rows = event_rows(event, "comm");
+    assert_eq!(rows["after"], 777);
+    assert_eq!(rows.get("during").unwrap_or(&0) + number(&event["losses"]["disk"]), 60_000);
+
+    let gaps = array(&report["gaps"]);
+    assert!(gaps.iter().all(|gap| gap["cause"] == "disk"), "{gaps:?}");
+    let gap_seconds = (unix_nanos(&gaps[0]["to"]) - unix_nanos(&gaps[0]["from"])) as f64 / 1e9;
+    let (_, after_gaps_of) = summary.split_once("Gaps of ").unwrap();
+    let summary_seconds: f64 = after_gaps_of.split(' ').next().unwrap().parse().unwrap();
+    assert!((summary_seconds - gap_seconds).abs() < 2.5, "{summary}");
+    dir.run(&format!("nsrecord info --verify -i {path}"));
 }
 
 fn a_removed_store_is_made_again() {
-    let (scene, top) = (Scene::new(), Cgroup::new());
-    let recorder = scene.record(&format!("-G {} -e {RARE} --dir store", top.path));
-    wait_until("there is a file", || !files(&scene.path("store")).is_empty());
-    std::fs::remove_dir_all(scene.path("store")).unwrap();
-    scene.work(&format!("join {} storm 5", top.folder));
-    wait_until("it is there again", || scene.path("store").exists());
-    scene.work(&format!("join {} storm 7", top.folder));
-    assert_has(&recorder.stop().err, &["was removed"]);
-    let event = &scene.sh("nsrecord info -i store --format json").json()["events"][0];
-    assert_eq!((&event["samples"], &event["lost"]), (&7.into(), &5.into()));
+    let dir = TestDir::new();
+    let cgroup = Cgroup::new();
+    let store = dir.path("store");
+    let recorder = dir.start_marker_recorder(&format!("-G {} --dir store", cgroup.path));
+    wait_until("the store has a file", || !sorted_files(&store).is_empty());
+    fs::remove_dir_all(&store).unwrap();
+    dir.run_workload(&format!("join {} emit 5", cgroup.dir));
+    wait_until("the store is there again", || store.exists());
+    dir.run_workload(&format!("join {} emit 7", cgroup.dir));
+    assert_contains(&recorder.stop().stderr, &["was removed"]);
+
+    let event = &dir.info("-i store")["events"][0];
+    assert_eq!(event["samples"], 7);
+    assert_eq!(event["lost"], 5);
 }
 
 fn a_full_disk_ends_a_single_file_readably() {
-    let scene = Scene::new();
-    let (_holder, disk) = small_disk(&scene, "400k");
-    scene
-        .sh(&format!("nsrecord -e {RARE} -o {disk}/out.bin -- workload storm 999999999"))
-        .fails(1, &["No space left", "can be read"]);
-    assert!(samples(&scene, &format!("-i {disk}/out.bin")) > 10_000);
+    for size in ["400k", "600k"] {
+        let dir = TestDir::new();
+        let disk = SmallDisk::new(&dir, size);
+        let file = format!("{}/out.bin", disk.path);
+        dir.try_run(&format!(
+            "nsrecord -e {MARKER_TRACEPOINT} -o {file} -- workload emit 999999999"
+        ))
+        .assert_failure(1, &["No space left on device", "can be read"]);
+        assert!(dir.rows("comm", &format!("-i {file}"))["workload"] > 10_000);
+    }
 }
 
 fn a_blocked_output_loses_nothing_silently() {
-    let (scene, top) = (Scene::new(), Cgroup::new());
-    let mut reader = scene
-        .spawn("sh -c 'mkfifo pipe; echo made; exec 3<pipe; read -r line; exec cat <&3 >out.bin'");
-    reader.await_line("made");
-    let recorder = scene.record(&format!("-G {} -e {RARE} -m 16M -o pipe", top.path));
-    // These are more than the queue for the disk holds.
-    scene.work(&format!("join {} name blocked noise 1200000 sleep 1500", top.folder));
+    // These take more bytes than the queue for the disk holds.
+    const HITS: u64 = 1_200_000;
+    let dir = TestDir::new();
+    let cgroup = Cgroup::new();
+    dir.write(
+        "read-late",
+        "mkfifo pipe
+         echo made
+         exec 3<pipe
+         read -r line
+         exec cat <&3 >out.bin",
+    );
+    let mut reader = dir.spawn("sh read-late");
+    reader.wait_for_line("made");
+    let recorder = dir.start_marker_recorder(&format!("-G {} -m 16M -o pipe", cgroup.path));
+    dir.run_workload(&format!("join {} name blocked emit_random {HITS} sleep 1500", cgroup.dir));
     reader.resume();
-    std::thread::sleep(Duration::from_secs(2));
-    scene.work(&format!("join {} name after storm 9", top.folder));
+    sleep(Duration::from_secs(2));
+    dir.run_workload(&format!("join {} name after emit 9", cgroup.dir));
     recorder.stop();
-    reader.wait().ok();
-    let report = scene.sh("nsrecord report -s comm --format json").json();
-    let (event, rows) = (&report["events"][0], rows_of(&report["events"][0], "comm"));
-    assert_eq!((rows["blocked"] + event["lost"].as_u64().unwrap(), rows["after"]), (1_200_000, 9));
-    assert!(
-        event["losses"]["disk"].as_u64() > Some(0)
-            && tally(report["gaps"].as_array().unwrap(), "cause").contains_key("disk")
-    );
-}
+    reader.finish();
 
-fn metrics_match_the_recording() {
-    let scene = Scene::new();
-    scene
-        .sh(&format!(
-            "nsrecord -e {RARE} --dir store --metrics-file n.prom -- workload storm 123; promtool check metrics <n.prom"
-        ))
-        .ok();
-    let size = files(&scene.path("store"))[0].metadata().unwrap().len();
-    let lines = [
-        "\nnsrecord_samples_total 123\n",
-        "\nnsrecord_lost_samples_total{cause=\"disk\"} 0\n",
-        "\nnsrecord_queue_bytes{queue=\"writer\"} ",
-        "\nnsrecord_symbols_resolved_ratio ",
-        &format!("\nnsrecord_written_bytes_total {size}\n"),
-        &format!("\nnsrecord_store_bytes {}", size.next_multiple_of(4096)),
-    ];
-    assert_has(&scene.sh("cat n.prom").out, &lines);
-    scene.write("out.bin", "earlier");
-    scene
-        .sh("nsrecord -a --metrics-file nowhere/n.prom")
-        .fails(1, &["nowhere/n.prom", "ReadWritePaths"]);
-    assert_eq!(scene.sh("cat out.bin; stat -c %a n.prom").out, "earlier644\n");
-}
-
-fn the_watchdog_is_fed_only_by_progress() {
-    let scene = Scene::new();
-    let socket = std::os::unix::net::UnixDatagram::bind(scene.path("notify")).unwrap();
-    socket.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
-    let next = || {
-        let mut bytes = [0; 512];
-        let size = socket.recv(&mut bytes).unwrap();
-        String::from_utf8_lossy(&bytes[..size]).into_owned()
-    };
-    let recorder = scene.spawn(
-        "sh -c 'NOTIFY_SOCKET=$PWD/notify WATCHDOG_USEC=1000000 WATCHDOG_PID=$$ exec nsrecord -a'",
-    );
-    assert_has(&next(), &["READY=1"]);
-    while !next().contains("WATCHDOG=1") || scene.rows("comm", "").is_empty() {}
-
-    // A debugger's stop holds one thread, as a hang would.
-    let tasks = files(Path::new(&format!("/proc/{}/task", recorder.pid())));
-    let reader = tasks
-        .iter()
-        .find(|task| std::fs::read_to_string(task.join("comm")).unwrap().starts_with("nsr-reader"))
-        .unwrap();
-    let holder =
-        scene.work_until_pause(&format!("freeze {} pause", reader.file_name().unwrap().display()));
-    let messages: Vec<String> = (0..16).map(|_| next()).collect();
-    assert!(
-        messages[8..].iter().all(|message| message.starts_with("STATUS=Recording") && !message.contains("WATCHDOG")),
-        "{messages:?}"
-    );
-    drop(holder);
-    while !next().contains("WATCHDOG=1") {}
-    recorder.stop();
-}
-
-fn check_names_what_is_missing() {
-    let scene = Scene::new();
-    let status = |capabilities: &str, name: &str| {
-        let checks = scene
-            .sh(&format!("setpriv --bounding-set {capabilities} nsrecord check --format json"))
-            .json();
-        label(
-            checks["checks"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .find(|check| check["check"] == name)
-                .unwrap(),
-            "status,remedy",
-        )
-    };
-    for name in ["recording", "processes", "binaries", "tracepoints", "priority"] {
-        assert_eq!(status("-net_raw", name), "ok|-", "{name}");
-    }
-    assert_has(&status("-sys_nice", "priority"), &["limited", "CAP_SYS_NICE"]);
-    let refused = scene.sh("setpriv --bounding-set -all nsrecord check");
-    assert_eq!(refused.status, 1);
-    assert_has(&refused.out, &["failed   recording", "CAP_PERFMON"]);
+    let report = dir.report("-s comm");
+    let event = &report["events"][0];
+    let rows = event_rows(event, "comm");
+    assert_eq!(rows["blocked"] + number(&event["lost"]), HITS);
+    assert_eq!(rows["after"], 9);
+    assert!(number(&event["losses"]["disk"]) > 0);
+    assert!(count_by(array(&report["gaps"]), "cause").contains_key("disk"));
 }

@@ -1,154 +1,158 @@
-//! Each way to say what is sampled takes exactly that.
+//! Each way to say what is sampled selects exactly that.
 
-use crate::support::*;
+use crate::common::*;
+use crate::live::*;
+use nsrecord::{Key, Missing, RecordOptions, Recording};
+use std::os::unix::fs::MetadataExt;
 
-crate::tests![Kernel;
-    a_command_with_its_children_and_its_status,
-    a_process_with_its_threads_and_children,
-    a_cgroup_with_its_descendants,
-    some_cpus,
-    a_cgroup_that_is_made_anew_leaves_a_gap,
-    an_exec_that_the_kernel_reports_as_an_exit_is_none: "setpriv",
-    a_period_weighs_each_sample,
-    idle_samples_are_left_out_unless_asked_for,
-    a_recording_goes_through_a_pipe,
-    the_library_records_and_reads,
-];
+live_tests! {
+    a_command_with_its_children_and_its_status: [Root],
+    a_process_with_its_threads_and_children: [Root],
+    a_cgroup_with_its_descendants: [Root],
+    some_cpus: [Root],
+    a_period_weighs_each_sample: [Root],
+    idle_samples_are_left_out_unless_asked_for: [Root],
+    a_recording_goes_through_a_pipe: [Root],
+    the_library_records_and_reads: [Root],
+    a_cgroup_that_is_made_anew_leaves_a_gap: [Root],
+    an_exec_that_the_kernel_reports_as_an_exit_is_none: [Root, Program("setpriv")],
+}
 
 fn a_command_with_its_children_and_its_status() {
-    let scene = Scene::new();
+    let dir = TestDir::new();
     let _bystander =
-        scene.work_until_pause("name bystander spawn (repeat 10000 (storm 1 sleep 1)) pause");
-    let outcome = scene.sh(&format!(
-        "nsrecord -e {RARE} -- sh -c 'workload name a storm 3; workload name b storm 4 sleep 50; exit 7'"
-    ));
-    assert_eq!((outcome.status, scene.rows("comm", "")), (7, counts([("a", 3), ("b", 4)])));
-    assert!(!scene.sh("nsrecord dump").out.contains("bystander"));
+        dir.start_workload("name bystander spawn (repeat 10000 (emit 1 sleep 1)) pause");
+    dir.write(
+        "command",
+        "workload name a emit 3
+         workload name b emit 4 sleep 50
+         exit 7",
+    );
+    let output = dir.try_run(&format!("nsrecord -e {MARKER_TRACEPOINT} -- sh command"));
+
+    assert_eq!(output.status, 7);
+    assert_eq!(dir.rows("comm", ""), counts([("a", 3), ("b", 4)]));
+    assert!(!dir.run("nsrecord dump").stdout.contains("bystander"));
 }
 
 fn a_process_with_its_threads_and_children() {
-    let scene = Scene::new();
-    let target = scene.work_until_pause("spawn (name child sleep 1500 storm 2) thread (name thread pause storm 3) fork (name later storm 4) name main storm 5");
-    let recorder = scene.record(&format!("-p {} -e {RARE}", target.pid()));
-    scene.work("name bystander storm 9");
-    target.wait().ok();
-    recorder.wait().ok();
-    assert_eq!(
-        scene.rows("comm", ""),
-        counts([("child", 2), ("thread", 3), ("later", 4), ("main", 5)])
+    let dir = TestDir::new();
+    let target = dir.start_workload(
+        "spawn (name child sleep 1500 emit 2)
+         thread (name thread pause emit 3)
+         fork (name later emit 4)
+         name main emit 5",
     );
+    let recorder = dir.start_marker_recorder(&format!("-p {}", target.pid()));
+    dir.run_workload("name bystander emit 9");
+    target.finish();
+    recorder.finish();
+
+    let expected = counts([("child", 2), ("thread", 3), ("later", 4), ("main", 5)]);
+    assert_eq!(dir.rows("comm", ""), expected);
 }
 
 fn a_cgroup_with_its_descendants() {
-    let (scene, top) = (Scene::new(), Cgroup::new());
-    let steps = format!(
-        "storm 1 join {} storm 2 join {} storm 3 join {} storm 4",
-        top.child("in"),
-        top.child("in/deep"),
-        top.child("inside")
-    );
-    for cgroups in [
-        format!("-G {}/in", &top.path[1..]),
-        format!("-a -G {0}/in/ -G {0}/in/deep", top.path),
-        format!("-G {}/in", top.folder),
+    let dir = TestDir::new();
+    let cgroup = Cgroup::new();
+    let [target, descendant, sibling] = ["in", "in/deep", "inside"].map(|name| cgroup.child(name));
+    let steps =
+        format!("emit 1 join {target} emit 2 join {descendant} emit 3 join {sibling} emit 4");
+    let path = format!("{}/in", cgroup.path);
+    for target_args in [
+        format!("-G {}", path.trim_start_matches('/')),
+        format!("-a -G {path}/ -G {path}/deep"),
+        format!("-G {target}"),
     ] {
-        scene.sh(&format!("nsrecord {cgroups} -e {RARE} -- workload {steps}")).ok();
-        assert_eq!(
-            scene.rows("cgroup", ""),
-            counts([(format!("{}/in", top.path), 2), (format!("{}/in/deep", top.path), 3)])
-        );
+        dir.record_markers(&format!("{target_args} -- workload {steps}"));
+        let expected = counts([(path.clone(), 2), (format!("{path}/deep"), 3)]);
+        assert_eq!(dir.rows("cgroup", ""), expected, "{target_args}");
     }
 }
 
 fn some_cpus() {
-    let scene = Scene::new();
-    scene
-        .sh(&format!("nsrecord -C 1 -e {RARE} -- workload cpu 0 name moved storm 5 cpu 1 storm 6"))
-        .ok();
-    assert_eq!(scene.rows("cpu,comm", ""), counts([("1|moved", 6)]));
+    let dir = TestDir::new();
+    dir.record_markers("-C 1 -- workload cpu 0 name moved emit 5 cpu 1 emit 6");
+    assert_eq!(dir.rows("cpu,comm", ""), counts([("1|moved", 6)]));
 }
 
 fn a_period_weighs_each_sample() {
-    let scene = Scene::new();
-    scene
-        .sh(&format!("nsrecord -a -c 100 -e {RARE} --call-graph none -- workload cpu 0 storm 2000"))
-        .ok();
+    let dir = TestDir::new();
+    dir.record_markers("-a -c 100 --call-graph none -- workload cpu 0 emit 2000");
     assert_eq!(
-        scene.sh("nsrecord report -s dso --format csv").out,
-        format!("event,dso,samples,period,percent,cores\n{RARE},workload,20,2000,100.0,\n")
+        dir.run("nsrecord report -s dso --format csv").stdout,
+        format!(
+            "event,dso,samples,period,percent,cores\n\
+             {MARKER_TRACEPOINT},workload,20,2000,100.0,\n"
+        )
     );
 }
 
 fn idle_samples_are_left_out_unless_asked_for() {
-    let scene = Scene::new();
-    scene.sh("nsrecord -a -F 999 --duration 0.3s").ok();
-    assert!(!scene.rows("comm", "").contains_key("swapper"));
+    let dir = TestDir::new();
+    dir.run("nsrecord -a -F 999 --duration 0.3s");
+    assert!(!dir.rows("comm", "").contains_key("swapper"));
     wait_until("a CPU has been idle", || {
-        scene.sh("nsrecord -a -F 999 --idle --duration 0.3s").status == 0
-            && scene.rows("comm,pid", "").contains_key("swapper|0")
+        dir.run("nsrecord -a -F 999 --idle --duration 0.3s");
+        dir.rows("comm,pid", "").contains_key("swapper|0")
     });
 }
 
+/// The workload prints a line, which must not get into the recording.
 fn a_recording_goes_through_a_pipe() {
-    let report = Scene::new()
-        .sh(&format!("nsrecord -e {RARE} -o - -- workload fire 8 | nsrecord report -i - -s comm --format json"))
-        .json();
-    assert_eq!(rows_of(&report["events"][0], "comm"), counts([("workload", 8)]));
+    let output = TestDir::new().run(&format!(
+        "nsrecord -e {MARKER_TRACEPOINT} -o - -- workload emit_logged 8 |
+             nsrecord report -i - -s comm --format json"
+    ));
+    assert_eq!(event_rows(&output.json()["events"][0], "comm"), counts([("workload", 8)]));
 }
 
 fn the_library_records_and_reads() {
-    let (scene, top) = (Scene::new(), Cgroup::new());
-    let recorder = nsrecord::RecordOptions::new()
-        .event(RARE)
-        .cgroup(&top.path)
-        .start(scene.path("out.bin"))
+    let dir = TestDir::new();
+    let cgroup = Cgroup::new();
+    let recorder = RecordOptions::new()
+        .event(MARKER_TRACEPOINT)
+        .cgroup(&cgroup.path)
+        .start(dir.path("out.bin"))
         .unwrap();
-    scene.work(&format!("join {} storm 12", top.folder));
-    assert_eq!(recorder.stop().map(|summary| (summary.samples, summary.lost)).unwrap(), (12, 0));
-    let mut samples = Vec::new();
-    let missing =
-        nsrecord::Recording::open(scene.path("out.bin")).unwrap().for_each_sample(|sample| {
-            samples.push((
-                sample.event().to_owned(),
-                sample.get(nsrecord::Key::Cgroup),
-                sample.period(),
-            ))
-        });
-    assert_eq!(
-        (missing.unwrap(), samples),
-        (nsrecord::Missing::default(), vec![(RARE.into(), Some(top.path.clone()), 1); 12])
-    );
+    dir.run_workload(&format!("join {} emit 12", cgroup.dir));
+    let summary = recorder.stop().unwrap();
+    assert_eq!(summary.samples, 12);
+    assert_eq!(summary.lost, 0);
+
+    let mut count = 0;
+    let missing = Recording::open(dir.path("out.bin")).unwrap().for_each_sample(|sample| {
+        assert_eq!(sample.event(), MARKER_TRACEPOINT);
+        assert_eq!(sample.get(Key::Cgroup), Some(cgroup.path.clone()));
+        assert_eq!(sample.period(), 1);
+        count += 1;
+    });
+    assert_eq!(missing.unwrap(), Missing::default());
+    assert_eq!(count, 12);
 }
 
 fn a_cgroup_that_is_made_anew_leaves_a_gap() {
-    let (scene, top) = (Scene::new(), Cgroup::new());
-    let outcome = scene.sh(&format!(
-        "nsrecord -G {0} -e {RARE} -- sh -c 'rmdir {0}; mkdir {0}; sleep 0.1'",
-        top.child("unit")
-    ));
-    assert_has(
-        &(outcome.ok().err + &scene.sh("nsrecord report").out),
-        &["warning: Gaps of", "# Gap of", "made anew"],
-    );
+    let dir = TestDir::new();
+    let cgroup = Cgroup::new();
+    let unit = cgroup.child("unit");
+    dir.write("command", format!("rmdir {unit}\n mkdir {unit}\n sleep 0.1"));
+    let summary = dir.record_markers(&format!("-G {unit} -- sh command")).stderr;
+
+    assert_contains(&summary, &["warning: Gaps of"]);
+    assert_contains(&dir.run("nsrecord report").stdout, &["# Gap of", "made anew"]);
 }
 
-/// A program that its user may run but not read takes the same path in the kernel as a setuid one.
+/// The kernel treats a program that its user may run but not read as it treats a setuid one.
 fn an_exec_that_the_kernel_reports_as_an_exit_is_none() {
-    let scene = Scene::new();
-    let run = "setpriv --reuid=65534 env ./guarded sleep 2500 name renamed storm 5";
-    scene
-        .sh(&format!(
-            "chmod 755 .; install -m 711 $(which workload) guarded; nsrecord -a -e {RARE} -- {run}"
-        ))
-        .ok();
-    let net = std::fs::read_link("/proc/self/ns/net")
-        .unwrap()
-        .display()
-        .to_string()
-        .replace(|c: char| !c.is_numeric(), "");
-    assert_eq!(scene.rows("comm,dso,netns", ""), counts([(format!("renamed|guarded|{net}"), 5)]));
-    assert_has(
-        &scene.sh(&format!("nsrecord -e {RARE} -- {}", run.replace("2500", "100"))).ok().err,
-        &["setuid"],
-    );
+    let dir = TestDir::new();
+    dir.run("chmod 755 .; install -m 711 $(which workload) guarded");
+    let guarded = "setpriv --reuid=65534 env ./guarded";
+
+    dir.record_markers(&format!("-a -- {guarded} sleep 2500 name renamed emit 5"));
+    let netns = std::fs::metadata("/proc/self/ns/net").unwrap().ino();
+    assert_eq!(dir.rows("comm,dso,netns", ""), counts([(format!("renamed|guarded|{netns}"), 5)]));
+
+    // Events that follow a command are detached by such an exec, and the summary says so.
+    let summary = dir.record_markers(&format!("-- {guarded} sleep 100 name renamed emit 5")).stderr;
+    assert_contains(&summary, &["setuid"]);
 }
