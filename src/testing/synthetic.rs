@@ -1,8 +1,11 @@
-//! Records as the kernel would write them.
+//! Builds records as the kernel would write them.
+//!
+//! Each function returns one whole record. [`SyntheticHost`] returns those of many processes, with
+//! samples that a seeded [`Rng`] chooses.
 
 use crate::records::{Header, Layout, bytes_of, context, field, kind, misc, pair};
 
-/// What the recorder asks for with one clock event and frame-pointer stacks.
+/// The sample fields that the recorder asks for with one clock event and frame-pointer stacks.
 pub const LAYOUT: Layout = Layout {
     fields: field::IP | field::TID | field::TIME | field::CALLCHAIN | field::CGROUP,
     read_format: 0,
@@ -13,77 +16,91 @@ pub const LAYOUT: Layout = Layout {
     period: 10_101_010,
 };
 
-/// A sample in user code. `stack` is innermost first.
+/// Returns a sample in user code, in [`LAYOUT`]. `stack` is innermost first.
 pub fn sample(time: u64, pid: u32, cgroup: u64, stack: &[u64]) -> Vec<u8> {
-    let head = [stack[0], pair(pid, pid), time, stack.len() as u64 + 1, context::USER];
-    Header::wrap(
-        kind::SAMPLE,
-        misc::USER,
-        &bytes_of(head.into_iter().chain(stack.iter().copied()).chain([cgroup])),
-    )
+    let chain_length = stack.len() as u64 + 1;
+    let head = [stack[0], pair(pid, pid), time, chain_length, context::USER];
+    let words = head.into_iter().chain(stack.iter().copied()).chain([cgroup]);
+    Header::wrap(kind::SAMPLE, misc::USER, &bytes_of(words))
 }
 
-fn sideband(
-    kind: u32,
-    misc: u16,
-    (time, actor): (u64, u32),
-    fields: &[u64],
-    text: Option<&str>,
-) -> Vec<u8> {
-    let mut body = bytes_of(fields.iter().copied());
-    body.extend(text.into_iter().flat_map(|text| text.bytes().chain([0])));
-    body.resize(body.len().next_multiple_of(8), 0);
-    body.extend(bytes_of([pair(actor, actor), time]));
+/// The fields with which every record other than a sample ends.
+struct Trailer {
+    /// The process that was running when the kernel wrote the record.
+    pid: u32,
+    time: u64,
+}
+
+/// Returns a record of `words`, then `text` if there is any, and then `trailer`.
+fn sideband(kind: u32, misc: u16, words: &[u64], text: Option<&str>, trailer: Trailer) -> Vec<u8> {
+    let mut body = bytes_of(words.iter().copied());
+    if let Some(text) = text {
+        body.extend(text.bytes());
+        body.push(0);
+        body.resize(body.len().next_multiple_of(8), 0);
+    }
+    body.extend(bytes_of([pair(trailer.pid, trailer.pid), trailer.time]));
     Header::wrap(kind, misc, &body)
 }
 
+/// Returns the record of `parent` forking the process `pid`.
 pub fn fork(time: u64, pid: u32, parent: u32) -> Vec<u8> {
-    sideband(kind::FORK, 0, (time, parent), &[pair(pid, parent), pair(pid, parent), time], None)
+    let words = [pair(pid, parent), pair(pid, parent), time];
+    sideband(kind::FORK, 0, &words, None, Trailer { pid: parent, time })
 }
 
+/// Returns the record of the exit of the process `pid`, whose parent is init.
 pub fn exit(time: u64, pid: u32) -> Vec<u8> {
-    sideband(kind::EXIT, 0, (time, pid), &[pair(pid, 1), pair(pid, 1), time], None)
+    sideband(kind::EXIT, 0, &[pair(pid, 1), pair(pid, 1), time], None, Trailer { pid, time })
 }
 
+/// Returns the record of an exec, after which the process has the name `comm`.
 pub fn exec(time: u64, pid: u32, comm: &str) -> Vec<u8> {
-    sideband(kind::COMM, misc::COMM_EXEC, (time, pid), &[pair(pid, pid)], Some(comm))
+    sideband(kind::COMM, misc::COMM_EXEC, &[pair(pid, pid)], Some(comm), Trailer { pid, time })
 }
 
+/// Returns the record of an executable mapping of the first `size` bytes of the file at `path`.
 pub fn map(time: u64, pid: u32, start: u64, size: u64, path: &str) -> Vec<u8> {
-    sideband(
-        kind::MMAP2,
-        misc::USER,
-        (time, pid),
-        &[pair(pid, pid), start, size, 0, pair(8, 1), 42, 0, pair(5, 2)],
-        Some(path),
-    )
+    let offset = 0;
+    let device = pair(8, 1);
+    let inode = 42;
+    let generation = 0;
+    let mode = pair((libc::PROT_READ | libc::PROT_EXEC) as u32, libc::MAP_PRIVATE as u32);
+    let words = [pair(pid, pid), start, size, offset, device, inode, generation, mode];
+    sideband(kind::MMAP2, misc::USER, &words, Some(path), Trailer { pid, time })
 }
 
+/// Returns the record of a new cgroup.
 pub fn cgroup(time: u64, id: u64, path: &str) -> Vec<u8> {
-    sideband(kind::CGROUP, 0, (time, 1), &[id], Some(path))
+    sideband(kind::CGROUP, 0, &[id], Some(path), Trailer { pid: 1, time })
 }
 
-/// `actor` is the parent after a fork, and the task itself after a move.
-pub fn namespaces(time: u64, pid: u32, actor: u32, inodes: &[u64]) -> Vec<u8> {
-    let fields: Vec<u64> = [pair(pid, pid), inodes.len() as u64]
-        .into_iter()
-        .chain(inodes.iter().flat_map(|&inode| [4, inode]))
-        .collect();
-    sideband(kind::NAMESPACES, 0, (time, actor), &fields, None)
+/// Returns the record of the namespaces of `pid`, whose `inodes` are in the kernel's order.
+///
+/// `running_pid` is the parent after a fork, and `pid` itself after `unshare` or `setns`.
+pub fn namespaces(time: u64, pid: u32, running_pid: u32, inodes: &[u64]) -> Vec<u8> {
+    const DEVICE: u64 = 4;
+    let mut words = vec![pair(pid, pid), inodes.len() as u64];
+    for &inode in inodes {
+        words.extend([DEVICE, inode]);
+    }
+    sideband(kind::NAMESPACES, 0, &words, None, Trailer { pid: running_pid, time })
 }
 
-/// A seeded source of numbers.
+/// A linear congruential generator of random numbers. Its field is the seed.
 pub struct Rng(pub u64);
 
 impl Rng {
+    /// Returns a number below `limit`, which must be at most 2³².
     pub fn below(&mut self, limit: u64) -> u64 {
-        self.0 =
-            self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        const MULTIPLIER: u64 = 6_364_136_223_846_793_005;
+        const INCREMENT: u64 = 1_442_695_040_888_963_407;
+        self.0 = self.0.wrapping_mul(MULTIPLIER).wrapping_add(INCREMENT);
         (self.0 >> 32) % limit
     }
 }
 
-/// A host with this many of each thing, all equally busy.
+/// A host with these numbers of processes, cgroups and distinct stacks, all equally busy.
 #[derive(Clone, Copy, Debug)]
 pub struct SyntheticHost {
     pub processes: u32,
@@ -93,33 +110,36 @@ pub struct SyntheticHost {
 
 impl SyntheticHost {
     pub const TYPICAL: Self = Self { processes: 100, cgroups: 20, stacks: 2000 };
-    /// Above `pid_max`, so that no process of the real host is ever looked at.
+    /// This is above `pid_max`, so that no process of the real host is ever looked at.
     const FIRST_PID: u32 = 5_000_000;
-    const CODE: u64 = 0x40_0000;
+    const FIRST_CGROUP_ID: u64 = 1 << 40;
+    const CODE_START: u64 = 0x40_0000;
 
-    /// The records that bring its cgroups and processes about.
+    /// Returns the records that create its cgroups and start its processes.
     pub fn setup(self, time: u64) -> Vec<Vec<u8>> {
-        let cgroups = (0..self.cgroups).map(|index| {
-            cgroup(time, (1 << 40) + index, &format!("/system.slice/unit-{index}.service"))
-        });
-        let process = |pid: u32| {
-            [
-                fork(time, pid, 1),
-                namespaces(time, pid, 1, &[1, 2, 3, 4, 5, 6, 7]),
-                exec(time, pid, &format!("app-{}", pid % 50)),
-                map(time, pid, Self::CODE, 1 << 28, "/usr/bin/app"),
-            ]
-        };
-        cgroups
-            .chain((Self::FIRST_PID..Self::FIRST_PID + self.processes).flat_map(process))
-            .collect()
+        let mut records = Vec::new();
+        for index in 0..self.cgroups {
+            let path = format!("/system.slice/unit-{index}.service");
+            records.push(cgroup(time, Self::FIRST_CGROUP_ID + index, &path));
+        }
+        for pid in Self::FIRST_PID..Self::FIRST_PID + self.processes {
+            records.push(fork(time, pid, 1));
+            records.push(namespaces(time, pid, 1, &[1, 2, 3, 4, 5, 6, 7]));
+            records.push(exec(time, pid, &format!("app-{}", pid % 50)));
+            records.push(map(time, pid, Self::CODE_START, 1 << 28, "/usr/bin/app"));
+        }
+        records
     }
 
+    /// Returns a sample of a random process with a random stack of ten frames.
     pub fn sample(self, time: u64, rng: &mut Rng) -> Vec<u8> {
-        let (process, stack) = (rng.below(self.processes.into()), rng.below(self.stacks));
+        let process = rng.below(self.processes.into());
+        let stack = rng.below(self.stacks);
+        // Each function has four callees, so stacks share their outer frames as real ones do.
         let frames: [u64; 10] = std::array::from_fn(|depth| {
-            Self::CODE + (stack >> (2 * depth)) * 160 + depth as u64 * 16
+            Self::CODE_START + (stack >> (2 * depth)) * 160 + depth as u64 * 16
         });
-        sample(time, Self::FIRST_PID + process as u32, (1 << 40) + process % self.cgroups, &frames)
+        let pid = Self::FIRST_PID + process as u32;
+        sample(time, pid, Self::FIRST_CGROUP_ID + process % self.cgroups, &frames)
     }
 }
