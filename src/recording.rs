@@ -1,12 +1,14 @@
-//! The library's way to read.
+//! The library's API for reading: a [`Recording`] passes each [`Sample`] to a function.
 
-use crate::convert::import;
 use crate::error::Result;
-use crate::query::{Filter, Hit, Inputs, Key, Segment, Visitor, scan};
+use crate::query::{self, Filter, Key, SampleRef, Visitor};
+use crate::reader::{Inputs, Segment};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-/// A recording file or a store, opened for reading. This needs no privilege, and nothing from the recorded host.
+/// A recording file or a store, opened for reading.
+///
+/// Reading needs no privilege, and nothing from the recorded host.
 ///
 /// ```no_run
 /// use nsrecord::{Key, Recording};
@@ -20,13 +22,13 @@ use std::time::{Duration, SystemTime};
 /// ```
 pub struct Recording(Inputs);
 
-/// What a recording lacks. `nsrecord info` tells when and why.
+/// Counts of what a recording lacks. `nsrecord info` tells when and why.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Missing {
     /// Samples that were taken and not written.
     pub lost_samples: u64,
-    /// Times in which an unknown number of samples or names are missing.
+    /// Spans of time in which an unknown number of samples or names are missing.
     pub gaps: u64,
     /// Parts of the files that could not be read.
     pub damaged_parts: u64,
@@ -34,72 +36,73 @@ pub struct Missing {
     pub unfinished_files: u64,
 }
 
-/// One sample, with what its thread was at that instant.
+/// One sample, with its thread's command name, cgroup and namespaces as they were at that instant.
 pub struct Sample<'a> {
     segment: &'a Segment,
-    hit: &'a Hit<'a>,
+    sample: &'a SampleRef<'a>,
 }
 
 impl Sample<'_> {
-    /// The event's name, as it was given to the recorder.
+    /// Returns the event's name, as it was given to the recorder.
     pub fn event(&self) -> &str {
-        self.segment.event(self.hit.event).map_or("[unknown event]", |event| &event.name)
+        self.segment.event(self.sample.event).map_or("[unknown event]", |event| &event.name)
     }
 
-    /// When it was taken, by the recorded host's wall clock.
+    /// Returns when it was taken, by the recorded host's wall clock.
     pub fn time(&self) -> SystemTime {
-        SystemTime::UNIX_EPOCH + Duration::from_nanos(self.hit.wall.max(0) as u64)
+        SystemTime::UNIX_EPOCH + Duration::from_nanos(self.sample.wall_time.0.max(0) as u64)
     }
 
-    /// How many occurrences it stands for. For `cpu-clock` these are nanoseconds.
+    /// Returns how many occurrences of the event it stands for. For `cpu-clock` these are
+    /// nanoseconds.
     pub fn period(&self) -> u64 {
-        self.hit.row.period
+        self.sample.encoded.period
     }
 
-    /// The value that `report -s` shows for `key`, or `None` where that is unknown or does not apply.
+    /// Returns the value that `report -s` shows for `key`, or `None` where that is unknown or does
+    /// not apply.
     pub fn get(&self, key: Key) -> Option<String> {
-        let Self { segment, hit } = *self;
-        key.of_sample(
-            segment,
-            segment.context(hit.row.context),
-            hit.cpu,
-            segment.leaf(hit.row.stack),
-        )
-        .map(|value| value.to_string())
+        key.sample_value(self.segment, self.sample).map(|value| value.to_string())
     }
 
-    /// Its stack, innermost first: each function's name, or its binary and offset where that is unknown.
+    /// Returns its stack, innermost frame first: each function's name, or its binary and offset
+    /// where the name is unknown.
     pub fn stack(&self) -> Vec<String> {
         self.segment
-            .frames(self.hit.row.stack)
+            .frames(self.sample.encoded.stack)
             .map(|location| self.segment.frame_name(location).to_string())
             .collect()
     }
 }
 
-struct Callback<F>(F);
+impl Recording {
+    /// Opens a recording file, a store's directory or a perf.data.
+    ///
+    /// A file that is still being written is read as far as it has come.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Inputs::open(&[path.as_ref().into()]).map(Self)
+    }
 
-impl<F: FnMut(&Sample<'_>)> Visitor for Callback<F> {
-    fn sample(&mut self, segment: &Segment, hit: &Hit<'_>) -> Result<()> {
-        self.0(&Sample { segment, hit });
-        Ok(())
+    /// Calls `visit` with every intact sample, and returns what the recording lacks.
+    ///
+    /// Samples come about a second at a time, and within that second CPU by CPU.
+    pub fn for_each_sample(&self, visit: impl FnMut(&Sample<'_>)) -> Result<Missing> {
+        let summary = query::scan(&self.0, &Filter::default(), &mut CallbackVisitor(visit))?;
+        Ok(Missing {
+            lost_samples: summary.lost_samples(),
+            gaps: summary.gaps.len() as u64,
+            damaged_parts: summary.damage.len() as u64,
+            unfinished_files: summary.unfinished_files.len() as u64,
+        })
     }
 }
 
-impl Recording {
-    /// Opens a file, a store's folder or a perf.data. One that is still being written is read as far as it has come.
-    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Inputs::open(&[path.as_ref().into()], import::convert).map(Self)
-    }
+/// A [`Visitor`] that passes each sample to the library's user.
+struct CallbackVisitor<F>(F);
 
-    /// Calls `visit` with every intact sample. They come about a second at a time, and within that CPU by CPU.
-    pub fn for_each_sample(&self, visit: impl FnMut(&Sample<'_>)) -> Result<Missing> {
-        let findings = scan(&self.0, &Filter::default(), &mut Callback(visit))?;
-        Ok(Missing {
-            lost_samples: findings.lost_samples(),
-            gaps: findings.gaps.len() as u64,
-            damaged_parts: findings.damage.len() as u64,
-            unfinished_files: findings.unfinished.len() as u64,
-        })
+impl<F: FnMut(&Sample<'_>)> Visitor for CallbackVisitor<F> {
+    fn on_sample(&mut self, segment: &Segment, sample: &SampleRef<'_>) -> Result<()> {
+        self.0(&Sample { segment, sample });
+        Ok(())
     }
 }

@@ -1,9 +1,10 @@
-//! `--metrics-file`, for node_exporter's textfile collector.
+//! `--metrics-file`: the recorder's counts in a file, for node_exporter's textfile collector.
 
-use crate::clock;
-use crate::error::{Error, Result};
-use crate::format::entries::Cause;
-use crate::sink::{Health, Totals, create_private};
+use super::{RecorderStats, SharedStats};
+use crate::error::{Error, Result, ResultExt};
+use crate::model::{Cause, WallOffset};
+use crate::sys::{self, clock};
+use crate::util::{self, units};
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded};
 use prometheus_client::encoding::prometheus_text;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
@@ -18,146 +19,216 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-const INTERVAL: Duration = Duration::from_secs(5);
+const WRITE_INTERVAL: Duration = Duration::from_secs(5);
+const LOSS_CAUSES: [Cause; 4] = [Cause::RING, Cause::QUEUE, Cause::DISK, Cause::HARDWARE];
+const GAP_CAUSES: [Cause; 6] =
+    [Cause::RING, Cause::DISK, Cause::METADATA, Cause::THROTTLED, Cause::OFFLINE, Cause::DETACHED];
 
-/// Labels are fixed words. No name from the host is ever one.
+/// A metric with one label. Its name and values are fixed words, and never names from the host.
 type Labelled<M> = Family<[(&'static str, &'static str); 1], M>;
 
-fn render(totals: &Totals) -> String {
-    let (lost, gaps, queues) = (
-        Labelled::<Counter>::default(),
-        Labelled::<Counter<f64, AtomicU64>>::default(),
-        Labelled::<Gauge>::default(),
-    );
-    let count = |cause: Cause| totals.lost.get(&cause).copied().unwrap_or(0);
-    for cause in [Cause::RING, Cause::QUEUE, Cause::DISK, Cause::HARDWARE] {
-        lost.get_or_create(&[("cause", cause.label())]).inc_by(count(cause));
+fn lost_count(stats: &RecorderStats, cause: Cause) -> u64 {
+    stats.pipeline.missing.lost.get(&cause).copied().unwrap_or(0)
+}
+
+fn register_labelled(registry: &mut Registry, stats: &RecorderStats) {
+    let lost = Labelled::<Counter>::default();
+    for cause in LOSS_CAUSES {
+        lost.get_or_create(&[("cause", cause.label())]).inc_by(lost_count(stats, cause));
     }
-    for cause in [
-        Cause::RING,
-        Cause::DISK,
-        Cause::METADATA,
-        Cause::THROTTLED,
-        Cause::OFFLINE,
-        Cause::DETACHED,
-    ] {
-        gaps.get_or_create(&[("cause", cause.label())])
-            .inc_by(totals.gaps.get(&cause).map_or(0.0, |&nanos| nanos as f64 / 1e9));
-    }
-    for (queue, bytes) in [("writer", totals.reader_queue_bytes), ("disk", totals.disk_queue_bytes)]
-    {
-        queues.get_or_create(&[("queue", queue)]).set(bytes as i64);
-    }
-    let mut registry = Registry::with_prefix("nsrecord");
     registry.register("lost_samples", "Samples that were taken and not written", lost);
+
+    let gaps = Labelled::<Counter<f64, AtomicU64>>::default();
+    for cause in GAP_CAUSES {
+        let duration = stats.pipeline.missing.gaps.get(&cause).copied().unwrap_or_default();
+        gaps.get_or_create(&[("cause", cause.label())]).inc_by(units::seconds(duration));
+    }
     registry.register(
         "gap_seconds",
         "Time in which an unknown amount is missing, summed over CPUs",
         gaps,
     );
+
+    let queues = Labelled::<Gauge>::default();
+    queues.get_or_create(&[("queue", "writer")]).set(stats.queues.writer as i64);
+    queues.get_or_create(&[("queue", "disk")]).set(stats.queues.output as i64);
     registry.register("queue_bytes", "What waits for the writer or the disk", queues);
-    for (name, help, value) in [
-        ("samples", "Samples that were written", totals.samples),
-        ("written_bytes", "Bytes that were written", totals.bytes),
-        (
-            "lost_task_records",
-            "Records of tasks and cgroups that were lost",
-            count(Cause::METADATA),
-        ),
-        (
-            "unwind_fallbacks",
-            "Samples that kept the kernel's stack because the unwinder was behind",
-            count(Cause::UNWINDING),
-        ),
-        ("addresses", "Places in code that were looked up", totals.addresses),
-        ("resolved_addresses", "Places in code that got a function's name", totals.named_addresses),
-    ] {
-        registry.register(name, help, ConstCounter::new(value));
-    }
-    let resolved = if totals.addresses == 0 {
-        1.0
-    } else {
-        totals.named_addresses as f64 / totals.addresses as f64
+}
+
+fn register_counters(registry: &mut Registry, stats: &RecorderStats) {
+    let mut counter = |name: &str, help: &str, value: u64| {
+        registry.register(name, help, ConstCounter::new(value))
     };
-    for (name, help, value) in [
-        (
-            "symbols_resolved_ratio",
-            "The share of the places in code that got a function's name",
-            resolved,
-        ),
-        ("store_bytes", "What the store takes of its disk", totals.store_bytes as f64),
-        ("store_files", "Files in the store", totals.store_files as f64),
-        ("write_failing", "1 if the last write failed", f64::from(u8::from(totals.is_failing))),
-        (
-            "progress_timestamp_seconds",
-            "The Unix time up to which all records are dealt with",
-            (totals.progress as i64 + clock::wall_offset()) as f64 / 1e9,
-        ),
-    ] {
-        registry.register(name, help, ConstGauge::new(value));
-    }
+    let symbols = stats.pipeline.symbols;
+    counter("samples", "Samples that were written", stats.output.samples);
+    counter("written_bytes", "Bytes that were written", stats.output.bytes);
+    counter(
+        "lost_task_records",
+        "Records of tasks and cgroups that were lost",
+        lost_count(stats, Cause::METADATA),
+    );
+    counter(
+        "unwind_fallbacks",
+        "Samples that kept the kernel's stack because the unwinder was behind",
+        lost_count(stats, Cause::UNWINDING),
+    );
+    counter("addresses", "Places in code that were looked up", symbols.offsets);
+    counter(
+        "resolved_addresses",
+        "Places in code that got a function's name",
+        symbols.named_offsets,
+    );
+}
+
+fn register_gauges(registry: &mut Registry, stats: &RecorderStats, wall_offset: WallOffset) {
+    let mut gauge =
+        |name: &str, help: &str, value: f64| registry.register(name, help, ConstGauge::new(value));
+    let symbols = stats.pipeline.symbols;
+    let named_share = match symbols.offsets {
+        0 => 1.0,
+        offsets => symbols.named_offsets as f64 / offsets as f64,
+    };
+    let processed_until = stats.pipeline.processed_until.to_unix(wall_offset);
+    gauge(
+        "symbols_resolved_ratio",
+        "The share of the places in code that got a function's name",
+        named_share,
+    );
+    gauge("store_bytes", "What the store takes of its disk", stats.output.usage.bytes as f64);
+    gauge("store_files", "Files in the store", stats.output.usage.files as f64);
+    gauge("write_failing", "1 if the last write failed", stats.output.is_failing.into());
+    gauge(
+        "progress_timestamp_seconds",
+        "The Unix time up to which all records are dealt with",
+        processed_until.0 as f64 / 1e9,
+    );
+}
+
+/// Returns `stats` in Prometheus's text format.
+fn render(stats: &RecorderStats, wall_offset: WallOffset) -> String {
+    let mut registry = Registry::with_prefix("nsrecord");
+    register_labelled(&mut registry, stats);
+    register_counters(&mut registry, stats);
+    register_gauges(&mut registry, stats, wall_offset);
     let mut text = String::new();
-    prometheus_text::encode(&mut text, &registry).expect("a String takes any write");
+    prometheus_text::encode(&mut text, &registry).expect("writing to a String cannot fail");
     text
 }
 
-/// The collector must never see half a file, and reads only names that end in `.prom`.
-fn replace(path: &Path, contents: &str) -> io::Result<()> {
-    if fs::symlink_metadata(path).is_ok_and(|status| !status.is_file()) {
+/// Replaces the file at `path` with the current counts, by a rename.
+///
+/// The collector must never see half a file. It reads only names that end in `.prom`.
+fn write_metrics(path: &Path, stats: &SharedStats) -> io::Result<()> {
+    if fs::symlink_metadata(path).is_ok_and(|metadata| !metadata.is_file()) {
         return Err(io::Error::other("it is not a regular file"));
     }
-    let draft = path.with_added_extension("nsrecord-draft");
-    let _ = fs::remove_file(&draft);
-    let write = || {
-        let mut file = create_private(&draft)?;
-        file.write_all(contents.as_bytes())?;
-        file.set_permissions(fs::Permissions::from_mode(0o644))?;
-        fs::rename(&draft, path)
-    };
-    write().inspect_err(|_| _ = fs::remove_file(&draft))
+    let contents = render(&stats.snapshot(), clock::wall_offset());
+    let temp_path = path.with_added_extension("nsrecord-draft");
+    // There is one only if a recorder was killed while it wrote.
+    let _ = fs::remove_file(&temp_path);
+    let mut file = sys::create_private(&temp_path)?;
+    let replaced = file
+        .write_all(contents.as_bytes())
+        .and_then(|()| file.set_permissions(fs::Permissions::from_mode(0o644)))
+        .and_then(|()| fs::rename(&temp_path, path));
+    if replaced.is_err() {
+        fs::remove_file(&temp_path).ok_or_debug("cannot remove a temporary file of metrics");
+    }
+    replaced
 }
 
-fn unwritable(path: &Path, error: &io::Error) -> Error {
+fn describe_error(path: &Path, error: io::Error) -> Error {
     Error::new(format!("cannot write metrics to {}: {error}", path.display()))
-        .remedy("Give --metrics-file a path in a folder that can be written. Under systemd, add it to ReadWritePaths=.")
+        .with_remedy(
+            "Give --metrics-file a path in a folder that can be written. Under systemd, add it to \
+             ReadWritePaths=.",
+        )
+        .with_source(error)
 }
 
-/// A thread of its own, since its disk may block. Dropping this writes the file a last time.
+/// Writes the file every five seconds, and a last time when `stop` gets a message.
+fn run(path: &Path, stats: &SharedStats, stop: &Receiver<()>) {
+    let mut was_failing = false;
+    loop {
+        let is_last = stop.recv_timeout(WRITE_INTERVAL) != Err(RecvTimeoutError::Timeout);
+        let result = write_metrics(path, stats);
+        let is_failing = result.is_err();
+        if let Err(error) = result
+            && !was_failing
+        {
+            log::warn!("{}", describe_error(path, error));
+        }
+        if is_last {
+            return;
+        }
+        was_failing = is_failing;
+    }
+}
+
+/// The handle of the thread that keeps the metrics file current. Dropping it writes the file a last
+/// time. It has a thread of its own because that file's disk may block.
 pub struct MetricsFile {
     stop: Sender<()>,
+    /// Disconnects when the thread ends.
     ended: Receiver<()>,
 }
 
 impl MetricsFile {
-    /// Fails only for a path that can never work. A full disk may pass.
-    pub fn start(path: PathBuf, health: Arc<Health>) -> Result<Self> {
-        match replace(&path, &render(&Totals { progress: clock::now(), ..Totals::default() })) {
-            Err(error) if error.kind() != io::ErrorKind::StorageFull => {
-                return Err(unwritable(&path, &error));
-            }
-            _ => {}
+    /// Writes the file and starts the thread. It fails for a path that can never work, and not for
+    /// a full disk.
+    pub fn start(path: PathBuf, stats: Arc<SharedStats>) -> Result<Self> {
+        if let Err(error) = write_metrics(&path, &stats)
+            && error.kind() != io::ErrorKind::StorageFull
+        {
+            return Err(describe_error(&path, error));
         }
-        let ((stop, stopped), (alive, ended)) = (bounded(1), bounded(0));
-        let work = move || {
-            let (_alive, mut is_failing, mut is_last): (Sender<()>, _, _) = (alive, false, false);
-            while !is_last {
-                is_last = stopped.recv_timeout(INTERVAL) != Err(RecvTimeoutError::Timeout);
-                let totals = health.totals().clone();
-                let failure = replace(&path, &render(&totals)).err();
-                if let Some(error) = failure.as_ref().filter(|_| !is_failing) {
-                    log::warn!("{}", unwritable(&path, error));
-                }
-                is_failing = failure.is_some();
-            }
-        };
-        std::thread::Builder::new().name("nsr-metrics".into()).spawn(work)?;
+        let (stop, stop_receiver) = bounded(1);
+        let (alive, ended) = bounded::<()>(0);
+        util::spawn("nsr-metrics", move || {
+            let _alive = alive;
+            run(&path, &stats, &stop_receiver);
+        })?;
         Ok(Self { stop, ended })
     }
 }
 
 impl Drop for MetricsFile {
     fn drop(&mut self) {
-        let _ = self.stop.send(());
-        let _ = self.ended.recv_timeout(INTERVAL);
+        if self.stop.send(()).is_ok()
+            && self.ended.recv_timeout(WRITE_INTERVAL) == Err(RecvTimeoutError::Timeout)
+        {
+            log::debug!("the last write of the metrics file is blocked");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Gap, MonotonicNs};
+
+    #[test]
+    fn every_cause_has_a_series_and_only_lost_samples_count_as_such() {
+        let mut stats = RecorderStats::default();
+        stats.pipeline.missing.add_lost(Cause::QUEUE, 7);
+        stats.pipeline.missing.add_lost(Cause::METADATA, 3);
+        stats.pipeline.missing.add_gap(&Gap::on_all_cpus(
+            Cause::DISK,
+            MonotonicNs(0),
+            MonotonicNs(1_500_000_000),
+        ));
+        stats.pipeline.processed_until = MonotonicNs(2_000_000_000);
+        let text = render(&stats, WallOffset(40_000_000_000));
+        for line in [
+            r#"nsrecord_lost_samples_total{cause="queue"} 7"#,
+            r#"nsrecord_lost_samples_total{cause="ring"} 0"#,
+            r#"nsrecord_gap_seconds_total{cause="disk"} 1.5"#,
+            "nsrecord_lost_task_records_total 3",
+            "nsrecord_symbols_resolved_ratio 1.0",
+            "nsrecord_progress_timestamp_seconds 42.0",
+        ] {
+            assert!(text.lines().any(|found| found == line), "{line} is not in\n{text}");
+        }
+        assert!(!text.contains(r#"lost_samples_total{cause="metadata"}"#));
     }
 }

@@ -1,13 +1,34 @@
-//! Starts, connects and stops the threads of a recording.
+//! Starting, connecting and stopping the threads of a recording.
+//!
+//! [`RecordOptions`] say what to record, and [`Recorder::start`] does these in order:
+//!
+//! 1. `Setup` opens the events and rings, or refuses before any output is touched.
+//! 2. The `Supervisor` starts a reader for each CPU, and later watches for new CPUs.
+//! 3. The [`Writer`] thread drives the [pipeline](crate::pipeline), with its workers and the I/O
+//!    thread.
+//!
+//! All of them report to the [`SharedStats`], which the [`MetricsFile`] and the command line read.
+//! [`check_host`] tries the same steps without recording.
 
 mod check;
 mod metrics;
+mod notice;
 mod options;
 mod recorder;
+mod ring_sizes;
 mod setup;
+mod stats;
 mod supervisor;
+mod writer;
+mod writer_channel;
+mod writer_services;
 
-pub use check::{Verdict, check_host};
+pub use check::{Check, Verdict, check_host};
 pub use metrics::MetricsFile;
 pub use options::RecordOptions;
 pub use recorder::{Recorder, Summary};
+pub use stats::{RecorderStats, SharedStats};
+#[cfg(feature = "testing")]
+pub use writer::{Writer, WriterConfig};
+#[cfg(feature = "testing")]
+pub use writer_channel::{WriterMessage, writer_channel};

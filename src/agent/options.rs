@@ -1,16 +1,20 @@
-//! What to record.
+//! What to record: [`RecordOptions`], which the library's users build and the command line fills
+//! in.
 
 use super::Recorder;
 use crate::error::Result;
-use crate::host::DataRoots;
-use crate::ring::{CallGraph, Sampling};
+use crate::events::{CallGraph, Sampling};
+use crate::host::RuntimeDirs;
+use crate::model::{CpuId, Pid};
 use crate::sink::FileOutput;
 use std::path::Path;
 
-/// What to record. The default is `cpu-clock` at 99 Hz on the whole host, with frame-pointer stacks.
+/// What to record. The default is `cpu-clock` at 99 Hz on the whole host, with frame-pointer
+/// stacks.
 ///
 /// ```no_run
-/// let recorder = nsrecord::RecordOptions::new().frequency(999).cgroup("/system.slice").start("out.bin")?;
+/// let options = nsrecord::RecordOptions::new().frequency(999).cgroup("/system.slice");
+/// let recorder = options.start("out.bin")?;
 /// std::thread::sleep(std::time::Duration::from_secs(5));
 /// println!("{} samples", recorder.stop()?.samples);
 /// # Ok::<(), nsrecord::Error>(())
@@ -19,20 +23,22 @@ use std::path::Path;
 pub struct RecordOptions {
     pub(crate) events: Vec<String>,
     pub(crate) sampling: Sampling,
-    pub(crate) cpus: Option<Vec<u32>>,
+    /// `None` for all CPUs.
+    pub(crate) cpus: Option<Vec<CpuId>>,
     pub(crate) cgroups: Vec<String>,
-    pub(crate) pids: Vec<u32>,
+    pub(crate) pids: Vec<Pid>,
     /// Whether the one pid is a child that waits to exec, and is sampled from then on.
     pub(crate) from_exec: bool,
-    pub(crate) ring_size: Option<usize>,
-    pub(crate) roots: DataRoots,
+    /// The size of each CPU's sample ring, or `None` to choose it by the events.
+    pub(crate) ring_bytes: Option<usize>,
+    pub(crate) runtime_dirs: RuntimeDirs,
     pub(crate) host_name: Option<String>,
-    /// Acts as on a kernel before 6.0, so that tests can reach that path on any kernel.
+    /// Whether to act as on a kernel before 6.0, so that tests can reach that path on any kernel.
     pub(crate) without_lost_counters: bool,
 }
 
 impl RecordOptions {
-    /// The defaults.
+    /// Returns the defaults.
     pub fn new() -> Self {
         Self::default()
     }
@@ -63,7 +69,7 @@ impl RecordOptions {
 
     /// Samples only on these CPUs.
     pub fn cpus(mut self, cpus: impl IntoIterator<Item = u32>) -> Self {
-        self.cpus = Some(cpus.into_iter().collect());
+        self.cpus = Some(cpus.into_iter().map(CpuId).collect());
         self
     }
 
@@ -75,14 +81,20 @@ impl RecordOptions {
 
     /// Samples only this process with its threads and children, and any others that are added.
     pub fn process(mut self, pid: u32) -> Self {
-        self.pids.push(pid);
+        self.pids.push(Pid(pid));
         self
+    }
+
+    /// Samples only a child that has been forked, from its exec on.
+    pub(crate) fn child_from_exec(self, pid: Pid) -> Self {
+        Self { pids: vec![pid], from_exec: true, ..self }
     }
 
     /// Starts to record into the file at `path`, and returns once sampling has begun.
     ///
-    /// An existing file becomes `path.old`, but only if the recording can start. This needs root or its
-    /// capabilities, and raises the process's soft limits on open files and locked memory to the hard ones.
+    /// An existing file becomes `path.old`, but only if the recording can start. This needs root or
+    /// its capabilities, and raises the process's soft limits on open files and locked memory to
+    /// the hard ones.
     pub fn start(self, path: impl AsRef<Path>) -> Result<Recorder> {
         Recorder::start(&self, |_| Ok(Box::new(FileOutput::create(path.as_ref())?)))
     }

@@ -1,20 +1,22 @@
-//! A recording in progress.
+//! A recording in progress: the [`Recorder`], which starts all threads and joins them at the end.
 
-use super::RecordOptions;
+use super::notice::Notice;
 use super::setup::Setup;
-use super::supervisor::Supervisor;
-use crate::error::{Context, Error, Result};
+use super::supervisor::{StopSignal, Supervisor, new_waker};
+use super::writer::{Writer, WriterConfig};
+use super::writer_channel::writer_channel;
+use super::{RecordOptions, RecorderStats, SharedStats};
+use crate::error::{Error, Result, ResultExt};
+use crate::events::describe_open_error;
 use crate::host::Runtimes;
-use crate::ring::{self, Control, Kick, Pools};
-use crate::sink::{Disk, Health, Intake, Output, Scout, Symbolizer, Totals, Writer, WriterSetup};
-use crate::{clock, sys};
+use crate::ring::{ReaderControl, TickGrid};
+use crate::sink::Output;
+use crate::sys::{Waker, clock};
+use crate::util;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread::JoinHandle;
 
-type Thread<T> = JoinHandle<Result<T>>;
-
-/// What a recording holds.
+/// The counts of a finished recording.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Summary {
@@ -22,107 +24,129 @@ pub struct Summary {
     pub samples: u64,
     /// The samples that were taken but not written. The recording says when, where and why.
     pub lost: u64,
-    /// The size of what was written.
+    /// The size of what was written, in bytes.
     pub bytes: u64,
+}
+
+/// The two threads that are joined at the end. The supervisor joins the readers.
+#[derive(Debug)]
+struct Threads {
+    supervisor: JoinHandle<Result<()>>,
+    writer: JoinHandle<Result<()>>,
 }
 
 /// A recording in progress, from [`RecordOptions::start`]. Dropping it stops it.
 #[derive(Debug)]
 pub struct Recorder {
-    health: Arc<Health>,
-    stopping: Arc<AtomicBool>,
-    kick: Arc<Kick>,
-    /// Kicked if the recording cannot go on.
-    pub(crate) failed: Arc<Kick>,
-    pub(crate) notices: Vec<String>,
-    threads: Option<(Thread<bool>, Thread<()>)>,
+    stats: Arc<SharedStats>,
+    stop_signal: Arc<StopSignal>,
+    failure_waker: Arc<Waker>,
+    notices: Vec<Notice>,
+    /// `None` once it has been stopped.
+    threads: Option<Threads>,
 }
 
-/// Raises the alarm when its thread ends, however that happens.
-struct Alarm(Arc<Kick>);
+/// A guard that wakes its waker when its thread ends, even by a panic.
+struct WakeOnDrop(Arc<Waker>);
 
-impl Drop for Alarm {
+impl Drop for WakeOnDrop {
     fn drop(&mut self) {
-        self.0.kick();
+        self.0.wake();
     }
 }
 
-fn spawn<T: Send + 'static>(
+/// Starts a thread without which the recording cannot go on, and whose end wakes `failure_waker`.
+fn spawn_essential(
     name: &str,
-    failed: &Arc<Kick>,
-    work: impl FnOnce() -> T + Send + 'static,
-) -> Result<JoinHandle<T>> {
-    let alarm = Alarm(failed.clone());
-    let work = move || {
-        let _alarm = alarm;
+    failure_waker: &Arc<Waker>,
+    work: impl FnOnce() -> Result<()> + Send + 'static,
+) -> Result<JoinHandle<Result<()>>> {
+    let guard = WakeOnDrop(failure_waker.clone());
+    util::spawn(name, move || {
+        let _guard = guard;
         work()
-    };
-    std::thread::Builder::new().name(name.into()).spawn(work).context("cannot start a thread")
+    })
+}
+
+fn crash_error() -> Error {
+    Error::new("a thread of the recorder crashed, which is a bug")
+        .with_remedy("What was written before can be read.")
 }
 
 impl Recorder {
-    /// `open_output` is called only once the kernel has accepted all events.
+    /// Starts a recording, and returns once sampling has begun.
+    ///
+    /// `open_output` is called only after the kernel has accepted all events.
     pub(crate) fn start(
         options: &RecordOptions,
-        open_output: impl FnOnce(&Arc<Health>) -> Result<Box<dyn Output>>,
+        open_output: impl FnOnce(&Arc<SharedStats>) -> Result<Box<dyn Output>>,
     ) -> Result<Self> {
         let began = clock::now();
-        let runtimes = Runtimes::new(options.roots.clone())
+        let runtimes = Runtimes::new(&options.runtime_dirs)
             .context("cannot open the folder given as --host-root")?;
         let (setup, cpus) = Setup::open(options)?;
-        let new_kick = || Kick::new().map(Arc::new).map_err(|errno| ring::explain(errno, None));
-        let (kick, failed) = (new_kick()?, new_kick()?);
-        let (health, control, stopping) =
-            (Arc::<Health>::default(), Arc::<Control>::default(), Arc::<AtomicBool>::default());
-        health.totals().progress = began;
-        let pools = Arc::new(
-            Pools::for_rings(cpus.len(), setup.sizes.samples)
-                .map_err(|errno| ring::explain(errno, None))?,
-        );
-        let (to_writer, inbox) = crossbeam_channel::unbounded();
-        let (scout, mailbox) = Scout::start(setup.proc.clone(), setup.hierarchy.clone(), runtimes)?;
-        let (transcriber, notices) = (setup.transcriber_factory(), setup.origin.notices.clone());
-        let placement_is_provisional = setup.hierarchy.ids_may_be_useless && !setup.hierarchy.is_v1;
+        let stats = Arc::new(SharedStats::new(began));
+        let stop_signal = Arc::new(StopSignal::new()?);
+        let failure_waker = new_waker()?;
+        let (link, inbox) = writer_channel(cpus.len(), setup.sample_ring_bytes())
+            .map_err(|errno| describe_open_error(errno, None))?;
 
-        let mut supervisor = Supervisor::new(setup, control.clone(), pools.clone(), to_writer);
-        let writer =
-            cpus.into_iter().try_for_each(|cpu| supervisor.add_reader(cpu, began)).and_then(|()| {
-                let alarm = failed.clone();
-                let disk =
-                    Disk::start(open_output(&health)?, health.clone(), move || alarm.kick())?;
-                let io = WriterSetup {
-                    inbox,
-                    mailbox,
-                    intake: Intake::new(scout.clone()),
-                    symbolizer: Symbolizer::new(scout.library.clone()),
-                    disk,
-                    pools,
-                    control,
-                    health: health.clone(),
-                    placement_is_provisional,
-                };
-                spawn("nsr-writer", &failed, move || {
-                    sys::raise_thread_priority();
-                    Writer::new(io, transcriber()).run()
-                })
-            });
-        let writer = match writer {
-            Ok(writer) => writer,
+        let ticks = TickGrid::new(clock::now());
+        let run = setup.run_header(options);
+        let attribution = setup.attributor_config();
+        let cgroup_source = attribution.cgroup_source;
+        let procfs = setup.procfs().clone();
+        let hierarchy = setup.hierarchy().clone();
+        let notices = setup.notices().to_vec();
+        let mut supervisor =
+            Supervisor::new(setup, ReaderControl::new(ticks), link, run.wall_offset);
+
+        let start_readers_and_writer = || {
+            for cpu in cpus {
+                supervisor.add_reader(cpu, began)?;
+            }
+            let config = WriterConfig {
+                run,
+                attribution,
+                ticks,
+                procfs,
+                hierarchy,
+                runtimes,
+                output: open_output(&stats)?,
+                stats: stats.clone(),
+                failure_waker: failure_waker.clone(),
+            };
+            let writer = Writer::new(inbox, config)?;
+            let scanner = writer.scanner();
+            let thread = spawn_essential("nsr-writer", &failure_waker, move || writer.run())?;
+            // The kernel replays nothing. So sideband records flow first, then the host is scanned,
+            // and only then does sampling begin.
+            scanner.scan_blocking(cgroup_source);
+            Ok(thread)
+        };
+        let writer = match start_readers_and_writer() {
+            Ok(thread) => thread,
             Err(error) => {
                 supervisor.stop();
                 return Err(error);
             }
         };
-        // The kernel replays nothing, so records flow first, then the host is read, and then sampling starts.
-        scout.scan();
-        supervisor.begin_sampling(&kick);
-        let (own_kick, own_stopping) = (kick.clone(), stopping.clone());
-        let supervisor = spawn("nsr-supervisor", &failed, move || {
-            let outcome = supervisor.run(&own_kick, &own_stopping);
-            let readers_ended_well = supervisor.stop();
-            outcome.map(|()| readers_ended_well)
+
+        supervisor.begin_sampling(&stop_signal);
+        let supervisor_stop_signal = stop_signal.clone();
+        let supervisor = spawn_essential("nsr-supervisor", &failure_waker, move || {
+            let result = supervisor.run(&supervisor_stop_signal);
+            let has_no_reader_panicked = supervisor.stop();
+            result?;
+            if has_no_reader_panicked { Ok(()) } else { Err(crash_error()) }
         })?;
-        Ok(Self { health, stopping, kick, failed, notices, threads: Some((supervisor, writer)) })
+        Ok(Self {
+            stats,
+            stop_signal,
+            failure_waker,
+            notices,
+            threads: Some(Threads { supervisor, writer }),
+        })
     }
 
     /// Stops sampling, writes what is left and closes the file.
@@ -130,41 +154,48 @@ impl Recorder {
     /// After an error, such as a full disk, what was written before it can still be read.
     pub fn stop(mut self) -> Result<Summary> {
         self.finish()?;
-        let totals = self.totals();
-        Ok(Summary { samples: totals.samples, lost: totals.lost_samples(), bytes: totals.bytes })
+        let RecorderStats { pipeline, output, .. } = self.stats();
+        Ok(Summary {
+            samples: output.samples,
+            lost: pipeline.missing.lost_samples(),
+            bytes: output.bytes,
+        })
     }
 
+    /// Returns the waker that is woken when the recording cannot go on.
+    pub(crate) fn failure_waker(&self) -> &Waker {
+        &self.failure_waker
+    }
+
+    /// Returns whether the recording has failed since the last call.
     #[cfg(feature = "top")]
     pub(crate) fn has_failed(&self) -> bool {
-        self.failed.wait([], 0).0
+        self.failure_waker.wait([], crate::model::MonotonicNs::ZERO).was_woken
     }
 
-    pub(crate) fn totals(&self) -> Totals {
-        self.health.totals().clone()
+    /// Returns what the recording cannot see on this host.
+    pub(crate) fn notices(&self) -> &[Notice] {
+        &self.notices
     }
 
+    /// Returns the counts so far.
+    pub(crate) fn stats(&self) -> RecorderStats {
+        self.stats.snapshot()
+    }
+
+    /// Like [`Self::stop`], and keeps the counts for [`Self::stats`]. A second call does nothing.
     pub(crate) fn finish(&mut self) -> Result<()> {
-        let Some((supervisor, writer)) = self.threads.take() else { return Ok(()) };
-        self.stopping.store(true, SeqCst);
-        self.kick.kick();
-        let crashed = || {
-            Error::new("a thread of the recorder crashed, which is a bug")
-                .remedy("What was written before can be read.")
-        };
-        let readers_ended_well = supervisor.join().unwrap_or(Ok(false));
-        writer.join().map_err(|_| crashed())??;
-        let readers_ended_well = readers_ended_well?;
-        self.health
-            .totals()
-            .failure
-            .take()
-            .or((!readers_ended_well).then(crashed))
-            .map_or(Ok(()), Err)
+        let Some(Threads { supervisor, writer }) = self.threads.take() else { return Ok(()) };
+        self.stop_signal.set();
+        let supervisor_result = supervisor.join().unwrap_or_else(|_| Err(crash_error()));
+        writer.join().unwrap_or_else(|_| Err(crash_error()))?;
+        supervisor_result?;
+        self.stats().output.failure.map_or(Ok(()), Err)
     }
 }
 
 impl Drop for Recorder {
     fn drop(&mut self) {
-        let _ = self.finish();
+        self.finish().ok_or_debug("a recording that was dropped has failed");
     }
 }

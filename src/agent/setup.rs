@@ -1,301 +1,315 @@
 //! Everything that can refuse a recording, done before any output is touched.
 
 use super::RecordOptions;
-use crate::error::{Error, Result};
-use crate::format::entries::{EventInfo, Origin};
-use crate::host::{self, Hierarchy, Proc};
-use crate::ring::{
-    self, CallGraph, CpuEvents, MappedRing, OpenError, Plan, RingSizes, Sampling, Scope,
-};
-use crate::sink::Transcriber;
-use crate::{sys, text};
+use super::notice::Notice;
+use super::ring_sizes::RingSizing;
+use crate::error::{Error, ErrorKind, Result, ResultExt};
+use crate::events::{self, EventPlan, Sampling};
+use crate::format::records::SegmentHeader;
+use crate::format::{RunId, SegmentId};
+use crate::host::{self, Hierarchy, OpenCgroup, Procfs};
+use crate::model::{CpuId, Pid, is_at_or_below};
+use crate::pipeline::{AttributorConfig, TargetFilter};
+use crate::ring::{CpuEvents, OpenCpu, OpenError, RecordTarget, RingSizes};
+use crate::sink::RunHeader;
+use crate::sys::{self, clock};
+use crate::util::{self, text, units};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use std::path::Path;
 use std::sync::Arc;
 
-pub type OpenCpu = (CpuEvents, MappedRing, MappedRing);
+const PMU_DIR: &str = "/sys/bus/event_source/devices";
+/// A clock with a period below this, in nanoseconds, counts as a frequent event.
+const FREQUENT_CLOCK_PERIOD_NS: u64 = 500_000;
+/// How often the events are opened for processes that keep starting threads meanwhile.
+const MAX_ATTACH_ATTEMPTS: u32 = 5;
 
-/// The host, and how its events are opened.
+/// What has been found out about the host, and how each CPU's events are opened.
 pub struct Setup {
-    pub proc: Arc<Proc>,
-    pub hierarchy: Arc<Hierarchy>,
-    pub plan: Arc<Plan>,
-    pub scope: Scope,
-    pub sizes: RingSizes,
-    pub origin: Origin,
-    pub pids: Vec<u32>,
-    cgroup_paths: Vec<Vec<u8>>,
+    procfs: Arc<Procfs>,
+    hierarchy: Arc<Hierarchy>,
+    plan: Arc<EventPlan>,
+    /// The target as the kernel is given it.
+    target: RecordTarget,
+    /// The target as the user has named it.
+    filter: TargetFilter,
+    sizing: RingSizing,
+    /// The sizes that fit the limit on locked memory.
+    sizes: RingSizes,
+    online_cpus: Vec<CpuId>,
+    notices: Vec<Notice>,
 }
 
 impl Setup {
+    /// Checks `options`, and opens the events and rings of all online CPUs.
     pub fn open(options: &RecordOptions) -> Result<(Self, Vec<OpenCpu>)> {
-        for resource in [Resource::RLIMIT_NOFILE, Resource::RLIMIT_MEMLOCK] {
-            let _ = getrlimit(resource).and_then(|(_, hard)| setrlimit(resource, hard, hard));
-        }
-        let online = host::online_cpus(Path::new("/sys"))?;
-        if let Some(cpu) = options.cpus.iter().flatten().find(|cpu| !online.contains(cpu)) {
-            return Err(Error::usage(format!("CPU {cpu} is not online"))
-                .remedy(format!("Choose from {}.", text::cpu_list(&online))));
-        }
-        let sampling =
-            Sampling { call_graph: options.sampling.call_graph.checked()?, ..options.sampling };
-        let events = ring::parse_events(
-            &options.events,
-            &sampling,
-            Path::new("/sys/bus/event_source/devices"),
-        )?;
-        let mut plan = Plan::new(events, sampling, options.cpus.clone(), online[0])?;
-        plan.counts_lost &= !options.without_lost_counters;
-        let host_root = options.roots.host_root.as_deref().unwrap_or(Path::new("/"));
-        let proc = Arc::new(Proc::new(host_root));
-        let hierarchy = Arc::new(Hierarchy::find(&proc));
-        proc.set_reads_cgroups(hierarchy.ids_may_be_useless);
-        let (scope, cgroup_paths) = choose_scope(options, &proc, &hierarchy)?;
-        let sizes = ring_sizes(options, &plan, online.len())?;
-        let origin = describe(
-            options,
-            &proc,
-            &hierarchy,
-            &cgroup_paths,
-            online.iter().copied().filter(|&cpu| plan.samples_cpu(cpu)).collect(),
-        );
+        raise_resource_limits();
+        let online_cpus = host::online_cpus()?;
+        let plan = plan_events(options, &online_cpus)?;
+        let procfs = Arc::new(Procfs::new(options.runtime_dirs.host_root()));
+        let hierarchy = Arc::new(Hierarchy::find(&procfs));
+        let (target, filter) = if options.pids.is_empty() {
+            open_cgroups(&options.cgroups, &hierarchy)?
+        } else {
+            (find_threads(options, &procfs)?, TargetFilter::Processes(options.pids.clone()))
+        };
+        let sizing = RingSizing {
+            requested_bytes: options.ring_bytes,
+            call_graph: plan.sampling.call_graph,
+            has_frequent_event: plan.events.iter().any(|event| {
+                !event.spec.is_clock() || event.spec.fixed_period() < Some(FREQUENT_CLOCK_PERIOD_NS)
+            }),
+            cpu_count: online_cpus.len(),
+            page_bytes: sys::page_size(),
+        };
+        let preferred_sizes = sizing.preferred()?;
         let mut setup = Self {
-            proc,
+            notices: visibility_notices(&procfs, &hierarchy),
+            procfs,
             hierarchy,
             plan: Arc::new(plan),
-            scope,
-            sizes,
-            origin,
-            pids: options.pids.clone(),
-            cgroup_paths,
+            target,
+            filter,
+            sizing,
+            sizes: preferred_sizes,
+            online_cpus,
         };
-        let cpus = setup.attach(&online, options.ring_size.is_none())?;
-        if setup.sizes.samples < sizes.samples {
-            setup.origin.notices.push(format!("the limit on locked memory leaves {} for each CPU's samples, so bursts may be lost; CAP_IPC_LOCK lifts it", text::size(setup.sizes.samples as u64)));
+        let cpus = setup.attach()?;
+        if setup.sizes.samples < preferred_sizes.samples {
+            setup.notices.push(Notice::SmallRings { bytes: setup.sizes.samples });
         }
         Ok((setup, cpus))
     }
 
-    /// A thread that starts while its parent's events are being opened may inherit all, some or none of them.
-    /// Opening more for it could count it twice, so everything is opened again.
-    fn attach(&mut self, online: &[u32], may_shrink: bool) -> Result<Vec<OpenCpu>> {
-        let mut attempts_left = 5;
+    /// Returns the host's /proc.
+    pub fn procfs(&self) -> &Arc<Procfs> {
+        &self.procfs
+    }
+
+    /// Returns the cgroup hierarchy whose ids samples carry.
+    pub fn hierarchy(&self) -> &Arc<Hierarchy> {
+        &self.hierarchy
+    }
+
+    /// Returns whether each event counts its own lost records.
+    pub fn counts_lost(&self) -> bool {
+        self.plan.counts_lost
+    }
+
+    /// Returns the size of each CPU's sample ring in bytes.
+    pub fn sample_ring_bytes(&self) -> usize {
+        self.sizes.samples
+    }
+
+    /// Returns what the recording will not be able to see.
+    pub fn notices(&self) -> &[Notice] {
+        &self.notices
+    }
+
+    /// Returns the settings for attributing this recording's samples.
+    pub fn attributor_config(&self) -> AttributorConfig {
+        AttributorConfig {
+            target: self.filter.clone(),
+            cgroup_source: self.hierarchy.cgroup_source(),
+            is_pid_zero_idle: self.procfs.in_root_pid_ns(),
+            attributes_reaped_tasks: true,
+        }
+    }
+
+    /// Returns the header of a new run with these events on this host.
+    pub fn run_header(&self, options: &RecordOptions) -> RunHeader {
+        let uname = nix::sys::utsname::uname().ok_or_debug("cannot read the kernel's name");
+        let [node_name, kernel, machine] = uname
+            .map(|names| {
+                [names.nodename(), names.release(), names.machine()]
+                    .map(|name| name.display().to_string())
+            })
+            .unwrap_or_default();
+        let host_root = options.runtime_dirs.host_root.as_ref();
+        let name_in_host_root = host_root.and_then(|root| read_line(&root.join("etc/hostname")));
+        let segment_header = SegmentHeader {
+            run: RunId(util::random()),
+            boot_id: read_line(&self.procfs.path("sys/kernel/random/boot_id")).unwrap_or_default(),
+            host: options.host_name.clone().or(name_in_host_root).unwrap_or(node_name),
+            kernel,
+            machine,
+            writer: concat!("nsrecord ", env!("CARGO_PKG_VERSION")).into(),
+            target: describe_target(&self.filter),
+            cpus: self
+                .online_cpus
+                .iter()
+                .copied()
+                .filter(|&cpu| self.plan.samples_cpu(cpu))
+                .collect(),
+            host_namespaces: self.procfs.host_namespaces(),
+            has_wall_clock: true,
+            notices: self.notices.iter().map(Notice::to_string).collect(),
+        };
+        RunHeader {
+            segment_header,
+            events: self.plan.event_infos(),
+            first_segment: SegmentId(util::random()),
+            wall_offset: clock::wall_offset(),
+        }
+    }
+
+    /// Opens a CPU that has come online since the start, with the smallest rings if need be.
+    pub fn open_new_cpu(&mut self, cpu: CpuId) -> Result<OpenCpu, OpenError> {
+        if let RecordTarget::Threads { .. } = self.target {
+            let tids = self.procfs.descendant_tids(self.filter.pids());
+            self.target = RecordTarget::Threads { tids, from_exec: false };
+        }
+        let open = |sizes: RingSizes| CpuEvents::open(&self.plan, &self.target, cpu, sizes);
+        open(self.sizes).or_else(|_| open(self.sizing.smallest()))
+    }
+
+    /// Opens all CPUs, again and again until no thread of the target has started meanwhile.
+    ///
+    /// A thread that starts while its parent's events are being opened may inherit all, some or
+    /// none of them. Opening more for it could count it twice, so everything is opened again.
+    fn attach(&mut self) -> Result<Vec<OpenCpu>> {
+        let mut attempt = 1;
         loop {
-            let cpus = self.open_cpus(online, may_shrink)?;
-            let Scope::Threads { tids, from_exec: false } = &mut self.scope else {
+            let cpus = self.open_all_cpus()?;
+            let RecordTarget::Threads { tids, from_exec: false } = &mut self.target else {
                 return Ok(cpus);
             };
-            let before = std::mem::replace(tids, self.proc.family_threads(&self.pids));
-            let new = tids.iter().filter(|tid| before.binary_search(tid).is_err()).count();
-            attempts_left -= 1;
-            if new > 0 && attempts_left == 0 {
-                self.origin.notices.push(format!(
-                    "{} started while the recorder attached, and may be missing; -G misses none",
-                    text::counted(new as u64, "thread")
-                ));
-            }
-            if new == 0 || attempts_left == 0 {
+            let current_tids = self.procfs.descendant_tids(self.filter.pids());
+            let count = current_tids.iter().filter(|tid| tids.binary_search(tid).is_err()).count();
+            *tids = current_tids;
+            if count == 0 {
                 return Ok(cpus);
             }
+            if attempt == MAX_ATTACH_ATTEMPTS {
+                self.notices.push(Notice::ThreadsMayBeMissed { count });
+                return Ok(cpus);
+            }
+            attempt += 1;
         }
     }
 
-    pub fn smallest_sizes(&self) -> RingSizes {
-        RingSizes {
-            samples: smallest_ring(self.plan.sampling.call_graph),
-            sideband: (32 << 10).max(ring::page_size()),
-        }
-    }
-
-    /// All CPUs get rings of one size, since those opened first would otherwise use up the limit.
-    fn open_cpus(&mut self, online: &[u32], may_shrink: bool) -> Result<Vec<OpenCpu>> {
-        let RingSizes { samples: smallest, sideband: smallest_sideband } = self.smallest_sizes();
+    /// Opens all CPUs with the largest rings that fit. They all get one size, since those that are
+    /// opened first would otherwise use up the limit.
+    fn open_all_cpus(&mut self) -> Result<Vec<OpenCpu>> {
         loop {
-            let opened = online
+            let opened: Result<Vec<OpenCpu>, OpenError> = self
+                .online_cpus
                 .iter()
-                .map(|&cpu| CpuEvents::open(&self.plan, &self.scope, cpu, self.sizes))
-                .filter(|outcome| !matches!(outcome, Err(OpenError::Offline)));
-            let RingSizes { samples, sideband } = self.sizes;
-            self.sizes = match opened.collect() {
+                .map(|&cpu| CpuEvents::open(&self.plan, &self.target, cpu, self.sizes))
+                .filter(|result| !matches!(result, Err(OpenError::Offline)))
+                .collect();
+            match opened {
                 Ok(cpus) => return Ok(cpus),
                 Err(OpenError::Other(error)) => return Err(error),
-                Err(_)
-                    if sideband > smallest_sideband
-                        && (sideband >= samples || !may_shrink || samples <= smallest) =>
-                {
-                    RingSizes { samples, sideband: sideband / 2 }
-                }
-                Err(_) if may_shrink && samples > smallest => {
-                    RingSizes { samples: samples / 2, sideband }
-                }
                 Err(_) => {
-                    let limit = getrlimit(Resource::RLIMIT_MEMLOCK).map_or(0, |limits| limits.0);
-                    let cause = format!(
-                        "rings of {} for each of {} CPUs pass the limit on locked memory (RLIMIT_MEMLOCK, {})",
-                        text::size((samples + sideband) as u64),
-                        online.len(),
-                        text::size(limit)
-                    );
-                    return Err(Error::new(cause).remedy("Give nsrecord CAP_IPC_LOCK, raise `ulimit -l` or kernel.perf_event_mlock_kb, or ask for less with -m."));
+                    self.sizes =
+                        self.sizing.shrink(self.sizes).ok_or_else(|| self.locked_memory_error())?
                 }
-            };
+            }
         }
     }
 
-    pub fn transcriber_factory(&self) -> impl FnOnce() -> Transcriber + Send + use<> {
-        let events: Vec<EventInfo> = (0..)
-            .zip(&self.plan.events)
-            .map(|(id, event)| event.info(id, self.plan.sampling.call_graph))
-            .collect();
-        let scope = (!matches!(self.scope, Scope::Host)).then(|| self.cgroup_paths.clone());
-        let (origin, pids, sees_idle, uses_placement) = (
-            self.origin.clone(),
-            self.pids.clone(),
-            self.proc.sees_all_tasks,
-            self.hierarchy.ids_may_be_useless,
+    fn locked_memory_error(&self) -> Error {
+        let limit = getrlimit(Resource::RLIMIT_MEMLOCK).map_or(0, |(soft, _hard)| soft);
+        let cause = format!(
+            "rings of {} for each of {} CPUs pass the limit on locked memory (RLIMIT_MEMLOCK, {})",
+            units::size((self.sizes.samples + self.sizes.sideband) as u64),
+            self.online_cpus.len(),
+            units::size(limit)
         );
-        move || {
-            let mut transcriber = Transcriber::new(origin, events, scope, pids, sees_idle);
-            transcriber.uses_placement = uses_placement;
-            transcriber
-        }
+        Error::new(cause).with_remedy(
+            "Give nsrecord CAP_IPC_LOCK, raise `ulimit -l` or kernel.perf_event_mlock_kb, or ask \
+             for less with -m.",
+        )
     }
 }
 
-fn choose_scope(
-    options: &RecordOptions,
-    proc: &Proc,
-    hierarchy: &Hierarchy,
-) -> Result<(Scope, Vec<Vec<u8>>)> {
-    if !options.pids.is_empty() {
-        if !options.cgroups.is_empty() {
-            return Err(Error::usage("a recording follows either cgroups or processes, not both"));
-        }
-        if let Some(pid) =
-            options.pids.iter().find(|&&pid| proc.matches_records && proc.folder(pid).is_err())
-        {
-            return Err(Error::new(format!("there is no process {pid}"))
-                .remedy("Give the pid as the host sees it, not as its container does."));
-        }
-        return Ok((
-            Scope::Threads {
-                tids: proc.family_threads(&options.pids),
-                from_exec: options.from_exec,
-            },
-            Vec::new(),
-        ));
+/// Raises the soft limits on open files and locked memory to the hard ones.
+fn raise_resource_limits() {
+    for resource in [Resource::RLIMIT_NOFILE, Resource::RLIMIT_MEMLOCK] {
+        let raised = getrlimit(resource).and_then(|(_soft, hard)| setrlimit(resource, hard, hard));
+        raised.ok_or_debug(format_args!("cannot raise {resource:?}"));
     }
-    let mut cgroups =
-        options.cgroups.iter().map(|name| hierarchy.open(name)).collect::<Result<Vec<_>>>()?;
-    // A cgroup below another would be sampled twice.
-    cgroups.sort_by_key(|(_, path)| path.len());
-    let (mut folders, mut paths) = (Vec::new(), Vec::<Vec<u8>>::new());
-    for (folder, path) in cgroups {
-        if !paths.iter().any(|top| text::is_at_or_below(&path, top)) {
-            folders.push(folder);
+}
+
+fn plan_events(options: &RecordOptions, online_cpus: &[CpuId]) -> Result<EventPlan> {
+    if let Some(cpu) = options.cpus.iter().flatten().find(|cpu| !online_cpus.contains(cpu)) {
+        return Err(Error::usage(format!("CPU {cpu} is not online"))
+            .with_remedy(format!("Choose from {}.", units::cpu_list(online_cpus))));
+    }
+    let sampling =
+        Sampling { call_graph: options.sampling.call_graph.checked()?, ..options.sampling };
+    let specs = events::parse_events(&options.events, &sampling, Path::new(PMU_DIR))?;
+    let plan = EventPlan::probe(specs, sampling, options.cpus.clone(), online_cpus[0])?;
+    Ok(if options.without_lost_counters { plan.without_lost_counters() } else { plan })
+}
+
+/// Returns the threads of the processes in `options`, and of their descendants.
+fn find_threads(options: &RecordOptions, procfs: &Procfs) -> Result<RecordTarget> {
+    if !options.cgroups.is_empty() {
+        return Err(Error::usage("a recording follows either cgroups or processes, not both"));
+    }
+    let is_missing =
+        |pid: &&Pid| procfs.is_own_pid_ns() && procfs.try_pid_dir(pid.leader()).is_none();
+    if let Some(pid) = options.pids.iter().find(is_missing) {
+        return Err(Error::of_kind(ErrorKind::NotFound, format!("there is no process {pid}"))
+            .with_remedy("Give the pid as the host sees it, not as its container does."));
+    }
+    let tids = procfs.descendant_tids(&options.pids);
+    Ok(RecordTarget::Threads { tids, from_exec: options.from_exec })
+}
+
+/// Opens the cgroups with these names. Without any, the target is the whole host.
+fn open_cgroups(names: &[String], hierarchy: &Hierarchy) -> Result<(RecordTarget, TargetFilter)> {
+    if names.is_empty() {
+        return Ok((RecordTarget::Host, TargetFilter::Host));
+    }
+    let mut cgroups: Vec<OpenCgroup> =
+        names.iter().map(|name| hierarchy.open(name)).collect::<Result<_>>()?;
+    // One that is below another is left out, since it would be sampled twice.
+    cgroups.sort_by_key(|cgroup| cgroup.path.len());
+    let mut dirs = Vec::new();
+    let mut paths: Vec<Vec<u8>> = Vec::new();
+    for OpenCgroup { dir, path } in cgroups {
+        if !paths.iter().any(|root| is_at_or_below(&path, root)) {
+            dirs.push(dir);
             paths.push(path);
         }
     }
-    Ok((if paths.is_empty() { Scope::Host } else { Scope::Cgroups(folders.into()) }, paths))
+    Ok((RecordTarget::Cgroups(dirs.into()), TargetFilter::Cgroups(paths)))
 }
 
-fn smallest_ring(call_graph: CallGraph) -> usize {
-    let largest_sample =
-        if let CallGraph::Dwarf(bytes) = call_graph { bytes as usize + 2048 } else { 0 };
-    largest_sample.next_power_of_two().max(ring::page_size())
-}
-
-fn ring_sizes(options: &RecordOptions, plan: &Plan, cpus: usize) -> Result<RingSizes> {
-    const LARGEST: usize = 1 << 30;
-    let smallest = smallest_ring(plan.sampling.call_graph);
-    // In a storm of tracepoints, 64 KiB lost 3% of the samples, 512 KiB 0.1% and 4 MiB none.
-    let is_heavy = smallest > ring::page_size()
-        || plan
-            .events
-            .iter()
-            .any(|event| !event.is_clock() || event.fixed_period() < Some(500_000));
-    let samples = match options.ring_size {
-        Some(size) if size > LARGEST => {
-            return Err(Error::usage(format!(
-                "a ring of {} is too large; the limit is {}",
-                text::size(size as u64),
-                text::size(LARGEST as u64)
-            )));
-        }
-        Some(size) if size.next_power_of_two() < smallest && smallest > ring::page_size() => {
-            return Err(Error::usage(format!(
-                "a ring of {} cannot hold one copy of a stack",
-                text::size(size as u64)
-            ))
-            .remedy(format!("Give -m at least {}.", text::size(smallest as u64))));
-        }
-        Some(size) => size.next_power_of_two().max(smallest),
-        None if is_heavy => 4 << 20,
-        None => 1 << 20,
-    };
-    Ok(RingSizes { samples, sideband: if cpus <= 8 { 2 << 20 } else { 512 << 10 } })
-}
-
-fn describe(
-    options: &RecordOptions,
-    proc: &Proc,
-    hierarchy: &Hierarchy,
-    cgroups: &[Vec<u8>],
-    cpus: Vec<u32>,
-) -> Origin {
-    let names = nix::sys::utsname::uname().ok();
-    let name = |field: fn(&nix::sys::utsname::UtsName) -> &std::ffi::OsStr| {
-        names.as_ref().map_or_else(String::new, |names| field(names).to_string_lossy().into_owned())
-    };
-    let line_of =
-        |path: &Path| std::fs::read_to_string(path).ok().map(|text| text.trim().to_owned());
-    let host_file =
-        options.roots.host_root.as_ref().and_then(|root| line_of(&root.join("etc/hostname")));
-    let target = match (&options.pids[..], cgroups) {
-        ([], []) => "the whole host".into(),
-        ([], paths) => {
-            format!(
-                "cgroup {}",
-                paths.iter().map(|path| text::from_bytes(path)).collect::<Vec<_>>().join(", ")
-            )
-        }
-        (pids, _) => {
-            format!("process {}", pids.iter().map(u32::to_string).collect::<Vec<_>>().join(", "))
-        }
-    };
-    let notices = [
-        (
-            !proc.sees_all_tasks,
-            "the recorder is inside a pid namespace, so tasks outside it have only their cgroup; run it in the host's (--pid=host)",
-        ),
-        (
-            !proc.matches_records,
-            "/proc is not that of the recorder's pid namespace, so tasks older than the recording have no command, namespaces or functions",
-        ),
-        (
-            !hierarchy.is_all_visible(),
-            "no mount shows the whole cgroup hierarchy, so cgroups older than the recording may have no path; in a container, mount the host's /sys/fs/cgroup",
-        ),
-    ];
-    Origin {
-        run: sys::random(),
-        boot_id: line_of(&proc.path("sys/kernel/random/boot_id")).unwrap_or_default(),
-        host: options
-            .host_name
-            .clone()
-            .or(host_file)
-            .unwrap_or_else(|| name(|names| names.nodename())),
-        kernel: name(|names| names.release()),
-        machine: name(|names| names.machine()),
-        writer: concat!("nsrecord ", env!("CARGO_PKG_VERSION")).into(),
-        target,
-        cpus,
-        host_namespaces: proc.host_namespaces(),
-        has_wall_clock: true,
-        notices: notices
-            .into_iter()
-            .filter(|(applies, _)| *applies)
-            .map(|(_, notice)| notice.into())
-            .collect(),
+fn visibility_notices(procfs: &Procfs, hierarchy: &Hierarchy) -> Vec<Notice> {
+    let mut notices = Vec::new();
+    if !procfs.in_root_pid_ns() {
+        notices.push(Notice::InsidePidNamespace);
     }
+    if !procfs.is_own_pid_ns() {
+        notices.push(Notice::ForeignProcfs);
+    }
+    if !hierarchy.is_all_visible() {
+        notices.push(Notice::CgroupsPartlyHidden);
+    }
+    notices
+}
+
+fn describe_target(filter: &TargetFilter) -> String {
+    match filter {
+        TargetFilter::Host => "the whole host".into(),
+        TargetFilter::Cgroups(paths) => {
+            let paths: Vec<_> = paths.iter().map(|path| text::from_bytes(path)).collect();
+            format!("cgroup {}", paths.join(", "))
+        }
+        TargetFilter::Processes(pids) => {
+            let pids: Vec<String> = pids.iter().map(Pid::to_string).collect();
+            format!("process {}", pids.join(", "))
+        }
+    }
+}
+
+/// Returns the contents of a file of one line, without the white space around them.
+fn read_line(path: &Path) -> Option<String> {
+    let contents = std::fs::read_to_string(path)
+        .ok_or_debug(format_args!("cannot read {}", path.display()))?;
+    Some(contents.trim().to_owned())
 }

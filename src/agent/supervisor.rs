@@ -1,192 +1,236 @@
-//! Owns the readers: starts one for each CPU that appears, and tells the writer when the wall clock is set.
+//! The thread that owns the readers. It starts one for each CPU that comes online, and tells the
+//! writer when the wall clock is set.
+//!
+//! It sends watermarks as a reader does, so that the writer processes nothing from a time at which
+//! an unknown CPU may have been running, or the clock may have been set.
 
-use super::setup::{OpenCpu, Setup};
-use crate::clock::{self, MILLISECOND, SECOND};
-use crate::error::{Context, Error, Result};
-use crate::format::entries::{Cause, Gap};
+use super::setup::Setup;
+use super::writer_channel::WriterMessage;
+use crate::error::{Error, Result, ResultExt};
+use crate::events::describe_open_error;
 use crate::host;
+use crate::model::{Cause, CpuId, Gap, MonotonicNs, TimeSpan, WallOffset};
 use crate::ring::{
-    self, Control, CpuEvents, Delivery, Drainer, Kick, OpenError, Phase, Pools, RingSizes, Scope,
+    self, OpenCpu, OpenError, Phase, ReaderControl, ReaderMessage, WatermarkSource, WriterLink,
 };
-use crate::sink::Message;
-use crate::track::{Change, Timed};
-use crossbeam_channel::Sender;
+use crate::sys::{self, Waker, clock};
 use nix::sys::time::TimeSpec;
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
-/// The supervisor holds the writer back as a reader does, until it has looked for new CPUs and at the clock.
-const OWN_LANE: u32 = u32::MAX;
+const READER_STACK_BYTES: usize = 256 << 10;
+/// A smaller change of the wall clock's offset is noise in reading it.
+const MIN_CLOCK_STEP_NS: u64 = 1_000_000;
+/// How long the supervisor sleeps when it has only to check that its readers are alive.
+const IDLE_INTERVAL: Duration = Duration::from_secs(10);
 
+/// Returns a new waker, or the error that a lack of descriptors gets everywhere at the start.
+pub fn new_waker() -> Result<Arc<Waker>> {
+    Waker::new().map(Arc::new).map_err(|errno| describe_open_error(errno, None))
+}
+
+/// The means by which another thread ends [`Supervisor::run`].
+#[derive(Debug)]
+pub struct StopSignal {
+    is_set: AtomicBool,
+    /// It also wakes the supervisor when the writer wants a watermark.
+    waker: Arc<Waker>,
+}
+
+impl StopSignal {
+    /// Creates a signal that is not set.
+    pub fn new() -> Result<Self> {
+        Ok(Self { is_set: AtomicBool::new(false), waker: new_waker()? })
+    }
+
+    /// Makes the supervisor stop.
+    pub fn set(&self) {
+        self.is_set.store(true, SeqCst);
+        self.waker.wake();
+    }
+}
+
+/// A timer that becomes readable the moment that the wall clock is set.
+struct ClockSetTimer(TimerFd);
+
+impl ClockSetTimer {
+    fn new() -> Option<Self> {
+        let flags = TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK;
+        let timer =
+            Self(TimerFd::new(ClockId::CLOCK_REALTIME, flags).ok_or_debug("cannot make a timer")?);
+        timer.arm();
+        Some(timer)
+    }
+
+    /// Sets it to a time that never comes. The kernel cancels it when the clock is set.
+    fn arm(&self) {
+        let never = Expiration::OneShot(TimeSpec::new(i64::from(u32::MAX), 0));
+        let flags =
+            TimerSetTimeFlags::TFD_TIMER_ABSTIME | TimerSetTimeFlags::TFD_TIMER_CANCEL_ON_SET;
+        self.0.set(never, flags).ok_or_debug("cannot watch the wall clock");
+    }
+}
+
+struct ReaderThread {
+    waker: Arc<Waker>,
+    thread: JoinHandle<()>,
+}
+
+/// The owner of the reader threads.
 pub struct Supervisor {
     setup: Setup,
-    control: Arc<Control>,
-    pools: Arc<Pools>,
-    to_writer: Sender<Message>,
-    readers: BTreeMap<u32, (Arc<Kick>, JoinHandle<()>)>,
-    wall_offset: i64,
+    control: Arc<ReaderControl>,
+    link: WriterLink<WriterMessage>,
+    readers: BTreeMap<CpuId, ReaderThread>,
+    /// The offset that the writer has.
+    wall_offset: WallOffset,
 }
 
 impl Supervisor {
+    /// Creates a supervisor without readers, for a run that starts with `wall_offset`.
     pub fn new(
         setup: Setup,
-        control: Arc<Control>,
-        pools: Arc<Pools>,
-        to_writer: Sender<Message>,
+        control: ReaderControl,
+        link: WriterLink<WriterMessage>,
+        wall_offset: WallOffset,
     ) -> Self {
-        Self {
-            setup,
-            control,
-            pools,
-            to_writer,
-            readers: BTreeMap::new(),
-            wall_offset: clock::wall_offset(),
-        }
+        Self { setup, control: Arc::new(control), link, readers: BTreeMap::new(), wall_offset }
     }
 
-    fn send(&self, message: impl Into<Message>) {
-        let _ = self.to_writer.send(message.into());
-        self.pools.bell.kick();
-    }
+    /// Starts the reader of a CPU whose rings have nothing older than `since`.
+    pub fn add_reader(&mut self, open_cpu: OpenCpu, since: MonotonicNs) -> Result<()> {
+        let cpu = open_cpu.events.cpu();
+        let source = WatermarkSource::Reader(cpu);
+        let waker = new_waker()?;
+        self.link.send_now(WriterMessage::NewSource { source, since, waker: waker.clone() });
 
-    pub fn add_reader(&mut self, (events, samples, sideband): OpenCpu, since: u64) -> Result<()> {
-        let (cpu, kick) =
-            (events.cpu, Arc::new(Kick::new().map_err(|errno| ring::explain(errno, None))?));
-        let drainer = Drainer::new(
-            cpu,
-            [samples, sideband],
-            events.formats(),
-            self.pools.clone(),
-            self.to_writer.clone(),
-        );
-        self.send(Message::Lane { lane: cpu, since, kick: kick.clone() });
-        let (control, own_kick) = (self.control.clone(), kick.clone());
-        let thread = std::thread::Builder::new()
+        let link = self.link.clone();
+        let control = self.control.clone();
+        let reader_waker = waker.clone();
+        let builder = std::thread::Builder::new()
             .name(format!("nsr-reader-{cpu}"))
-            .stack_size(256 << 10)
-            .spawn(move || {
-                crate::sys::raise_thread_priority();
-                ring::run_reader(events, drainer, &control, &own_kick);
-            });
-        let thread = thread
-            .context("cannot start a reader thread")
-            .inspect_err(|_| self.send(Delivery::Watermark { lane: cpu, time: u64::MAX }))?;
-        self.readers.insert(cpu, (kick, thread));
+            .stack_size(READER_STACK_BYTES);
+        let spawned = builder.spawn(move || {
+            sys::raise_thread_priority();
+            ring::run_reader(open_cpu, link, &control, &reader_waker);
+        });
+        if spawned.is_err() {
+            self.link.send_now(ReaderMessage::Watermark { source, time: MonotonicNs::MAX });
+        }
+        let thread = spawned.context("cannot start a reader thread")?;
+        self.readers.insert(cpu, ReaderThread { waker, thread });
         Ok(())
     }
 
-    fn enter(&self, phase: Phase) {
-        self.control.enter(phase, self.readers.values().map(|(kick, _)| &**kick));
-    }
-
-    pub fn begin_sampling(&mut self, kick: &Arc<Kick>) {
-        self.send(Message::Lane { lane: OWN_LANE, since: clock::now(), kick: kick.clone() });
-        self.send(Message::Start { time: clock::now() });
+    /// Tells the writer that the recording starts now, and has the readers enable their events.
+    pub fn begin_sampling(&mut self, stop: &StopSignal) {
+        let source = WatermarkSource::Supervisor;
+        self.link.send_now(WriterMessage::NewSource {
+            source,
+            since: clock::now(),
+            waker: stop.waker.clone(),
+        });
+        self.link.send_now(WriterMessage::Start(clock::now()));
         self.enter(Phase::Sampling);
     }
 
-    /// Runs until `stopping` is set and `kick` is kicked, or until it cannot go on.
-    pub fn run(&mut self, kick: &Kick, stopping: &AtomicBool) -> Result<()> {
-        crate::sys::raise_thread_priority();
-        let clock_alarm = TimerFd::new(
-            ClockId::CLOCK_REALTIME,
-            TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK,
-        )
-        .ok();
-        let (mut looked, mut clock_was_set, mut is_hurried) = (clock::now(), true, false);
-        let possible_cpus = host::possible_cpus(Path::new("/sys"));
-        while !stopping.load(SeqCst)
-            && !self.readers.values().any(|(_, thread)| thread.is_finished())
-        {
+    /// Runs until `stop` is set or a reader has ended. It fails if a new CPU cannot be followed.
+    pub fn run(&mut self, stop: &StopSignal) -> Result<()> {
+        sys::raise_thread_priority();
+        let clock_timer = ClockSetTimer::new();
+        let possible_cpus = host::possible_cpus().ok_or_debug("cannot list the possible CPUs");
+        let mut last_cpu_check = clock::now();
+        let mut was_woken = false;
+        while !stop.is_set.load(SeqCst) && !self.has_reader_ended() {
             let now = clock::now();
-            if let Some(alarm) = clock_alarm.as_ref().filter(|_| clock_was_set) {
-                // It never expires, but the kernel cancels it the moment that the clock is set.
-                let never = Expiration::OneShot(TimeSpec::new(i64::from(u32::MAX), 0));
-                let _ = alarm.set(
-                    never,
-                    TimerSetTimeFlags::TFD_TIMER_ABSTIME
-                        | TimerSetTimeFlags::TFD_TIMER_CANCEL_ON_SET,
-                );
+            self.report_clock_step(now);
+            // Once every CPU that can exist has a reader, nothing can happen that needs polling.
+            let has_all_cpus =
+                possible_cpus.as_ref().is_some_and(|cpus| cpus.len() == self.readers.len());
+            let needs_polling = !has_all_cpus || clock_timer.is_none();
+            if needs_polling {
+                self.add_new_cpus(last_cpu_check)?;
+                last_cpu_check = now;
             }
-            let wall_offset = clock::wall_offset();
-            if wall_offset.abs_diff(self.wall_offset) > MILLISECOND {
-                self.wall_offset = wall_offset;
-                self.send(Message::Change(Timed::new(now, Change::Clock { wall_offset })));
+            let time = if needs_polling { now } else { MonotonicNs::MAX };
+            self.link.send(ReaderMessage::Watermark { source: WatermarkSource::Supervisor, time });
+            if was_woken {
+                self.link.waker.wake();
             }
-            // Once every CPU that can exist has a reader, only the clock's alarm is left to wait for.
-            let is_complete = clock_alarm.is_some() && Some(self.readers.len()) == possible_cpus;
-            if !is_complete {
-                self.add_new_cpus(std::mem::replace(&mut looked, now))?;
+
+            let deadline = self.control.ticks().next_after(if needs_polling {
+                now
+            } else {
+                now + IDLE_INTERVAL
+            });
+            let wakeup =
+                stop.waker.wait([clock_timer.as_ref().map(|timer| timer.0.as_fd())], deadline);
+            was_woken = wakeup.was_woken;
+            if let [true] = wakeup.readable
+                && let Some(timer) = &clock_timer
+            {
+                timer.arm();
             }
-            let _ = self.to_writer.send(
-                Delivery::Watermark {
-                    lane: OWN_LANE,
-                    time: if is_complete { u64::MAX } else { now },
-                }
-                .into(),
-            );
-            if is_hurried {
-                self.pools.bell.kick();
-            }
-            let deadline =
-                self.control.next_tick(if is_complete { now + 10 * SECOND } else { now });
-            (is_hurried, [clock_was_set]) =
-                kick.wait([clock_alarm.as_ref().map(AsFd::as_fd)], deadline);
         }
         Ok(())
     }
 
-    fn add_new_cpus(&mut self, since: u64) -> Result<()> {
-        for cpu in host::online_cpus(Path::new("/sys")).unwrap_or_default() {
+    /// Stops the readers and tells the writer. Returns whether no reader has panicked.
+    pub fn stop(self) -> bool {
+        self.enter(Phase::Stopping);
+        let stop_time = clock::now();
+        self.enter(Phase::Finishing);
+        let mut has_none_panicked = true;
+        for reader in self.readers.into_values() {
+            has_none_panicked &= reader.thread.join().is_ok();
+        }
+        self.link.send_now(WriterMessage::Stop(stop_time));
+        has_none_panicked
+    }
+
+    fn enter(&self, phase: Phase) {
+        self.control.enter(phase, self.readers.values().map(|reader| &*reader.waker));
+    }
+
+    fn has_reader_ended(&self) -> bool {
+        self.readers.values().any(|reader| reader.thread.is_finished())
+    }
+
+    fn report_clock_step(&mut self, time: MonotonicNs) {
+        let wall_offset = clock::wall_offset();
+        if wall_offset.0.abs_diff(self.wall_offset.0) > MIN_CLOCK_STEP_NS {
+            self.wall_offset = wall_offset;
+            self.link.send_now(WriterMessage::WallClockSet { time, wall_offset });
+        }
+    }
+
+    /// Starts a reader for each online CPU that has none, and so came online after `since`.
+    fn add_new_cpus(&mut self, since: MonotonicNs) -> Result<()> {
+        let online_cpus = host::online_cpus().ok_or_debug("cannot list the online CPUs");
+        for cpu in online_cpus.unwrap_or_default() {
             if self.readers.contains_key(&cpu) {
                 continue;
             }
-            if let Scope::Threads { .. } = self.setup.scope {
-                self.setup.scope = Scope::Threads {
-                    tids: self.setup.proc.family_threads(&self.setup.pids),
-                    from_exec: false,
-                };
-            }
-            let open =
-                |sizes: RingSizes| CpuEvents::open(&self.setup.plan, &self.setup.scope, cpu, sizes);
-            match open(self.setup.sizes).or_else(|_| open(self.setup.smallest_sizes())) {
-                Ok(opened) => self.add_reader(opened, since)?,
+            match self.setup.open_new_cpu(cpu) {
+                Ok(open_cpu) => self.add_reader(open_cpu, since)?,
                 Err(OpenError::Offline) => continue,
-                // Without its records, nothing known about any task could be trusted.
+                // Without its sideband records, nothing known about any task could be trusted.
                 Err(error) => {
                     return Err(Error::new(format!(
                         "cannot follow CPU {cpu}, which has come online: {error}"
                     ))
-                    .remedy("Start again, so that the limits are shared among all CPUs."));
+                    .with_remedy("Start again, so that the limits are shared among all CPUs."));
                 }
             }
-            let now = clock::now();
-            self.send(Delivery::Gap(Gap {
-                from: since,
-                to: now,
-                cause: Cause::OFFLINE,
-                cpu: Some(cpu),
-            }));
-            self.send(Delivery::Blind { from: since, to: now });
+            let span = TimeSpan::new(since, clock::now());
+            self.link.send(ReaderMessage::Gap(Gap { span, cause: Cause::OFFLINE, cpu: Some(cpu) }));
+            self.link.send_now(ReaderMessage::SidebandLost(span));
         }
         Ok(())
-    }
-
-    /// Stops the readers and tells the writer. Gives whether they all ended in good order.
-    pub fn stop(mut self) -> bool {
-        self.enter(Phase::Stopping);
-        let time = clock::now();
-        self.enter(Phase::Finishing);
-        let failures = std::mem::take(&mut self.readers)
-            .into_values()
-            .filter_map(|(_, thread)| thread.join().err())
-            .count();
-        self.send(Message::Stop { time });
-        failures == 0
     }
 }

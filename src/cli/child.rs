@@ -1,85 +1,97 @@
 //! The command after `--`. It is forked first and held, so that events can attach before it execs.
 
-use crate::error::{Context, Error, Result};
+use crate::error::{Error, ErrorKind, Result, ResultExt};
+use crate::model::Pid;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitStatus, waitpid};
-use nix::unistd::{AccessFlags, ForkResult, Pid, access, fork};
-use std::ffi::OsString;
-use std::io::{self, PipeWriter, Read, Write};
+use nix::unistd::{self, AccessFlags, ForkResult};
+use std::ffi::{OsStr, OsString};
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
+/// The exit status by which shells say that a command could not be run.
+const CANNOT_RUN: i32 = 127;
+
+/// A forked child that execs its command when it is released.
 pub struct Child {
-    pid: Pid,
-    /// If it closes without a byte, the child ends without running the command.
-    gate: PipeWriter,
+    pid: unistd::Pid,
+    /// A byte releases the child. If the pipe closes without one, it exits instead.
+    release_pipe: PipeWriter,
 }
 
-fn can_run(program: &Path) -> bool {
-    let is_program = |path: &Path| path.is_file() && access(path, AccessFlags::X_OK).is_ok();
-    if program.as_os_str().as_encoded_bytes().contains(&b'/') {
-        return is_program(program);
+/// Returns whether `program` is an executable file, by its path or in `PATH`.
+fn can_run(program: &OsStr) -> bool {
+    let is_executable =
+        |path: &Path| path.is_file() && unistd::access(path, AccessFlags::X_OK).is_ok();
+    if program.as_encoded_bytes().contains(&b'/') {
+        return is_executable(Path::new(program));
     }
-    std::env::split_paths(&std::env::var_os("PATH").unwrap_or_else(|| "/bin:/usr/bin".into()))
-        .any(|folder| is_program(&folder.join(program)))
+    let search_path = std::env::var_os("PATH").unwrap_or_else(|| "/bin:/usr/bin".into());
+    std::env::split_paths(&search_path).any(|dir| is_executable(&dir.join(program)))
+}
+
+/// Runs in the child: waits to be released, and then execs `command`.
+fn exec_when_released(mut release_pipe: PipeReader, mut command: Command) -> ! {
+    if release_pipe.read_exact(&mut [0]).is_ok() {
+        let error = command.exec();
+        log::error!("cannot run '{}': {error}", command.get_program().display());
+    }
+    std::process::exit(CANNOT_RUN)
 }
 
 impl Child {
-    /// Must be called before the process has threads, and before it changes limits or signal masks.
-    /// With `keeps_off_stdout`, the command's output goes to standard error.
-    pub fn hold(
-        program: &OsString,
-        arguments: &[OsString],
-        keeps_off_stdout: bool,
-    ) -> Result<Self> {
-        if !can_run(Path::new(program)) {
-            return Err(Error::new(format!(
+    /// Forks a child for a command. With `stdout_to_stderr`, its output goes to standard error.
+    ///
+    /// This must come before the process has other threads, and before it changes its limits or its
+    /// signal mask, which the command would inherit.
+    pub fn fork_held(program: &OsStr, args: &[OsString], stdout_to_stderr: bool) -> Result<Self> {
+        if !can_run(program) {
+            let cause = format!(
                 "cannot run '{}': there is no such program, or it is not executable",
                 program.display()
-            ))
-            .remedy("Check its name and PATH, which sudo resets."));
+            );
+            return Err(Error::of_kind(ErrorKind::NotFound, cause)
+                .with_remedy("Check its name and PATH, which sudo resets."));
         }
-        let (mut waiting, gate) = io::pipe()?;
+        let mut command = Command::new(program);
+        command.args(args);
+        if stdout_to_stderr {
+            command.stdout(io::stderr());
+        }
+        let (reader, writer) = io::pipe()?;
         // SAFETY: the process has one thread, so the child may run any code.
-        match unsafe { fork() }.context("cannot start the command")? {
-            ForkResult::Parent { child } => Ok(Self { pid: child, gate }),
+        match unsafe { unistd::fork() }.context("cannot start the command")? {
+            ForkResult::Parent { child } => Ok(Self { pid: child, release_pipe: writer }),
             ForkResult::Child => {
-                drop(gate);
-                if waiting.read_exact(&mut [0]).is_ok() {
-                    let mut command = Command::new(program);
-                    if keeps_off_stdout {
-                        command.stdout(io::stderr());
-                    }
-                    log::error!(
-                        "cannot run '{}': {}",
-                        program.display(),
-                        command.args(arguments).exec()
-                    );
-                }
-                std::process::exit(127)
+                drop(writer);
+                exec_when_released(reader, command)
             }
         }
     }
 
-    pub fn pid(&self) -> u32 {
-        self.pid.as_raw() as u32
+    /// Returns its pid.
+    pub fn pid(&self) -> Pid {
+        Pid(self.pid.as_raw() as u32)
     }
 
+    /// Lets it exec.
     pub fn release(&mut self) {
-        let _ = self.gate.write_all(&[1]);
+        self.release_pipe.write_all(&[1]).ok_or_debug("the command was gone before its start");
     }
 
-    /// The status of a command that has ended, as a shell would give it.
-    pub fn status(self) -> u8 {
-        match waitpid(self.pid, None) {
-            Ok(WaitStatus::Exited(_, status)) => status as u8,
-            Ok(WaitStatus::Signaled(_, signal, _)) => 128 + signal as u8,
+    /// Waits for its end, and returns its exit status as a shell would.
+    pub fn wait(self) -> u8 {
+        match waitpid(self.pid, None).ok_or_debug("cannot get the command's exit status") {
+            Some(WaitStatus::Exited(_, status)) => status as u8,
+            Some(WaitStatus::Signaled(_, signal, _)) => 128 + signal as u8,
             _ => 0,
         }
     }
 
+    /// Sends it SIGTERM, and does not wait for it.
     pub fn terminate(self) {
-        let _ = kill(self.pid, Signal::SIGTERM);
+        kill(self.pid, Signal::SIGTERM).ok_or_debug("cannot terminate the command");
     }
 }

@@ -1,16 +1,17 @@
-//! `nsrecord export`.
+//! `nsrecord export`: writes the selected samples in another tool's format.
 
-use super::input::InputArguments;
-use crate::convert::export::{self, Selection, Staged};
+use super::input::{InputArgs, QueryContext};
 use crate::error::{Error, Result};
+use crate::export::{self, AtomicFile, Query};
 use crate::query::Key;
-use crate::{text, view};
-use std::io::IsTerminal;
-use std::path::PathBuf;
+use crate::reader::ScanSummary;
+use crate::util::units;
+use crate::view::losses;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-enum Format {
+enum ExportFormat {
     /// One line for each stack, with its count of samples
     Folded,
     /// An interactive SVG
@@ -23,10 +24,11 @@ enum Format {
     Parquet,
 }
 
+/// The flags of `nsrecord export`.
 #[derive(clap::Args, Debug)]
-pub struct ExportArguments {
+pub struct ExportArgs {
     #[arg(long, value_enum)]
-    format: Format,
+    format: ExportFormat,
     /// The file to write, - for standard output, or Parquet's folder
     #[arg(short = 'o', long, value_name = "PATH")]
     output: PathBuf,
@@ -40,68 +42,100 @@ pub struct ExportArguments {
     )]
     roots: Vec<String>,
     #[command(flatten)]
-    input: InputArguments,
+    input: InputArgs,
 }
 
-impl ExportArguments {
+impl ExportArgs {
+    /// Runs the command.
     pub fn run(self) -> Result<ExitCode> {
-        let roots = self
-            .roots
-            .iter()
-            .filter(|name| !name.is_empty())
-            .map(|name| name.parse())
-            .collect::<Result<Vec<Key>>>()?;
-        if let Some(key) = roots.iter().find(|key| key.is_of_code() || **key == Key::Cpu) {
-            return Err(Error::usage(format!("stacks cannot be rooted at '{}'", key.name()))
-                .remedy("Give -s keys of the task, such as workload, pod, comm or pid."));
-        }
-        let reading = self.input.open()?;
-        reading.refuse_to_overwrite(&self.output)?;
-        let selection = Selection { inputs: &reading.inputs, filter: &reading.filter };
-        if self.format == Format::Parquet {
-            let (findings, added) = export::write_parquet(selection, &self.output)?;
-            if findings.segments > 0 && reading.filter.is_selective() {
-                reading.warn_of(&findings)?;
-            } else {
-                reading.warn_of_damage(&findings);
+        let roots = parse_roots(&self.roots)?;
+        let context = self.input.open()?;
+        refuse_to_overwrite_input(&context, &self.output)?;
+
+        let query = Query { inputs: &context.inputs, filter: &context.filter };
+        let zone = &context.zone;
+        let export = FileExport { context: &context, format: self.format, path: &self.output };
+        match self.format {
+            ExportFormat::Folded => export.run(|out| export::write_folded(query, &roots, out))?,
+            ExportFormat::Flamegraph => {
+                export.run(|out| export::write_flame_graph(query, &roots, zone, out))?
             }
-            reading.warn_of_missing(&findings);
-            log::info!("added {} to {}", text::counted(added, "sample"), self.output.display());
-            return Ok(ExitCode::SUCCESS);
-        }
-        let mut file = Staged::create(&self.output)?;
-        if file.out.get_ref().is_terminal() && self.format != Format::Folded {
-            return Err(Error::usage("this format is not for a terminal")
-                .remedy("Redirect standard output, or give -o a file."));
-        }
-        let findings = match self.format {
-            Format::Pprof => export::write_pprof(selection, &reading.zone, &mut file)?,
-            Format::Perf => export::write_perf(selection, &mut file)?,
-            Format::Flamegraph => {
-                export::write_flame_graph(selection, &roots, &reading.zone, &mut file)?
-            }
-            _ => export::write_folded(selection, &roots, &mut file)?,
-        };
-        reading.warn_of(&findings)?;
-        reading.warn_of_missing(&findings);
-        if self.format == Format::Flamegraph && findings.samples() == 0 {
-            return Err(Error::new("there are no samples to draw"));
-        }
-        findings
-            .events
-            .iter()
-            .filter_map(view::stacks_hint)
-            .take(1)
-            .for_each(|hint| log::warn!("{hint}"));
-        let is_stream = file.is_stream();
-        file.commit()?;
-        if !is_stream {
-            log::info!(
-                "exported {} to {}",
-                text::counted(findings.samples(), "sample"),
-                self.output.display()
-            );
+            ExportFormat::Pprof => export.run(|out| export::write_pprof(query, zone, out))?,
+            ExportFormat::Perf => export.run(|out| export::write_perf(query, out))?,
+            ExportFormat::Parquet => export_parquet(&context, query, &self.output)?,
         }
         Ok(ExitCode::SUCCESS)
     }
+}
+
+/// Parses the values of `-s`, and fails unless each describes a task.
+fn parse_roots(names: &[String]) -> Result<Vec<Key>> {
+    let mut roots: Vec<Key> = Vec::new();
+    for name in names.iter().filter(|name| !name.is_empty()) {
+        roots.push(name.parse()?);
+    }
+    if let Some(key) = roots.iter().find(|&&key| key.is_frame_key() || key == Key::Cpu) {
+        return Err(Error::usage(format!("stacks cannot be rooted at '{}'", key.name()))
+            .with_remedy("Give -s keys of the task, such as workload, pod, comm or pid."));
+    }
+    Ok(roots)
+}
+
+fn refuse_to_overwrite_input(context: &QueryContext, output: &Path) -> Result<()> {
+    // An output that does not exist yet is no input.
+    let Ok(target) = output.canonicalize() else { return Ok(()) };
+    for input in context.inputs.files() {
+        if Path::new(&input.name).canonicalize().is_ok_and(|path| path == target) {
+            return Err(Error::usage(format!("{} is one of the inputs", output.display()))
+                .with_remedy("Give -o another path."));
+        }
+    }
+    Ok(())
+}
+
+/// An export in one of the formats that are a single file.
+struct FileExport<'a> {
+    context: &'a QueryContext,
+    format: ExportFormat,
+    path: &'a Path,
+}
+
+impl FileExport<'_> {
+    /// Creates the file, has `write` fill it, and tells the user what it holds and lacks.
+    fn run(self, write: impl FnOnce(&mut AtomicFile) -> Result<ScanSummary>) -> Result<()> {
+        let mut file = AtomicFile::create(self.path)?;
+        if file.is_terminal() && self.format != ExportFormat::Folded {
+            return Err(Error::usage("this format is not for a terminal")
+                .with_remedy("Redirect standard output, or give -o a file."));
+        }
+        let summary = write(&mut file)?;
+        self.context.warn_of_damage_or_no_match(&summary)?;
+        self.context.warn_of_losses(&summary);
+        if self.format == ExportFormat::Flamegraph && summary.samples() == 0 {
+            return Err(Error::new("there are no samples to draw"));
+        }
+        if let Some(hint) = summary.events.iter().find_map(losses::stacks_hint) {
+            log::warn!("{hint}");
+        }
+        let is_stream = file.is_stream();
+        file.commit()?;
+        if !is_stream {
+            let samples = units::counted(summary.samples(), "sample");
+            log::info!("exported {samples} to {}", self.path.display());
+        }
+        Ok(())
+    }
+}
+
+fn export_parquet(context: &QueryContext, query: Query<'_>, dir: &Path) -> Result<()> {
+    let export::ParquetOutcome { summary, added_rows } = export::write_parquet(query, dir)?;
+    // Segments that the directory has already are not read, which is not a filter's fault.
+    if summary.segments > 0 && context.filter.is_selective() {
+        context.warn_of_damage_or_no_match(&summary)?;
+    } else {
+        context.warn_of_damage(&summary);
+    }
+    context.warn_of_losses(&summary);
+    log::info!("added {} to {}", units::counted(added_rows, "sample"), dir.display());
+    Ok(())
 }

@@ -1,21 +1,35 @@
-//! Turns arguments into validated settings, runs the command and gives its exit status.
+//! The command line. [`main`] parses the arguments, runs one command and returns its exit status.
+//!
+//! Each command has a file with its clap arguments and a method `run`. The groups of flags that
+//! commands share are in `sampling`, `runtime_dirs` and `input`. No other module uses clap.
 
+mod check;
 mod child;
+mod containers;
+mod dump;
 #[cfg(feature = "export")]
 mod export;
+mod info;
 mod input;
 mod logger;
-mod operate;
-mod read;
+mod manuals;
+mod no_match;
 mod record;
+mod report;
+mod runtime_dirs;
 mod sampling;
-mod service;
+mod signals;
+mod status;
+mod stdout;
+mod systemd;
+mod time_range;
 #[cfg(feature = "top")]
 mod top;
 
-use crate::error::{Class, Result};
+use crate::error::{ErrorKind, Result};
 use clap::{Parser, Subcommand};
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 const EXAMPLES: &str = "\
@@ -30,8 +44,12 @@ The word `record` is optional. `nsrecord record --help` lists its options.";
 
 /// A flight recorder for Linux hosts that run containers
 #[derive(Parser)]
-#[command(name = "nsrecord", version, after_help = EXAMPLES, max_term_width = 110, args_override_self = true)]
-struct Arguments {
+#[command(name = "nsrecord", version, after_help = EXAMPLES)]
+#[command(max_term_width = 110, args_override_self = true)]
+struct Args {
+    /// Also print debug messages, such as the errors that nsrecord works around
+    #[arg(short = 'v', long, global = true, display_order = 900)]
+    verbose: bool,
     #[command(subcommand)]
     command: Command,
 }
@@ -39,67 +57,107 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Record samples with their cgroups, namespaces and stacks
-    Record(Box<record::RecordArguments>),
+    Record(Box<record::RecordArgs>),
     /// Show where the samples fell, as one table for each event
-    Report(read::ReportArguments),
+    Report(report::ReportArgs),
     /// Print every record in time order
-    Dump(read::DumpArguments),
+    Dump(dump::DumpArgs),
     /// Show a recording's host, events, time span, losses, gaps and damage
-    Info(read::InfoArguments),
+    Info(info::InfoArgs),
     /// List the containers of a recording, or find whose a namespace or a cgroup id is
-    Containers(read::ContainersArguments),
+    Containers(containers::ContainersArgs),
     /// Write a recording in another tool's format
     #[cfg(feature = "export")]
-    Export(export::ExportArguments),
+    Export(export::ExportArgs),
     /// Watch workloads, their processes and their functions live
     #[cfg(feature = "top")]
-    Top(Box<top::TopArguments>),
+    Top(Box<top::TopArgs>),
     /// Say what this host allows, and how to mend what it does not
-    Check(operate::CheckArguments),
+    Check(check::CheckArgs),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
     /// Write the manual pages into a folder
     #[command(hide = true)]
-    Manuals { folder: std::path::PathBuf },
+    Manuals { folder: PathBuf },
 }
 
-/// Puts in the `record` that may be left out.
-fn with_command(mut arguments: Vec<OsString>) -> Vec<OsString> {
-    if arguments.get(1).is_some_and(|first| {
+impl Command {
+    fn run(self) -> Result<ExitCode> {
+        match self {
+            Self::Record(args) => args.run(),
+            Self::Report(args) => args.run(),
+            Self::Dump(args) => args.run(),
+            Self::Info(args) => args.run(),
+            Self::Containers(args) => args.run(),
+            #[cfg(feature = "export")]
+            Self::Export(args) => args.run(),
+            #[cfg(feature = "top")]
+            Self::Top(args) => args.run(),
+            Self::Check(args) => args.run(),
+            Self::Completions { shell } => manuals::print_completions(shell),
+            Self::Manuals { folder } => manuals::write_manuals(&folder),
+        }
+    }
+}
+
+/// Returns `args` with the command `record` inserted, if a flag of that command stands in its
+/// place.
+fn with_default_command(mut args: Vec<OsString>) -> Vec<OsString> {
+    let is_any_of = |arg: &OsString, flags: &[&str]| flags.iter().any(|flag| arg == flag);
+    let first = args.iter().skip(1).find(|arg| !is_any_of(arg, &["-v", "--verbose"]));
+    if first.is_some_and(|first| {
         first.as_encoded_bytes().starts_with(b"-")
-            && !["-h", "--help", "-V", "--version"].iter().any(|own| first == own)
+            && !is_any_of(first, &["-h", "--help", "-V", "--version"])
     }) {
-        arguments.insert(1, "record".into());
+        args.insert(1, "record".into());
     }
-    arguments
-}
-
-fn run(command: Command) -> Result<ExitCode> {
-    match command {
-        Command::Record(arguments) => arguments.run(),
-        Command::Report(arguments) => arguments.run(),
-        Command::Dump(arguments) => arguments.run(),
-        Command::Info(arguments) => arguments.run(),
-        Command::Containers(arguments) => arguments.run(),
-        #[cfg(feature = "export")]
-        Command::Export(arguments) => arguments.run(),
-        #[cfg(feature = "top")]
-        Command::Top(arguments) => arguments.run(),
-        Command::Check(arguments) => arguments.run(),
-        Command::Completions { shell } => operate::completions(shell),
-        Command::Manuals { folder } => operate::manuals(&folder),
-    }
+    args
 }
 
 /// Runs the program with the process's arguments.
 pub fn main() -> ExitCode {
-    logger::install();
-    match run(Arguments::parse_from(with_command(std::env::args_os().collect())).command) {
+    let args = Args::parse_from(with_default_command(std::env::args_os().collect()));
+    logger::install(args.verbose);
+    match args.command.run() {
         Ok(status) => status,
-        Err(error) if error.class() == Class::ClosedPipe => ExitCode::SUCCESS,
+        Err(error) if error.kind() == ErrorKind::OutputClosed => ExitCode::SUCCESS,
         Err(error) => {
             log::error!("{error}");
-            ExitCode::from(if error.class() == Class::Usage { 2 } else { 1 })
+            ExitCode::from(if error.kind() == ErrorKind::Usage { 2 } else { 1 })
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use clap::CommandFactory;
+
+    fn parse(line: &str) -> Args {
+        Args::try_parse_from(with_default_command(line.split(' ').map(OsString::from).collect()))
+            .unwrap()
+    }
+
+    #[test]
+    fn no_two_flags_of_a_command_clash() {
+        Args::command().debug_assert();
+    }
+
+    #[test]
+    fn record_is_the_default_command_and_verbose_goes_anywhere() {
+        for line in ["nsrecord -v -a", "nsrecord -a -v", "nsrecord -av", "nsrecord -v -- report"] {
+            let args = parse(line);
+            assert!(args.verbose && matches!(args.command, Command::Record(_)), "{line}");
+        }
+        for line in ["nsrecord -v report", "nsrecord report --verbose"] {
+            let args = parse(line);
+            assert!(args.verbose && matches!(args.command, Command::Report(_)), "{line}");
+        }
+    }
+
+    #[test]
+    fn a_recorded_commands_own_flags_are_left_to_it() {
+        assert!(!parse("nsrecord -- grep -v x").verbose);
+        assert!(!parse("nsrecord record grep -v x").verbose);
     }
 }

@@ -1,62 +1,75 @@
-//! The options that say what to sample and how.
+//! The flags that say what to sample and how. `record` and `top` share them.
 
+use super::runtime_dirs::RuntimeDirArgs;
 use crate::agent::RecordOptions;
-use crate::host::DataRoots;
-use crate::ring::{self, CallGraph, Sampling};
-use crate::text;
+use crate::events::{CallGraph, Sampling};
+use crate::model::{CpuId, Pid};
+use crate::sys;
+use crate::util::units;
 
+/// The CPUs in one flag's value. A bare `Vec` would make clap expect one value for each.
 #[derive(Clone, Debug)]
-pub struct CpuList(pub Vec<u32>);
+pub struct CpuList(pub Vec<CpuId>);
 
+/// Parses a list such as `0,2-3`.
 pub fn parse_cpus(list: &str) -> Result<CpuList, String> {
-    text::parse_cpu_list(list).map(CpuList)
+    units::parse_cpu_list(list).map(CpuList)
 }
 
 fn parse_call_graph(mode: &str) -> Result<CallGraph, String> {
-    match mode.split_once(',').unwrap_or((mode, "32K")) {
-        ("none" | "no", _) if !mode.contains(',') => Ok(CallGraph::None),
-        ("fp", _) if !mode.contains(',') => Ok(CallGraph::FramePointer),
-        ("dwarf", size) => {
-            Ok(CallGraph::Dwarf(text::parse_size(size)?.try_into().unwrap_or(u32::MAX)))
+    match mode {
+        "none" | "no" => Ok(CallGraph::None),
+        "fp" => Ok(CallGraph::FramePointer),
+        "dwarf" => Ok(CallGraph::Dwarf(32 << 10)),
+        _ => {
+            let size = mode.strip_prefix("dwarf,").ok_or("write none, fp, dwarf or dwarf,BYTES")?;
+            // A size that is too large is refused later, with the limit.
+            Ok(CallGraph::Dwarf(units::parse_size(size)?.try_into().unwrap_or(u32::MAX)))
         }
-        _ => Err("write none, fp, dwarf or dwarf,BYTES".into()),
     }
 }
 
-/// As in perf, a bare number counts pages.
+/// Parses a size into bytes. As in perf, a bare number counts pages.
 fn parse_ring_size(size: &str) -> Result<usize, String> {
-    let bytes = size.parse::<u64>().map_or_else(
-        |_| text::parse_size(size),
-        |pages| Ok(pages.saturating_mul(ring::page_size() as u64)),
-    )?;
+    let bytes = match size.parse::<u64>() {
+        Ok(pages) => pages.saturating_mul(sys::page_size() as u64),
+        Err(_) => units::parse_size(size)?,
+    };
     if bytes == 0 { Err("a ring cannot be empty".into()) } else { Ok(bytes as usize) }
 }
 
-/// What to sample and how. `top` shares these.
+/// The flags that become [`RecordOptions`].
 #[derive(clap::Args, Debug)]
-pub struct SamplingArguments {
+pub struct SamplingArgs {
     /// Sample the whole host
     #[arg(short = 'a', long = "all-cpus")]
     all: bool,
     /// Sample only these CPUs, such as 0,2-3
     #[arg(short = 'C', value_name = "LIST", value_parser = parse_cpus)]
     cpus: Option<CpuList>,
-    /// Sample only this cgroup and its descendants, by its path from the hierarchy's root. Repeatable
+    /// Sample only this cgroup and its descendants, by its path from the hierarchy's root.
+    /// Repeatable
     #[arg(short = 'G', value_name = "PATH")]
     cgroups: Vec<String>,
     /// Sample only these processes, with their threads and children
-    #[arg(short = 'p', value_name = "PID", value_delimiter = ',', conflicts_with_all = ["all", "cgroups"], value_parser = clap::value_parser!(u32).range(1..1 << 31))]
+    #[arg(short = 'p', value_name = "PID", value_delimiter = ',')]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..1 << 31))]
+    #[arg(conflicts_with_all = ["all", "cgroups"])]
     pids: Vec<u32>,
-    /// Software, hardware or raw events, pmu/terms/ or group:tracepoint with globs; :u and :k narrow them [default: cpu-clock]
+    /// Software, hardware or raw events, pmu/terms/ or group:tracepoint with globs; :u and :k
+    /// narrow them [default: cpu-clock]
     #[arg(short = 'e', value_name = "EVENT")]
     events: Vec<String>,
     /// Samples a second for clocks and counters [default: 99]
-    #[arg(short = 'F', long = "freq", value_name = "HZ", value_parser = clap::value_parser!(u64).range(1..1 << 40))]
+    #[arg(short = 'F', long = "freq", value_name = "HZ")]
+    #[arg(value_parser = clap::value_parser!(u64).range(1..1 << 40))]
     frequency: Option<u64>,
     /// One sample in N occurrences [default: every hit of a tracepoint]
-    #[arg(short = 'c', long = "count", value_name = "N", value_parser = clap::value_parser!(u64).range(1..1 << 63))]
+    #[arg(short = 'c', long = "count", value_name = "N")]
+    #[arg(value_parser = clap::value_parser!(u64).range(1..1 << 63))]
     period: Option<u64>,
-    /// How stacks are taken: none, fp, or dwarf[,BYTES] for code without frame pointers, which copies 32K [default: fp]
+    /// How stacks are taken: none, fp, or dwarf[,BYTES] for code without frame pointers, which
+    /// copies 32K [default: fp]
     #[arg(long, value_name = "MODE", value_parser = parse_call_graph)]
     call_graph: Option<CallGraph>,
     /// Take stacks, which is the default
@@ -66,37 +79,61 @@ pub struct SamplingArguments {
     #[arg(long)]
     idle: bool,
     /// The size of each CPU's sample ring, in pages or like 4M
-    #[arg(short = 'm', long = "mmap-pages", value_name = "PAGES|SIZE", value_parser = parse_ring_size)]
+    #[arg(short = 'm', long = "mmap-pages", value_name = "PAGES|SIZE")]
+    #[arg(value_parser = parse_ring_size)]
     ring_size: Option<usize>,
     /// The name under which this host is recorded [default: its hostname]
     #[arg(long, value_name = "NAME")]
     hostname: Option<String>,
     #[command(flatten)]
-    roots: DataRoots,
+    runtime_dirs: RuntimeDirArgs,
 }
 
-impl SamplingArguments {
+impl SamplingArgs {
+    /// Returns whether a flag says what to sample.
     pub fn has_target(&self) -> bool {
         self.all || self.cpus.is_some() || !self.cgroups.is_empty() || !self.pids.is_empty()
     }
 
+    /// Returns the options that the flags stand for.
     pub fn options(self) -> RecordOptions {
-        let sampling = Sampling {
-            frequency: self.frequency,
-            period: self.period,
-            call_graph: self.call_graph.unwrap_or_default(),
-            idle: self.idle,
-        };
         RecordOptions {
             events: self.events,
-            sampling,
+            sampling: Sampling {
+                frequency: self.frequency,
+                period: self.period,
+                call_graph: self.call_graph.unwrap_or_default(),
+                includes_idle: self.idle,
+            },
             cpus: self.cpus.map(|list| list.0),
             cgroups: self.cgroups,
-            pids: self.pids,
-            ring_size: self.ring_size,
-            roots: self.roots,
+            pids: self.pids.into_iter().map(Pid).collect(),
+            ring_bytes: self.ring_size,
+            runtime_dirs: self.runtime_dirs.into(),
             host_name: self.hostname,
             ..RecordOptions::default()
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn call_graph_modes_are_spelled_as_in_perf() {
+        assert_eq!(parse_call_graph("no"), Ok(CallGraph::None));
+        assert_eq!(parse_call_graph("dwarf"), Ok(CallGraph::Dwarf(32_768)));
+        assert_eq!(parse_call_graph("dwarf,8K"), Ok(CallGraph::Dwarf(8192)));
+        for wrong in ["lbr", "fp,8K", "dwarf,", "dwarf8K"] {
+            assert!(parse_call_graph(wrong).is_err(), "{wrong}");
+        }
+    }
+
+    #[test]
+    fn a_ring_size_without_a_unit_counts_pages() {
+        assert_eq!(parse_ring_size("8"), Ok(8 * sys::page_size()));
+        assert_eq!(parse_ring_size("4M"), Ok(4 << 20));
+        assert!(parse_ring_size("0").is_err());
     }
 }

@@ -1,208 +1,249 @@
-//! `nsrecord top`: the terminal and its keys, around a recording in memory or a store.
+//! `nsrecord top`: the terminal and its keys, around a [`TopQuery`] that runs once a second.
+//!
+//! The query reads from a [`SampleSource`]: the files of `-i`, or else a recording of the whole
+//! host that is kept in memory. A [`Screen`] owns the terminal meanwhile.
 
-use super::input::InputArguments;
-use super::record::stop_signals;
-use super::sampling::SamplingArguments;
+use super::input::{InputArgs, QueryContext};
+use super::logger;
+use super::sampling::SamplingArgs;
+use super::signals::stop_signals;
 use crate::agent::Recorder;
-use crate::clock::SECOND;
-use crate::error::{Error, Result};
-use crate::format::Sealed;
-use crate::query::Inputs;
-use crate::sink::{Output, Rotation};
-use crate::sys::lock;
-use crate::view::top::{Action, HISTORY_SECONDS, Top};
+use crate::error::{Error, Result, ResultExt};
+use crate::query::top::{Action, HISTORY_SECONDS, TopQuery};
+use crate::reader::Inputs;
+use crate::sink::MemoryStore;
+use crate::view::top::{ScreenSize, render};
 use crate::view::{Style, Zone};
+use crossterm::cursor::{Hide, MoveTo, Show};
 use crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
+use crossterm::style::{Attribute, Print, SetAttribute};
 use crossterm::terminal::{
     self, Clear, ClearType, DisableLineWrap, EnableLineWrap, EnterAlternateScreen,
     LeaveAlternateScreen,
 };
-use crossterm::{cursor, execute, queue, style};
+use crossterm::{execute, queue};
 use nix::sys::signal::{Signal, raise};
-use std::collections::VecDeque;
+use nix::sys::signalfd::SignalFd;
 use std::io::{self, IsTerminal, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+const REFRESH_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a wait for a key lasts, and so how late a signal or a refresh can be noticed.
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// How many rows Page Up and Page Down move the cursor.
+const PAGE_ROWS: isize = 20;
+
+/// The flags of `nsrecord top`.
 #[derive(clap::Args, Debug)]
 #[command(
-    after_help = "Without -i it samples the whole host, which needs root. With -i it follows the end of a recording or a store."
+    after_help = "Without -i it samples the whole host, which needs root. With -i it follows \
+                        the end of a recording or a store."
 )]
-pub struct TopArguments {
+pub struct TopArgs {
     #[command(flatten)]
-    input: InputArguments,
+    input: InputArgs,
     #[command(flatten, next_help_heading = "Sampling")]
-    sampling: SamplingArguments,
+    sampling: SamplingArgs,
 }
 
-/// The last minute or so of a recording, as a store in memory.
-#[derive(Clone, Default)]
-struct Recent(Arc<Mutex<VecDeque<Arc<Vec<u8>>>>>);
-
-impl Recent {
-    const FILE_SECONDS: usize = 20;
-
-    fn inputs(&self) -> Result<Inputs> {
-        let (files, mut inputs) = (lock(&self.0).clone(), Inputs::default());
-        files.into_iter().try_for_each(|file| inputs.add_source("memory".into(), file))?;
-        Ok(inputs)
-    }
-}
-
-impl Output for Recent {
-    fn write(&mut self, sealed: &Sealed, starts_file: bool) -> Result<()> {
-        let mut files = lock(&self.0);
-        match files.back_mut().filter(|_| !starts_file) {
-            Some(file) => Arc::make_mut(file).extend(&sealed.bytes),
-            None => files.push_back(sealed.bytes.clone().into()),
+impl TopArgs {
+    /// Runs the command until the user quits, a signal comes or the recorder fails.
+    pub fn run(self) -> Result<ExitCode> {
+        if !io::stdout().is_terminal() {
+            return Err(Error::usage("top needs a terminal").with_remedy(
+                "For a script, use `nsrecord -a --duration 5s -o - | nsrecord report -i -`.",
+            ));
         }
-        if files.len() > HISTORY_SECONDS / Self::FILE_SECONDS + 2 {
-            files.pop_front();
+        let signals = stop_signals(&[Signal::SIGQUIT])?;
+        let source = match self.input.paths() {
+            [] => SampleSource::start_recorder(self.sampling)?,
+            paths => SampleSource::Files(paths.into()),
+        };
+        let context = self.input.with_inputs(source.open()?)?;
+        run_screen(&source, context, &signals)?;
+        if let SampleSource::Live { recorder, .. } = source {
+            recorder.stop()?;
         }
-        Ok(())
-    }
-
-    fn finish(&mut self) -> Result<()> {
-        Ok(())
-    }
-
-    fn rotation(&self) -> Rotation {
-        Rotation { nanos: Self::FILE_SECONDS as u64 * SECOND, bytes: 16 << 20 }
+        Ok(ExitCode::SUCCESS)
     }
 }
 
-/// The terminal in full-screen mode, until this is dropped.
+/// Where `top` gets its samples.
+enum SampleSource {
+    /// From a recorder in this process, which keeps the last minute or so in memory.
+    Live {
+        recorder: Recorder,
+        store: MemoryStore,
+    },
+    Files(Vec<PathBuf>),
+}
+
+impl SampleSource {
+    fn start_recorder(sampling: SamplingArgs) -> Result<Self> {
+        let store = MemoryStore::new(Duration::from_secs(HISTORY_SECONDS as u64));
+        let recorder = Recorder::start(&sampling.options(), |_| Ok(Box::new(store.clone())))?;
+        Ok(Self::Live { recorder, store })
+    }
+
+    /// Returns the recording as far as it has come.
+    fn open(&self) -> Result<Inputs> {
+        match self {
+            Self::Live { store, .. } => {
+                let mut inputs = Inputs::default();
+                for file in store.files() {
+                    inputs.add_reader("memory".into(), file)?;
+                }
+                Ok(inputs)
+            }
+            Self::Files(paths) => Inputs::open(paths),
+        }
+    }
+
+    /// Returns whether [`Self::open`] may be called again, which is not so for a pipe.
+    fn can_reopen(&self) -> bool {
+        match self {
+            Self::Live { .. } => true,
+            Self::Files(paths) => paths.iter().all(|path| path.is_dir() || path.is_file()),
+        }
+    }
+
+    fn has_failed(&self) -> bool {
+        matches!(self, Self::Live { recorder, .. } if recorder.has_failed())
+    }
+}
+
+/// Takes over the terminal, and redraws it after each refresh and each key.
+fn run_screen(source: &SampleSource, context: QueryContext, signals: &SignalFd) -> Result<()> {
+    let QueryContext { mut inputs, filter, zone } = context;
+    // Importing a perf.data takes too long to do it every second.
+    let follows_source = source.can_reopen() && !inputs.has_perf_data();
+    let has_signal = || matches!(signals.read_signal(), Ok(Some(_)));
+    let mut query = TopQuery::new(filter);
+
+    Screen::restore_on_panic();
+    let mut screen = Screen::enter()?;
+    let mut next_refresh = Instant::now();
+    while !has_signal() && !source.has_failed() {
+        if Instant::now() >= next_refresh {
+            if follows_source && !query.is_paused() {
+                inputs.replace_files(source.open()?);
+            }
+            query.refresh(&inputs)?;
+            screen.draw(&query, &zone)?;
+            next_refresh = Instant::now() + REFRESH_INTERVAL;
+        }
+        if !event::poll(POLL_INTERVAL)? {
+            continue;
+        }
+        if let Event::Key(key) = event::read()? {
+            match command_for(key) {
+                Some(Command::Quit) => break,
+                Some(Command::Suspend) => screen = screen.suspend()?,
+                Some(Command::Query(action)) => {
+                    let needs_refresh = query.apply(action);
+                    if needs_refresh {
+                        query.refresh(&inputs)?;
+                    }
+                }
+                None => {}
+            }
+        }
+        // Any other event may be a change of the terminal's size.
+        screen.draw(&query, &zone)?;
+    }
+    Ok(())
+}
+
+/// What a key press asks for. In raw mode, Ctrl-C and Ctrl-Z are keys and not signals.
+enum Command {
+    Quit,
+    Suspend,
+    Query(Action),
+}
+
+fn command_for(key: KeyEvent) -> Option<Command> {
+    let has_control = key.modifiers == KeyModifiers::CONTROL;
+    let action = match key.code {
+        KeyCode::Char('q') => return Some(Command::Quit),
+        KeyCode::Char('c') if has_control => return Some(Command::Quit),
+        KeyCode::Char('z') if has_control => return Some(Command::Suspend),
+        KeyCode::Up | KeyCode::Char('k') => Action::Move(-1),
+        KeyCode::Down | KeyCode::Char('j') => Action::Move(1),
+        KeyCode::PageUp => Action::Move(-PAGE_ROWS),
+        KeyCode::PageDown => Action::Move(PAGE_ROWS),
+        KeyCode::Home => Action::Move(isize::MIN),
+        KeyCode::End => Action::Move(isize::MAX),
+        KeyCode::Enter | KeyCode::Right | KeyCode::Char('l') => Action::Open,
+        KeyCode::Char('f') => Action::OpenFunctions,
+        KeyCode::Esc | KeyCode::Left | KeyCode::Backspace | KeyCode::Char('h') => Action::Back,
+        KeyCode::Char(' ') => Action::TogglePause,
+        _ => return None,
+    };
+    Some(Command::Query(action))
+}
+
+/// The terminal in full-screen mode, with the log muted. Dropping it restores both.
 struct Screen;
 
 impl Screen {
     fn enter() -> io::Result<Self> {
         terminal::enable_raw_mode()?;
-        log::set_max_level(log::LevelFilter::Off);
-        execute!(io::stdout(), EnterAlternateScreen, cursor::Hide, DisableLineWrap).map(|()| Self)
+        logger::mute();
+        execute!(io::stdout(), EnterAlternateScreen, Hide, DisableLineWrap)?;
+        Ok(Self)
     }
 
     fn restore() {
-        let _ = execute!(io::stdout(), EnableLineWrap, cursor::Show, LeaveAlternateScreen);
-        let _ = terminal::disable_raw_mode();
-        log::set_max_level(log::LevelFilter::Info);
+        let left_screen = execute!(io::stdout(), EnableLineWrap, Show, LeaveAlternateScreen);
+        let left_raw_mode = terminal::disable_raw_mode();
+        logger::unmute();
+        left_screen.and(left_raw_mode).ok_or_debug("cannot restore the terminal");
     }
 
-    fn draw(&self, top: &Top, zone: &Zone) -> io::Result<()> {
-        let ((width, height), mut bytes) = (terminal::size()?, Vec::new());
-        for (row, (line, stands_out)) in
-            (0..height).zip(top.lines(zone, width.into(), height.into()))
-        {
-            let look = if stands_out && Style::of_stdout().color {
-                style::Attribute::Reverse
-            } else {
-                style::Attribute::Reset
-            };
+    /// Makes a panic of the main thread restore the terminal first, so that its message is seen.
+    fn restore_on_panic() {
+        let report_panic = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            if std::thread::current().name() == Some("main") {
+                Self::restore();
+            }
+            report_panic(panic);
+        }));
+    }
+
+    /// Gives the terminal back and stops the process, until the shell continues it.
+    fn suspend(self) -> io::Result<Self> {
+        drop(self);
+        raise(Signal::SIGTSTP).ok_or_debug("cannot suspend the process");
+        Self::enter()
+    }
+
+    /// Replaces what is on the screen. It is written in one piece, so that it does not flicker.
+    fn draw(&self, query: &TopQuery, zone: &Zone) -> io::Result<()> {
+        let (width, height) = terminal::size()?;
+        let size = ScreenSize { width: width.into(), height: height.into() };
+        let highlight =
+            if Style::of_stdout().has_color { Attribute::Reverse } else { Attribute::Reset };
+        let mut bytes = Vec::new();
+        for (row, line) in (0..height).zip(render(query, zone, size)) {
             queue!(
                 bytes,
-                cursor::MoveTo(0, row),
+                MoveTo(0, row),
                 Clear(ClearType::CurrentLine),
-                style::SetAttribute(look),
-                style::Print(line),
-                style::SetAttribute(style::Attribute::Reset)
+                SetAttribute(if line.is_selected { highlight } else { Attribute::Reset }),
+                Print(line.text),
+                SetAttribute(Attribute::Reset)
             )?;
         }
-        io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush())
+        io::stdout().write_all(&bytes)?;
+        io::stdout().flush()
     }
 }
 
 impl Drop for Screen {
     fn drop(&mut self) {
         Self::restore();
-    }
-}
-
-fn action_of(key: KeyCode) -> Option<Action> {
-    Some(match key {
-        KeyCode::Up | KeyCode::Char('k') => Action::Move(-1),
-        KeyCode::Down | KeyCode::Char('j') => Action::Move(1),
-        KeyCode::PageUp => Action::Move(-20),
-        KeyCode::PageDown => Action::Move(20),
-        KeyCode::Home => Action::Move(isize::MIN),
-        KeyCode::End => Action::Move(isize::MAX),
-        KeyCode::Enter | KeyCode::Right | KeyCode::Char('l') => Action::Descend,
-        KeyCode::Char('f') => Action::Functions,
-        KeyCode::Esc | KeyCode::Left | KeyCode::Backspace | KeyCode::Char('h') => Action::Ascend,
-        KeyCode::Char(' ') => Action::Pause,
-        _ => return None,
-    })
-}
-
-impl TopArguments {
-    pub fn run(self) -> Result<ExitCode> {
-        if !io::stdout().is_terminal() {
-            return Err(Error::usage("top needs a terminal").remedy(
-                "For a script, use `nsrecord -a --duration 5s -o - | nsrecord report -i -`.",
-            ));
-        }
-        let (signals, recent, paths) =
-            (stop_signals(&[Signal::SIGQUIT])?, Recent::default(), self.input.paths.clone());
-        let current = || {
-            if paths.is_empty() {
-                recent.inputs()
-            } else {
-                Inputs::open(&paths, crate::convert::import::convert)
-            }
-        };
-        let recorder = paths
-            .is_empty()
-            .then(|| Recorder::start(&self.sampling.options(), |_| Ok(Box::new(recent.clone()))))
-            .transpose()?;
-        let reading = self.input.with_inputs(current()?)?;
-        // A pipe can be read only once, and a perf.data is converted only once.
-        let follows = !reading.inputs.has_converted
-            && paths.iter().all(|path| path.is_dir() || path.is_file());
-        let (mut top, mut inputs, zone) = (Top::new(reading.filter), reading.inputs, reading.zone);
-        let report_panic = std::panic::take_hook();
-        std::panic::set_hook(Box::new(move |panic| {
-            if std::thread::current().name() == Some("main") {
-                Screen::restore();
-            }
-            report_panic(panic);
-        }));
-        let mut screen = Screen::enter()?;
-        let mut next_refresh = Instant::now();
-        while !matches!(signals.read_signal(), Ok(Some(_)))
-            && !recorder.as_ref().is_some_and(Recorder::has_failed)
-        {
-            if Instant::now() >= next_refresh {
-                if follows && !top.is_paused() {
-                    inputs = Inputs { debug_folders: inputs.debug_folders, ..current()? };
-                }
-                top.refresh(&inputs)?;
-                screen.draw(&top, &zone)?;
-                next_refresh = Instant::now() + Duration::from_secs(1);
-            }
-            if !event::poll(Duration::from_millis(200))? {
-                continue;
-            }
-            match event::read()? {
-                Event::Key(
-                    KeyEvent { code: KeyCode::Char('q'), .. }
-                    | KeyEvent { code: KeyCode::Char('c'), modifiers: KeyModifiers::CONTROL, .. },
-                ) => break,
-                Event::Key(KeyEvent {
-                    code: KeyCode::Char('z'),
-                    modifiers: KeyModifiers::CONTROL,
-                    ..
-                }) => {
-                    drop(screen);
-                    let _ = raise(Signal::SIGTSTP);
-                    screen = Screen::enter()?;
-                }
-                Event::Key(key) if action_of(key.code).is_some_and(|action| top.act(action)) => {
-                    top.refresh(&inputs)?
-                }
-                _ => {}
-            }
-            screen.draw(&top, &zone)?;
-        }
-        drop(screen);
-        recorder.map(Recorder::stop).transpose().map(|_| ExitCode::SUCCESS)
     }
 }

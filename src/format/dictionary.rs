@@ -1,193 +1,175 @@
-//! A segment's definitions, decoded. What damage took is absent, and never another's.
+//! A segment's definitions after decoding.
+//!
+//! If a definitions chunk is corrupt, its ids resolve to `None`, and never to a different entry.
 
-use super::entries::{
-    Binary, BinaryDetails, Cgroup, CgroupBlock, CgroupRemoved, Comm, Container, Context, Entry,
-    EventInfo, Function, FunctionBlock, LocationBlock, NamespaceSet, NamespaceSetBlock, Origin,
-    StackBlock, Unnamed,
+use super::functions::FunctionTable;
+use super::id_table::IdTable;
+use super::records::{
+    Binary, BinaryDetails, Cgroup, CgroupBlock, CgroupRemoved, Comm, Container, EventInfo,
+    FunctionBlock, LocationBlock, NamespaceSet, NamespaceSetBlock, Record, SegmentHeader,
+    StackBlock, SymbolError, TaskContext,
 };
-use super::stacks::{self, Node};
-use super::wire::{Input, skip_unknown};
-use super::{Fault, IdTable, Location, cgroups, namespace_sets};
+use super::wire::{RawRecord, WireReader};
+use super::{
+    BinaryId, CgroupId, CommId, ContextId, DecodeError, Function, FunctionIndex, Location,
+    LocationId, NamespaceSetId, StackId, StackNode, cgroups, namespace_sets, stacks,
+};
+use crate::model::{ContainerMetadata, EventId, MonotonicNs};
 use foldhash::HashMap;
 
-/// The most that the definitions of one segment may unpack to. Writers stay far below it.
-const LARGEST_DEFINITIONS: usize = 32 << 20;
-const MOST_STACKS: usize = 1 << 20;
-const MOST_ENTRIES: usize = 1 << 17;
-const MOST_FUNCTIONS: usize = 1 << 19;
-/// The most namespaces and labels in all of a segment's lists together, each of which is far larger in memory.
-const MOST_LIST_ITEMS: usize = 1 << 20;
+// The limits of `docs/format.md`. The encoder ends a segment far below them.
+const MAX_DEFINITION_BYTES: usize = 32 << 20;
+const MAX_STACKS: usize = 1 << 20;
+const MAX_ENTRIES: usize = 1 << 17;
+/// The most namespaces, labels and load segments in all lists together. Each is far larger in
+/// memory than in the file.
+const MAX_LIST_ITEMS: usize = 1 << 20;
 
+/// What each id of one segment stands for. Only this module changes the tables.
 #[derive(Debug)]
 pub struct Dictionary {
-    pub origin: Option<Origin>,
-    pub events: IdTable<EventInfo>,
-    pub comms: IdTable<Comm>,
-    pub namespace_sets: IdTable<NamespaceSet>,
-    pub cgroups: IdTable<Cgroup>,
-    pub contexts: IdTable<Context>,
-    pub binaries: IdTable<Binary>,
-    pub locations: IdTable<Location>,
-    pub stacks: IdTable<Node>,
-    /// By cgroup.
-    pub containers: HashMap<u32, Container>,
-    /// By cgroup.
-    pub removals: HashMap<u32, u64>,
-    /// By binary.
-    pub details: HashMap<u32, BinaryDetails>,
-    /// Each with its binary. Sorted by [`Self::index_functions`].
-    pub functions: Vec<(u32, Function)>,
-    /// For each function, how far it and the earlier ones of its binary reach.
-    reach: Vec<u64>,
-    size: usize,
+    pub header: Option<SegmentHeader>,
+    pub events: IdTable<EventId, EventInfo>,
+    pub comms: IdTable<CommId, Comm>,
+    pub namespace_sets: IdTable<NamespaceSetId, NamespaceSet>,
+    pub cgroups: IdTable<CgroupId, Cgroup>,
+    pub containers: HashMap<CgroupId, ContainerMetadata>,
+    pub removal_times: HashMap<CgroupId, MonotonicNs>,
+    pub contexts: IdTable<ContextId, TaskContext>,
+    pub binaries: IdTable<BinaryId, Binary>,
+    pub binary_details: HashMap<BinaryId, BinaryDetails>,
+    pub functions: FunctionTable,
+    pub locations: IdTable<LocationId, Location>,
+    pub stacks: IdTable<StackId, StackNode>,
+    payload_bytes: usize,
     list_items: usize,
 }
 
 impl Default for Dictionary {
     fn default() -> Self {
         Self {
-            origin: None,
-            events: IdTable::new(MOST_ENTRIES),
-            comms: IdTable::new(MOST_ENTRIES),
-            namespace_sets: IdTable::new(MOST_ENTRIES),
-            cgroups: IdTable::new(MOST_ENTRIES),
-            contexts: IdTable::new(MOST_ENTRIES),
-            binaries: IdTable::new(MOST_ENTRIES),
-            locations: IdTable::new(MOST_STACKS),
-            stacks: IdTable::new(MOST_STACKS),
+            header: None,
+            events: IdTable::new(MAX_ENTRIES),
+            comms: IdTable::new(MAX_ENTRIES),
+            namespace_sets: IdTable::new(MAX_ENTRIES),
+            cgroups: IdTable::new(MAX_ENTRIES),
             containers: HashMap::default(),
-            removals: HashMap::default(),
-            details: HashMap::default(),
-            functions: Vec::new(),
-            reach: Vec::new(),
-            size: 0,
+            removal_times: HashMap::default(),
+            contexts: IdTable::new(MAX_ENTRIES),
+            binaries: IdTable::new(MAX_ENTRIES),
+            binary_details: HashMap::default(),
+            functions: FunctionTable::default(),
+            locations: IdTable::new(MAX_STACKS),
+            stacks: IdTable::new(MAX_STACKS),
+            payload_bytes: 0,
             list_items: 0,
         }
     }
 }
 
 impl Dictionary {
-    /// Adds the payload of a definitions frame.
-    pub fn absorb(&mut self, payload: &[u8]) -> Result<(), Fault> {
-        self.size += payload.len();
-        let mut input = Input(payload);
-        while let Some((kind, body)) = input.record()? {
-            if self.is_overfull() {
-                return Err(Fault::TooLarge);
-            }
-            self.define(kind, body)?;
+    /// Adds the records in the payload of a definitions chunk.
+    pub fn decode_definitions(&mut self, payload: &[u8]) -> Result<(), DecodeError> {
+        self.payload_bytes += payload.len();
+        let mut payload = WireReader::new(payload);
+        while let Some(record) = payload.next_record()? {
+            self.check_limits()?;
+            self.define(record)?;
         }
         Ok(())
     }
 
-    /// Whether it has passed a limit, after which it takes nothing more.
-    pub fn is_overfull(&self) -> bool {
-        self.size > LARGEST_DEFINITIONS || self.list_items > MOST_LIST_ITEMS
+    fn check_limits(&self) -> Result<(), DecodeError> {
+        if self.payload_bytes > MAX_DEFINITION_BYTES || self.list_items > MAX_LIST_ITEMS {
+            return Err(DecodeError::TooLarge);
+        }
+        Ok(())
     }
 
-    fn define(&mut self, kind: u64, mut body: Input<'_>) -> Result<(), Fault> {
-        match kind {
-            Origin::KIND => self.origin = Some(body.entry()?),
+    fn define(&mut self, record: RawRecord<'_>) -> Result<(), DecodeError> {
+        let mut body = record.body;
+        match record.kind {
+            SegmentHeader::KIND => self.header = Some(body.fields()?),
             EventInfo::KIND => {
-                body.entry().and_then(|entry: EventInfo| self.events.define(entry.id, entry))?
+                let event: EventInfo = body.fields()?;
+                self.events.define(event.id, event)?;
             }
             Comm::KIND => {
-                body.entry().and_then(|entry: Comm| self.comms.define(entry.id, entry))?
-            }
-            CgroupBlock::KIND => {
-                cgroups::read(body, |cgroup| self.cgroups.define(cgroup.id, cgroup))?
-            }
-            Context::KIND => {
-                body.entry().and_then(|entry: Context| self.contexts.define(entry.id, entry))?
-            }
-            Binary::KIND => {
-                body.entry().and_then(|entry: Binary| self.binaries.define(entry.id, entry))?
+                let comm: Comm = body.fields()?;
+                self.comms.define(comm.id, comm)?;
             }
             NamespaceSetBlock::KIND => namespace_sets::read(body, |set| {
                 self.list_items += set.members.len();
-                if self.is_overfull() {
-                    Err(Fault::TooLarge)
-                } else {
-                    self.namespace_sets.define(set.id, set)
-                }
+                self.check_limits()?;
+                self.namespace_sets.define(set.id, set)
             })?,
-            CgroupRemoved::KIND => {
-                let CgroupRemoved { cgroup, time } = body.entry()?;
-                self.removals.extend(self.cgroups.get(cgroup).map(|_| (cgroup, time)));
+            CgroupBlock::KIND => {
+                cgroups::read(body, |cgroup| self.cgroups.define(cgroup.id, cgroup))?
             }
-            Container::KIND => {
-                let mut container: Container = body.entry()?;
-                if container.id == cgroups::MARK {
-                    let path = self
-                        .cgroups
-                        .get(container.cgroup)
-                        .and_then(|cgroup| cgroup.path.as_deref());
-                    container.id =
-                        String::from_utf8_lossy(path.and_then(cgroups::id_in).unwrap_or_default())
-                            .into();
+            CgroupRemoved::KIND => {
+                let CgroupRemoved { cgroup, time } = body.fields()?;
+                if self.cgroups.get(cgroup).is_some() {
+                    self.removal_times.insert(cgroup, time);
                 }
-                self.list_items += container.labels.len();
-                self.containers.extend(
-                    self.cgroups.get(container.cgroup).map(|_| (container.cgroup, container)),
-                );
+            }
+            Container::KIND => self.define_container(body.fields()?),
+            TaskContext::KIND => {
+                let context: TaskContext = body.fields()?;
+                self.contexts.define(context.id, context)?;
+            }
+            Binary::KIND => {
+                let binary: Binary = body.fields()?;
+                self.binaries.define(binary.id, binary)?;
             }
             BinaryDetails::KIND => {
-                let details: BinaryDetails = body.entry()?;
+                let details: BinaryDetails = body.fields()?;
                 self.list_items += details.loads.len();
-                self.details
-                    .extend(self.binaries.get(details.binary).map(|_| (details.binary, details)));
+                if self.binaries.get(details.binary).is_some() {
+                    self.binary_details.insert(details.binary, details);
+                }
             }
-            FunctionBlock::KIND => stacks::read_functions(body, |binary, function| {
-                self.functions.push((binary, function));
-                if self.functions.len() > MOST_FUNCTIONS { Err(Fault::TooLarge) } else { Ok(()) }
-            })?,
+            FunctionBlock::KIND => self.functions.read(body)?,
             LocationBlock::KIND => stacks::read_locations(body, &mut self.locations)?,
             StackBlock::KIND => stacks::read_stacks(body, &mut self.stacks)?,
-            _ => skip_unknown(kind)?,
+            _ => record.skip()?,
         }
         Ok(())
     }
 
-    /// Must follow the last [`Self::absorb`] before [`Self::function_at`] is used.
-    pub fn index_functions(&mut self) {
-        self.functions.sort_unstable();
-        self.functions.dedup();
-        let mut furthest = (0, 0);
-        let reach = self.functions.iter().map(|(binary, function)| {
-            furthest = furthest.max((*binary, function.start.saturating_add(function.size)));
-            furthest.1
-        });
-        self.reach = reach.collect();
+    fn define_container(&mut self, Container { cgroup: id, mut metadata }: Container) {
+        self.list_items += metadata.labels.len();
+        let Some(cgroup) = self.cgroups.get(id) else { return };
+        if metadata.id == cgroups::ID_PLACEHOLDER {
+            let digits = cgroup.path.as_deref().and_then(cgroups::id_in).unwrap_or_default();
+            metadata.id = String::from_utf8_lossy(digits).into();
+        }
+        self.containers.insert(id, metadata);
     }
 
-    /// The index of the function at `location`. Where functions of different names claim it, there is none.
-    pub fn function_at(&self, location: Location) -> Result<usize, Unnamed> {
-        const MOST_OVERLAPS: usize = 64;
-        let after = self.functions.partition_point(|(binary, function)| {
-            (*binary, function.start) <= (location.binary, location.offset)
-        });
-        let mut claims = (0..after)
-            .rev()
-            .take(MOST_OVERLAPS)
-            .take_while(|&index| {
-                self.functions[index].0 == location.binary && self.reach[index] > location.offset
-            })
-            .filter(|&index| {
-                location.offset - self.functions[index].1.start < self.functions[index].1.size
-            });
-        let name = |index: usize| &self.functions[index].1.name;
-        match claims.next() {
-            Some(first)
-                if !name(first).is_empty() && claims.all(|other| name(other) == name(first)) =>
-            {
-                Ok(first)
-            }
-            Some(_) => Err(Unnamed::CHANGED),
-            None if location.binary == 0 => Err(Unnamed::UNMAPPED),
-            None => Err(self
-                .details
-                .get(&location.binary)
-                .map_or(Unnamed::PENDING, |details| details.unnamed)),
+    /// Adds functions that were found in a debug file of `binary`, which is now known to exist.
+    pub fn add_debug_functions(&mut self, binary: BinaryId, functions: Vec<Function>) {
+        if let Some(details) = self.binary_details.get_mut(&binary) {
+            details.error = SymbolError::NO_FUNCTION;
         }
+        for function in functions {
+            self.functions.add(binary, function);
+        }
+    }
+
+    /// Prepares for [`Self::function_at`]. It must follow the last function that is added.
+    pub fn sort_functions(&mut self) {
+        self.functions.sort();
+    }
+
+    /// Returns the function at `location`, or the reason why it has none.
+    pub fn function_at(&self, location: Location) -> Result<FunctionIndex, SymbolError> {
+        if let Some(index) = self.functions.find(location)? {
+            return Ok(index);
+        }
+        if location.binary == BinaryId::UNKNOWN {
+            return Err(SymbolError::UNMAPPED);
+        }
+        let details = self.binary_details.get(&location.binary);
+        Err(details.map_or(SymbolError::PENDING, |details| details.error))
     }
 }

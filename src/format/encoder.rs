@@ -1,430 +1,550 @@
-//! Builds segments: hands out ids, collects records and seals them into frames.
+//! Writing segments: the [`Encoder`] hands out ids, collects records, and seals them into chunks.
+//!
+//! To *seal* is to turn everything that has been collected into finished chunks. The caller decides
+//! when, with the help of [`Encoder::unsealed_size`] and [`Encoder::is_segment_full`].
 
-use super::entries::{
-    Binary, Cgroup, CgroupRemoved, Comm, Container, Context, Entry, EventInfo, Function, Gap, Loss,
-    Namespace, NamespaceSet, Origin,
+use super::chunk::{Compressor, EndPayload};
+use super::records::{
+    Binary, BinaryKind, Cgroup, CgroupRemoved, Comm, Container, EventInfo, NamespaceSet, Record,
+    SegmentHeader, TaskContext,
 };
-use super::frame::Packer;
-use super::samples::SampleColumns;
-use super::stacks::{self, StackInterner};
-use super::wire::Payload;
-use super::{FrameHeader, FrameKind, Row, TaskEntry, cgroups, journal, namespace_sets, root};
+use super::samples::SampleWriter;
+use super::stacks::StackTable;
+use super::wire::PayloadWriter;
+use super::{
+    BinaryId, CgroupId, ChunkHeader, ChunkKind, CommId, ContextId, EncodedSample, Function,
+    Location, LocationId, NamespaceSetId, SegmentId, StackId, StackNode, TaskEntry, cgroups,
+    functions, namespace_sets, task_events,
+};
+use crate::model::{
+    AddressSpaceId, CgroupKey, ContainerMetadata, CpuId, EventId, Gap, Loss, MonotonicNs,
+    Namespace, NamespaceSetKey, TaskVersion, TimeSpan, UnixNs, WallOffset,
+};
 use foldhash::{HashMap, HashSet};
 
-/// A frame is sealed at about this many bytes before compression.
-const FRAME_SIZE: usize = 1 << 20;
-/// A segment ends at these sizes, which bounds the memory of the writer and of readers.
-/// The counts sit just below the sizes at which a hash table doubles.
-const SEGMENT_STACKS: u32 = 210_000;
-const SEGMENT_LOCATIONS: usize = 105_000;
-const SEGMENT_ENTRIES: usize = 50_000;
-const SEGMENT_DEFINITIONS: usize = 8 << 20;
-const SEGMENT_FRAMES: u32 = 20_000;
+// A segment is full at any of these sizes, which bounds the memory of the writer and of readers.
+// The counts are just below those at which a hash table doubles.
+const MAX_SEGMENT_STACKS: u32 = 210_000;
+const MAX_SEGMENT_LOCATIONS: usize = 105_000;
+const MAX_SEGMENT_ENTRIES: usize = 50_000;
+const MAX_SEGMENT_DEFINITION_BYTES: usize = 8 << 20;
+const MAX_SEGMENT_CHUNKS: u32 = 20_000;
 
-/// Tells binaries apart within a run.
-pub type BinaryKey = (u64, u64);
+// About how many bytes each of these takes before compression.
+const NAMESPACE_BYTES: usize = 16;
+const CGROUP_BYTES: usize = 16;
+const CONTEXT_BYTES: usize = 24;
+const TASK_EVENT_BYTES: usize = 16;
 
-/// What some frames hold, kept so that it can be counted as lost if they never reach the disk.
+/// Beyond this many unsealed gaps, a new one is joined to one of its kind even if they do not
+/// touch.
+const MAX_SEPARATE_GAPS: usize = 1000;
+const FUNCTIONS_PER_RECORD: usize = 256;
+
+/// The recorder's name for a binary, which stays the same from one segment to the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum BinaryKey {
+    /// A file, the kernel or a part of it.
+    Image { path_hash: u64, content_hash: u64 },
+    /// The JIT code of one address space. The epoch rises when some of that code is replaced.
+    Jit { address_space: AddressSpaceId, epoch: u64 },
+}
+
+/// The recorder's name for a [`TaskContext`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ContextKey {
+    pub task: TaskVersion,
+    pub cgroup: CgroupKey,
+}
+
+/// A number of samples of one event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SampleCount {
+    pub event: EventId,
+    pub count: u64,
+}
+
+/// What some chunks hold, so that it can be counted as lost if they never reach the disk.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Tally {
-    pub from: u64,
-    pub to: u64,
-    /// Events and counts. An event can appear more than once.
-    pub samples: Vec<(u32, u64)>,
+pub struct ChunkStats {
+    pub span: TimeSpan<MonotonicNs>,
+    /// An event can appear more than once.
+    pub samples: Vec<SampleCount>,
     pub losses: Vec<Loss>,
     pub gaps: Vec<Gap>,
 }
 
-/// Whole frames, ready to be written.
-#[derive(Debug, Default)]
-pub struct Sealed {
-    pub bytes: Vec<u8>,
-    pub segment: u64,
-    pub tally: Tally,
-}
-
-impl Sealed {
-    /// The Unix time at which its frames start.
-    pub fn wall_start(&self) -> i64 {
-        FrameHeader::parse(&self.bytes).map_or(0, |header| header.wall(header.start))
+impl ChunkStats {
+    /// Returns the number of samples of all events.
+    pub fn sample_count(&self) -> u64 {
+        self.samples.iter().map(|samples| samples.count).sum()
     }
 }
 
-/// Ids by the caller's own keys. Id 0 always means unknown.
-#[derive(Default)]
-struct Ids {
-    comms: HashMap<Box<[u8]>, u32>,
-    namespace_sets: HashMap<u64, u32>,
-    cgroups: HashMap<u64, u32>,
-    contexts: HashMap<(u64, u64), u32>,
-    binaries: HashMap<BinaryKey, u32>,
-    functions: HashSet<(u32, u64, u32, u32)>,
+/// One or more finished chunks of one segment, ready to be written.
+#[derive(Debug)]
+pub struct EncodedChunks {
+    pub bytes: Vec<u8>,
+    pub segment: SegmentId,
+    pub stats: ChunkStats,
 }
 
-/// Definitions that wait for others of their kind, beside which they compress better.
-#[derive(Default)]
-struct Pending {
-    sets: Vec<NamespaceSet>,
-    cgroups: Vec<Cgroup>,
-    containers: Vec<Container>,
-    removals: Vec<CgroupRemoved>,
-    contexts: Vec<Context>,
-    size: usize,
+impl EncodedChunks {
+    /// Returns the time on the wall clock at which the first chunk starts.
+    pub fn wall_start(&self) -> UnixNs {
+        ChunkHeader::parse(&self.bytes).map(|header| header.wall_span().from).unwrap_or_default()
+    }
 }
 
-#[derive(Default)]
-pub struct Encoder {
-    pub stacks: StackInterner,
-    ids: Ids,
-    packer: Packer,
-    definitions: Payload,
-    timeline: Payload,
-    samples: SampleColumns,
-    tasks: Vec<TaskEntry>,
-    pending: Pending,
-    /// The unsealed losses and gaps, and the span of all that is unsealed.
-    tally: Tally,
-    out: Sealed,
-    segment: u64,
-    sequence: u32,
-    segment_size: u64,
-    definitions_size: usize,
-    wall_span: (i64, i64),
-    wall_offset: i64,
+/// What tells a stored function from others, without the bytes of its name.
+#[derive(PartialEq, Eq, Hash)]
+struct FunctionKey {
+    binary: BinaryId,
+    start: u64,
+    size: u32,
+    name_checksum: u32,
 }
 
-fn next_id<K>(table: &HashMap<K, u32>) -> u32 {
+/// What the segment has defined, by the caller's keys.
+#[derive(Default)]
+struct Defined {
+    comms: HashMap<Box<[u8]>, CommId>,
+    namespace_sets: HashMap<NamespaceSetKey, NamespaceSetId>,
+    cgroups: HashMap<CgroupKey, CgroupId>,
+    contexts: HashMap<ContextKey, ContextId>,
+    binaries: HashMap<BinaryKey, BinaryId>,
+    functions: HashSet<FunctionKey>,
+}
+
+impl Defined {
+    fn clear(&mut self) {
+        self.comms.clear();
+        self.namespace_sets.clear();
+        self.cgroups.clear();
+        self.contexts.clear();
+        self.binaries.clear();
+        self.functions.clear();
+    }
+
+    fn largest_table(&self) -> usize {
+        let Self { comms, namespace_sets, cgroups, contexts, binaries, .. } = self;
+        comms
+            .len()
+            .max(namespace_sets.len())
+            .max(cgroups.len())
+            .max(contexts.len())
+            .max(binaries.len())
+    }
+}
+
+/// Returns the number of the next id of a table. Ids count from 1.
+fn next_id<K, V>(table: &HashMap<K, V>) -> u32 {
     table.len() as u32 + 1
 }
 
+/// Definitions that are held back to be written with others of their kind, which compresses better.
+#[derive(Default)]
+struct Grouped {
+    namespace_sets: Vec<NamespaceSet>,
+    cgroups: Vec<Cgroup>,
+    containers: Vec<Container>,
+    removals: Vec<CgroupRemoved>,
+    contexts: Vec<TaskContext>,
+    /// About how many bytes they will take.
+    size: usize,
+}
+
+/// The writer of one segment at a time. It does no I/O: [`Encoder::seal`] returns the bytes.
+#[derive(Default)]
+pub struct Encoder {
+    segment: SegmentId,
+    wall_offset: WallOffset,
+    defined: Defined,
+    stacks: StackTable,
+
+    // What has been added since the last seal.
+    grouped: Grouped,
+    definitions: PayloadWriter,
+    samples: SampleWriter,
+    task_events: Vec<TaskEntry>,
+    /// The losses and gaps, and the time that everything covers.
+    unsealed: ChunkStats,
+    /// Definitions chunks that became full before the seal.
+    early_chunks: Vec<u8>,
+
+    // What the segment has so far.
+    chunk_count: u32,
+    segment_bytes: u64,
+    definition_bytes: usize,
+    wall_span: TimeSpan<UnixNs>,
+
+    // Kept for their memory.
+    data_payload: PayloadWriter,
+    compressor: Compressor,
+}
+
 impl Encoder {
-    /// Starts a segment. Gives what the previous one still held, which is nothing if it was closed.
-    pub fn begin(
+    /// The size before compression at which a chunk should be sealed.
+    pub const CHUNK_BYTES: usize = 1 << 20;
+
+    /// Starts a segment, and returns what the previous one held unsealed, which is dropped.
+    pub fn begin_segment(
         &mut self,
-        segment: u64,
-        time: u64,
-        origin: &Origin,
+        segment: SegmentId,
+        time: MonotonicNs,
+        header: &SegmentHeader,
         events: &[EventInfo],
-    ) -> Tally {
-        let abandoned = self.take_tally(time);
-        self.samples.clear(root::CUT);
-        self.tasks.clear();
-        self.definitions.clear();
-        self.pending = Pending::default();
+    ) -> ChunkStats {
+        let dropped = self.take_unsealed_stats(time);
+        self.segment = segment;
+        self.defined.clear();
         self.stacks.clear();
-        let Ids { comms, namespace_sets, cgroups, contexts, binaries, functions } = &mut self.ids;
-        comms.clear();
-        namespace_sets.clear();
-        cgroups.clear();
-        contexts.clear();
-        binaries.clear();
-        functions.clear();
-        (self.segment, self.sequence, self.segment_size, self.definitions_size) =
-            (segment, 0, 0, 0);
-        self.wall_span = (i64::MAX, i64::MIN);
-        self.out = Sealed { segment, ..Sealed::default() };
-        self.define(origin);
-        events.iter().for_each(|event| self.define(event));
-        abandoned
+        self.grouped = Grouped::default();
+        self.definitions.clear();
+        self.samples.clear(StackId::LAST_EMPTY);
+        self.task_events.clear();
+        self.early_chunks = Vec::new();
+        self.chunk_count = 0;
+        self.segment_bytes = 0;
+        self.definition_bytes = 0;
+        self.wall_span = TimeSpan::EMPTY;
+        self.define(header);
+        for event in events {
+            self.define(event);
+        }
+        dropped
     }
 
-    /// Applies to everything that is not sealed yet.
-    pub fn set_wall_offset(&mut self, wall_offset: i64) {
+    /// Sets the wall clock for everything that is not sealed yet.
+    pub fn set_wall_offset(&mut self, wall_offset: WallOffset) {
         self.wall_offset = wall_offset;
     }
 
-    pub fn segment(&self) -> u64 {
+    /// Returns the id of the current segment.
+    pub fn segment(&self) -> SegmentId {
         self.segment
     }
 
-    pub fn define<E: Entry>(&mut self, entry: &E) {
-        self.definitions.entry(entry);
-        self.limit_definitions();
+    /// Adds a record to the definitions.
+    pub fn define<R: Record>(&mut self, record: &R) {
+        self.definitions.record(record);
+        self.seal_definitions_if_full();
     }
 
-    pub fn comm(&mut self, name: &[u8]) -> u32 {
-        self.ids.comms.get(name).copied().unwrap_or_else(|| {
-            let id = next_id(&self.ids.comms);
-            self.ids.comms.insert(name.into(), id);
-            self.define(&Comm { id, name: name.into() });
-            id
-        })
-    }
-
-    pub fn namespace_set(&mut self, key: u64, members: &[Namespace]) -> u32 {
-        self.ids.namespace_sets.get(&key).copied().unwrap_or_else(|| {
-            let id = next_id(&self.ids.namespace_sets);
-            self.ids.namespace_sets.insert(key, id);
-            self.pending.sets.push(NamespaceSet { id, members: members.into() });
-            self.grow_pending(16 * members.len());
-            id
-        })
-    }
-
-    fn grow_pending(&mut self, size: usize) {
-        self.pending.size += size;
-        if self.pending.size >= FRAME_SIZE / 2 {
-            self.write_pending();
+    /// Returns the id of a command name, and defines it if it is new.
+    pub fn comm(&mut self, name: &[u8]) -> CommId {
+        if let Some(&id) = self.defined.comms.get(name) {
+            return id;
         }
-    }
-
-    fn write_pending(&mut self) {
-        let Pending { sets, cgroups, containers, removals, contexts, .. } =
-            std::mem::take(&mut self.pending);
-        cgroups::write(&cgroups, &mut self.definitions);
-        namespace_sets::write(&sets, &mut self.definitions);
-        containers.iter().for_each(|container| self.definitions.entry(container));
-        removals.iter().for_each(|removal| self.definitions.entry(removal));
-        contexts.iter().for_each(|context| self.definitions.entry(context));
-        // Readers count members against a limit, however few bytes they take.
-        self.definitions_size += sets.iter().map(|set| 16 * set.members.len()).sum::<usize>();
-        self.limit_definitions();
-    }
-
-    pub fn cgroup_removed(&mut self, cgroup: u32, time: u64) {
-        self.pending.removals.push(CgroupRemoved { cgroup, time });
-        self.grow_pending(16);
-    }
-
-    /// `path` is that of its cgroup.
-    pub fn container(&mut self, mut container: Container, path: &[u8]) {
-        if cgroups::id_in(path) == Some(container.id.as_bytes()) {
-            container.id = cgroups::MARK.into();
-        }
-        let Container { runtime, id, name, image, pod, pod_namespace, pod_uid, labels, .. } =
-            &container;
-        let texts = labels.iter().flat_map(|(key, value)| [key, value]).chain([
-            runtime,
-            id,
-            name,
-            image,
-            pod,
-            pod_namespace,
-            pod_uid,
-        ]);
-        let size = texts.map(|text| text.len() + 3).sum();
-        self.pending.containers.push(container);
-        self.grow_pending(size);
-    }
-
-    pub fn known_cgroup(&self, key: u64) -> Option<u32> {
-        self.ids.cgroups.get(&key).copied()
-    }
-
-    /// Defines a cgroup, or defines it again under the id that it has.
-    pub fn cgroup(&mut self, key: u64, cgroup: Cgroup) -> u32 {
-        let next = next_id(&self.ids.cgroups);
-        let id = *self.ids.cgroups.entry(key).or_insert(next);
-        let size = 16 + cgroup.path.as_ref().map_or(0, Vec::len);
-        self.pending.cgroups.push(Cgroup { id, ..cgroup });
-        self.grow_pending(size);
+        let id = CommId(next_id(&self.defined.comms));
+        self.defined.comms.insert(name.into(), id);
+        self.define(&Comm { id, name: name.into() });
         id
     }
 
-    #[inline]
-    pub fn known_context(&self, key: (u64, u64)) -> Option<u32> {
-        self.ids.contexts.get(&key).copied()
-    }
-
-    /// Defines a context that [`Self::known_context`] does not know.
-    pub fn context(&mut self, key: (u64, u64), context: Context) -> u32 {
-        let id = next_id(&self.ids.contexts);
-        self.ids.contexts.insert(key, id);
-        self.pending.contexts.push(Context { id, ..context });
-        self.grow_pending(24);
+    /// Returns the id of a set of namespaces, and defines it if it is new.
+    pub fn namespace_set(&mut self, key: NamespaceSetKey, members: &[Namespace]) -> NamespaceSetId {
+        if let Some(&id) = self.defined.namespace_sets.get(&key) {
+            return id;
+        }
+        let id = NamespaceSetId(next_id(&self.defined.namespace_sets));
+        self.defined.namespace_sets.insert(key, id);
+        self.grouped.namespace_sets.push(NamespaceSet { id, members: members.into() });
+        self.grow_grouped(NAMESPACE_BYTES * members.len());
         id
     }
 
-    #[inline]
-    pub fn binary(&mut self, key: BinaryKey, kind: u8, path: &[u8]) -> u32 {
-        self.ids.binaries.get(&key).copied().unwrap_or_else(|| {
-            let id = next_id(&self.ids.binaries);
-            self.ids.binaries.insert(key, id);
-            self.define(&Binary { id, kind, path: path.into() });
-            id
-        })
+    /// Returns the id of a cgroup, if the segment has defined it.
+    pub fn find_cgroup(&self, key: CgroupKey) -> Option<CgroupId> {
+        self.defined.cgroups.get(&key).copied()
     }
 
-    /// Stores those of `functions` that the segment does not have yet.
-    pub fn functions(&mut self, binary: u32, mut functions: Vec<Function>) {
-        // Readers refuse a segment that is far beyond full, which only forged names can bring about.
-        if self.definitions_size > 2 * SEGMENT_DEFINITIONS {
+    /// Defines a cgroup, or defines it again under the id that it has. `cgroup.id` is ignored.
+    pub fn define_cgroup(&mut self, key: CgroupKey, cgroup: Cgroup) -> CgroupId {
+        let unused_id = CgroupId(next_id(&self.defined.cgroups));
+        let id = *self.defined.cgroups.entry(key).or_insert(unused_id);
+        let size = CGROUP_BYTES + cgroup.path.as_ref().map_or(0, Vec::len);
+        self.grouped.cgroups.push(Cgroup { id, ..cgroup });
+        self.grow_grouped(size);
+        id
+    }
+
+    /// Records that a cgroup was found to be gone at `time`.
+    pub fn define_cgroup_removed(&mut self, cgroup: CgroupId, time: MonotonicNs) {
+        self.grouped.removals.push(CgroupRemoved { cgroup, time });
+        self.grow_grouped(CGROUP_BYTES);
+    }
+
+    /// Records the container whose root is `cgroup`, which has been defined with `path`.
+    pub fn define_container(
+        &mut self,
+        cgroup: CgroupId,
+        path: &[u8],
+        mut metadata: ContainerMetadata,
+    ) {
+        if cgroups::id_in(path) == Some(metadata.id.as_bytes()) {
+            metadata.id = cgroups::ID_PLACEHOLDER.into();
+        }
+        let ContainerMetadata { runtime, id, name, image, pod, pod_namespace, pod_uid, labels } =
+            &metadata;
+        let names = [runtime, id, name, image, pod, pod_namespace, pod_uid];
+        let label_texts = labels.iter().flat_map(|label| [&label.key, &label.value]);
+        let size = label_texts.chain(names).map(|text| text.len() + 3).sum();
+        self.grouped.containers.push(Container { cgroup, metadata });
+        self.grow_grouped(size);
+    }
+
+    /// Returns the id of a task context, if the segment has defined it.
+    #[inline]
+    pub fn find_context(&self, key: ContextKey) -> Option<ContextId> {
+        self.defined.contexts.get(&key).copied()
+    }
+
+    /// Defines a task context that [`Self::find_context`] does not find. `context.id` is ignored.
+    pub fn define_context(&mut self, key: ContextKey, context: TaskContext) -> ContextId {
+        let id = ContextId(next_id(&self.defined.contexts));
+        self.defined.contexts.insert(key, id);
+        self.grouped.contexts.push(TaskContext { id, ..context });
+        self.grow_grouped(CONTEXT_BYTES);
+        id
+    }
+
+    /// Returns the id of a binary, and defines it if it is new.
+    #[inline]
+    pub fn binary(&mut self, key: BinaryKey, kind: BinaryKind, path: &[u8]) -> BinaryId {
+        if let Some(&id) = self.defined.binaries.get(&key) {
+            return id;
+        }
+        let id = BinaryId(next_id(&self.defined.binaries));
+        self.defined.binaries.insert(key, id);
+        self.define(&Binary { id, kind, path: path.into() });
+        id
+    }
+
+    /// Returns the id of a location. If it is new, it is defined and `on_new` is called.
+    #[inline]
+    pub fn location(&mut self, location: Location, on_new: impl FnOnce()) -> LocationId {
+        self.stacks.location(location, on_new)
+    }
+
+    /// Returns the id of the stack in which `caller` has called the code at `location`.
+    #[inline]
+    pub fn stack(&mut self, caller: StackId, location: LocationId) -> StackId {
+        self.stacks.stack(StackNode { caller, location })
+    }
+
+    /// Defines those of a binary's `functions` that the segment does not have yet.
+    pub fn define_functions(&mut self, binary: BinaryId, mut functions: Vec<Function>) {
+        // Readers refuse a segment that is far beyond full, which only forged names can bring
+        // about.
+        if self.definition_bytes > 2 * MAX_SEGMENT_DEFINITION_BYTES {
             return;
         }
-        functions.truncate((2 * SEGMENT_LOCATIONS).saturating_sub(self.ids.functions.len()));
+        functions
+            .truncate((2 * MAX_SEGMENT_LOCATIONS).saturating_sub(self.defined.functions.len()));
         functions.retain(|function| {
-            self.ids.functions.insert((
+            self.defined.functions.insert(FunctionKey {
                 binary,
-                function.start,
-                function.size as u32,
-                crc32fast::hash(&function.name),
-            ))
+                start: function.start,
+                size: function.size as u32,
+                name_checksum: crc32fast::hash(&function.name),
+            })
         });
         functions.sort_unstable();
-        for part in functions.chunks(256) {
-            stacks::write_functions(binary, part, &mut self.definitions);
-            self.limit_definitions();
+        for part in functions.chunks(FUNCTIONS_PER_RECORD) {
+            functions::write(binary, part, &mut self.definitions);
+            self.seal_definitions_if_full();
         }
     }
 
+    /// Adds a sample.
     #[inline]
-    fn cover(&mut self, from: u64, to: u64) {
-        (self.tally.from, self.tally.to) = (self.tally.from.min(from), self.tally.to.max(to));
+    pub fn add_sample(&mut self, event: EventId, cpu: Option<CpuId>, sample: &EncodedSample<'_>) {
+        self.cover(TimeSpan::at(sample.time));
+        self.samples.push(event, cpu, sample);
     }
 
+    /// Adds the last sample again at each of `times`, and returns the latest of them.
     #[inline]
-    pub fn sample(&mut self, event: u32, cpu: Option<u32>, row: &Row<'_>) {
-        self.cover(row.time, row.time);
-        self.samples.push(event, cpu, row);
-    }
-
-    /// Adds the last sample again at other times, and gives the latest of them or zero.
-    #[inline]
-    pub fn repeat_sample(&mut self, times: impl ExactSizeIterator<Item = u64> + Clone) -> u64 {
-        if times.len() == 0 {
-            return 0;
-        }
-        let (from, to) =
-            times.clone().fold((u64::MAX, 0), |(from, to), time| (from.min(time), to.max(time)));
-        self.cover(from, to);
+    pub fn repeat_sample(
+        &mut self,
+        times: impl ExactSizeIterator<Item = MonotonicNs> + Clone,
+    ) -> Option<MonotonicNs> {
+        let span = times.clone().map(TimeSpan::at).reduce(TimeSpan::union)?;
+        self.cover(span);
         self.samples.repeat(times);
-        to
+        Some(span.to)
     }
 
-    pub fn task(&mut self, entry: TaskEntry) {
-        self.cover(entry.time, entry.time);
-        self.tasks.push(entry);
+    /// Adds something that happened to a thread.
+    pub fn add_task_event(&mut self, entry: TaskEntry) {
+        self.cover(TimeSpan::at(entry.time));
+        self.task_events.push(entry);
     }
 
-    /// Joins it to an unsealed loss of the same kind, so that a long stall takes no more memory than a short one.
-    pub fn loss(&mut self, loss: Loss) {
-        self.cover(loss.from, loss.to);
-        match self.tally.losses.iter_mut().rfind(|other| {
-            (other.cause, other.cpu, other.event) == (loss.cause, loss.cpu, loss.event)
-        }) {
+    /// Adds a loss. It is joined to an unsealed one of the same cause, CPU and event, so that a
+    /// long stall takes no more memory than a short one.
+    pub fn add_loss(&mut self, loss: Loss) {
+        self.cover(loss.span);
+        let is_alike = |other: &&mut Loss| {
+            other.cause == loss.cause && other.cpu == loss.cpu && other.event == loss.event
+        };
+        match self.unsealed.losses.iter_mut().rfind(is_alike) {
             Some(other) => {
-                (other.from, other.to) = (other.from.min(loss.from), other.to.max(loss.to));
+                other.span = other.span.union(loss.span);
                 other.count = other.count.saturating_add(loss.count);
             }
-            None => self.tally.losses.push(loss),
+            None => self.unsealed.losses.push(loss),
         }
     }
 
-    /// Joins it to an unsealed gap of the same kind that it touches, or to any such gap once there are many.
-    pub fn gap(&mut self, gap: Gap) {
-        self.cover(gap.from, gap.to);
-        let crowded = self.tally.gaps.len() > 1000;
-        match self
-            .tally
-            .gaps
-            .iter_mut()
-            .rfind(|other| (other.cause, other.cpu) == (gap.cause, gap.cpu))
-        {
-            Some(other) if crowded || (gap.from <= other.to && other.from <= gap.to) => {
-                (other.from, other.to) = (other.from.min(gap.from), other.to.max(gap.to))
+    /// Adds a gap. It is joined to the last unsealed one of the same cause and CPU if they touch.
+    pub fn add_gap(&mut self, gap: Gap) {
+        self.cover(gap.span);
+        let gaps = &mut self.unsealed.gaps;
+        let has_too_many = gaps.len() > MAX_SEPARATE_GAPS;
+        match gaps.iter_mut().rfind(|other| other.cause == gap.cause && other.cpu == gap.cpu) {
+            Some(other) if has_too_many || other.span.overlaps(gap.span) => {
+                other.span = other.span.union(gap.span);
             }
-            _ => self.tally.gaps.push(gap),
+            _ => gaps.push(gap),
         }
     }
 
-    /// About how many bytes wait to be sealed. The caller seals before this passes [`Self::FRAME_SIZE`] by much.
+    /// Returns about how many bytes wait to be sealed, before compression.
+    ///
+    /// The caller must seal before this passes [`Self::CHUNK_BYTES`] by much.
     #[inline]
     pub fn unsealed_size(&self) -> usize {
         self.samples.size()
-            + self.tasks.len() * 16
+            + self.task_events.len() * TASK_EVENT_BYTES
             + self.stacks.unwritten_size()
-            + self.pending.size
-            + self.definitions.bytes.len()
-            + self.out.bytes.len()
+            + self.grouped.size
+            + self.definitions.bytes().len()
+            + self.early_chunks.len()
     }
 
-    pub const FRAME_SIZE: usize = FRAME_SIZE;
-
-    pub fn is_empty(&self) -> bool {
-        self.unsealed_size() == 0 && self.tally.losses.is_empty() && self.tally.gaps.is_empty()
+    /// Returns whether anything has been added since the last seal.
+    pub fn has_unsealed(&self) -> bool {
+        self.unsealed_size() > 0
+            || !self.unsealed.losses.is_empty()
+            || !self.unsealed.gaps.is_empty()
     }
 
+    /// Returns whether the segment has so many definitions or chunks that it should be closed.
     pub fn is_segment_full(&self) -> bool {
-        let Ids { comms, namespace_sets, cgroups, contexts, binaries, .. } = &self.ids;
-        [comms.len(), namespace_sets.len(), cgroups.len(), contexts.len(), binaries.len()]
-            .iter()
-            .any(|&count| count >= SEGMENT_ENTRIES)
-            || self.stacks.highest_stack() >= SEGMENT_STACKS
-            || self.stacks.location_count() >= SEGMENT_LOCATIONS
-            || self.definitions_size >= SEGMENT_DEFINITIONS
-            || self.sequence >= SEGMENT_FRAMES
+        self.defined.largest_table() >= MAX_SEGMENT_ENTRIES
+            || self.stacks.highest_stack().0 >= MAX_SEGMENT_STACKS
+            || self.stacks.location_count() >= MAX_SEGMENT_LOCATIONS
+            || self.definition_bytes >= MAX_SEGMENT_DEFINITION_BYTES
+            || self.chunk_count >= MAX_SEGMENT_CHUNKS
     }
 
-    fn limit_definitions(&mut self) {
-        if self.definitions.bytes.len() >= FRAME_SIZE {
+    /// Returns what was added as chunks: any definitions, and then one data chunk.
+    ///
+    /// They cover the time from the last seal to `time`, and any record outside that.
+    pub fn seal(&mut self, time: MonotonicNs) -> EncodedChunks {
+        self.cover(TimeSpan::at(time));
+        self.write_grouped();
+        self.stacks.write(&mut self.definitions);
+        self.seal_definitions();
+
+        let start = self.unsealed.span.from;
+        self.data_payload.clear();
+        for loss in &self.unsealed.losses {
+            self.data_payload.record(loss);
+        }
+        for gap in &self.unsealed.gaps {
+            self.data_payload.record(gap);
+        }
+        task_events::write(&self.task_events, start, &mut self.data_payload);
+        self.samples.write(start, &mut self.data_payload);
+        let header = self.next_header(ChunkKind::DATA);
+        let mut bytes = std::mem::take(&mut self.early_chunks);
+        self.compressor.write_chunk(header, &self.data_payload, &mut bytes);
+
+        let stats = self.take_unsealed_stats(time);
+        self.task_events.clear();
+        self.samples.clear(self.stacks.highest_stack());
+        self.segment_bytes += bytes.len() as u64;
+        EncodedChunks { bytes, segment: self.segment, stats }
+    }
+
+    /// Like [`Self::seal`], and adds the chunk that ends the segment.
+    pub fn close_segment(&mut self, time: MonotonicNs) -> EncodedChunks {
+        let mut chunks = self.seal(time);
+        let header = self.next_header(ChunkKind::END);
+        let end = EndPayload { segment_size: self.segment_bytes, wall_span: self.wall_span };
+        header.write_uncompressed(&end.to_bytes(), &mut chunks.bytes);
+        chunks
+    }
+
+    /// Widens the time that the next chunks cover.
+    #[inline]
+    fn cover(&mut self, span: TimeSpan<MonotonicNs>) {
+        self.unsealed.span = self.unsealed.span.union(span);
+    }
+
+    fn grow_grouped(&mut self, size: usize) {
+        self.grouped.size += size;
+        if self.grouped.size >= Self::CHUNK_BYTES / 2 {
+            self.write_grouped();
+        }
+    }
+
+    fn write_grouped(&mut self) {
+        let grouped = std::mem::take(&mut self.grouped);
+        cgroups::write(&grouped.cgroups, &mut self.definitions);
+        namespace_sets::write(&grouped.namespace_sets, &mut self.definitions);
+        for container in &grouped.containers {
+            self.definitions.record(container);
+        }
+        for removal in &grouped.removals {
+            self.definitions.record(removal);
+        }
+        for context in &grouped.contexts {
+            self.definitions.record(context);
+        }
+        // Readers count namespaces against a limit, however few bytes they take.
+        for set in &grouped.namespace_sets {
+            self.definition_bytes += NAMESPACE_BYTES * set.members.len();
+        }
+        self.seal_definitions_if_full();
+    }
+
+    fn seal_definitions_if_full(&mut self) {
+        if self.definitions.bytes().len() >= Self::CHUNK_BYTES {
             self.seal_definitions();
         }
     }
 
     fn seal_definitions(&mut self) {
-        if !self.definitions.bytes.is_empty() {
-            let header = self.next_header(FrameKind::DEFINITIONS);
-            self.packer.pack(header, &self.definitions, &mut self.out.bytes);
-            self.definitions_size += self.definitions.bytes.len();
-            self.definitions.clear();
+        if self.definitions.bytes().is_empty() {
+            return;
         }
+        let header = self.next_header(ChunkKind::DEFINITIONS);
+        self.compressor.write_chunk(header, &self.definitions, &mut self.early_chunks);
+        self.definition_bytes += self.definitions.bytes().len();
+        self.definitions.clear();
     }
 
-    fn next_header(&mut self, kind: FrameKind) -> FrameHeader {
-        let header = FrameHeader::new(
+    fn next_header(&mut self, kind: ChunkKind) -> ChunkHeader {
+        let header = ChunkHeader::new(
             kind,
             self.segment,
-            self.sequence,
-            (self.tally.from, self.tally.to),
+            self.chunk_count,
+            self.unsealed.span,
             self.wall_offset,
         );
-        self.sequence += 1;
-        self.wall_span = (
-            self.wall_span.0.min(header.wall(header.start)),
-            self.wall_span.1.max(header.wall(header.end)),
-        );
+        self.chunk_count += 1;
+        self.wall_span = self.wall_span.union(header.wall_span());
         header
     }
 
-    fn take_tally(&mut self, next_start: u64) -> Tally {
-        self.tally.samples.extend(self.samples.counts());
-        std::mem::replace(
-            &mut self.tally,
-            Tally { from: next_start, to: next_start, ..Tally::default() },
-        )
-    }
-
-    /// Seals what was added. The frames cover the time from the last seal to `time`, and whatever lies outside it.
-    pub fn seal(&mut self, time: u64) -> Sealed {
-        self.cover(time, time);
-        self.write_pending();
-        self.stacks.write(&mut self.definitions);
-        self.seal_definitions();
-        self.timeline.clear();
-        self.tally.losses.iter().for_each(|loss| self.timeline.entry(loss));
-        self.tally.gaps.iter().for_each(|gap| self.timeline.entry(gap));
-        journal::write(&self.tasks, self.tally.from, &mut self.timeline);
-        self.samples.write(self.tally.from, &mut self.timeline);
-        let header = self.next_header(FrameKind::TIMELINE);
-        self.packer.pack(header, &self.timeline, &mut self.out.bytes);
-        self.out.tally = self.take_tally(time);
-        self.tasks.clear();
-        self.samples.clear(self.stacks.highest_stack());
-        self.segment_size += self.out.bytes.len() as u64;
-        std::mem::replace(&mut self.out, Sealed { segment: self.segment, ..Sealed::default() })
-    }
-
-    /// Seals what was added and ends the segment.
-    pub fn close(&mut self, time: u64) -> Sealed {
-        let mut sealed = self.seal(time);
-        let header = self.next_header(FrameKind::END);
-        self.timeline.clear();
-        self.timeline.bytes.extend(
-            [self.segment_size as i64, self.wall_span.0, self.wall_span.1]
-                .map(i64::to_le_bytes)
-                .as_flattened(),
-        );
-        self.packer.pack(header, &self.timeline, &mut sealed.bytes);
-        sealed
+    fn take_unsealed_stats(&mut self, next_start: MonotonicNs) -> ChunkStats {
+        let mut stats = std::mem::take(&mut self.unsealed);
+        stats.samples.extend(self.samples.counts());
+        self.unsealed.span = TimeSpan::at(next_start);
+        stats
     }
 }

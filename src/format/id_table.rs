@@ -1,62 +1,89 @@
-//! Definitions by id, where damage may have left holes.
+//! A table of one kind of definition, by id.
 
-use super::Fault;
+use super::DecodeError;
+use super::ids::TableId;
+use std::marker::PhantomData;
 
-/// Ids ascend, so entries are kept in runs. Memory follows the entries that exist, whatever ids a file claims.
-#[derive(Debug)]
-pub struct IdTable<T> {
-    /// The first id of each run, and its index in `items`.
-    runs: Vec<(u32, u32)>,
-    items: Vec<T>,
-    next_id: u64,
-    limit: usize,
+/// Consecutive ids whose entries are consecutive too.
+#[derive(Clone, Copy, Debug)]
+struct IdRange {
+    first_id: u32,
+    first_index: u32,
 }
 
-impl<T> IdTable<T> {
-    pub fn new(limit: usize) -> Self {
-        Self { runs: Vec::new(), items: Vec::new(), next_id: 0, limit }
+/// A map from rising ids to entries, in which a damaged file may have left holes.
+///
+/// Its memory follows the entries that exist, whatever ids a file claims.
+#[derive(Debug)]
+pub struct IdTable<I, T> {
+    ranges: Vec<IdRange>,
+    entries: Vec<T>,
+    /// One more than the highest id so far.
+    next_id: u64,
+    max_entries: usize,
+    id_type: PhantomData<I>,
+}
+
+impl<I: TableId, T> IdTable<I, T> {
+    /// Creates an empty table that refuses to grow beyond `max_entries`.
+    pub fn new(max_entries: usize) -> Self {
+        Self {
+            ranges: Vec::new(),
+            entries: Vec::new(),
+            next_id: 0,
+            max_entries,
+            id_type: PhantomData,
+        }
     }
 
-    /// Adds an entry, or replaces one. An id that falls in an earlier hole is ignored, and stays unknown.
+    /// Adds or replaces an entry. An id in an earlier hole is ignored, and stays unknown.
     #[inline]
-    pub fn define(&mut self, id: u32, item: T) -> Result<(), Fault> {
-        if u64::from(id) < self.next_id {
+    pub fn define(&mut self, id: I, entry: T) -> Result<(), DecodeError> {
+        let number = u64::from(id.number());
+        if number < self.next_id {
             if let Some(index) = self.index(id) {
-                self.items[index] = item;
+                self.entries[index] = entry;
             }
             return Ok(());
         }
-        if self.items.len() >= self.limit {
-            return Err(Fault::TooLarge);
+        if self.entries.len() >= self.max_entries {
+            return Err(DecodeError::TooLarge);
         }
-        if self.runs.is_empty() || u64::from(id) > self.next_id {
-            self.runs.push((id, self.items.len() as u32));
+        if self.ranges.is_empty() || number > self.next_id {
+            self.ranges
+                .push(IdRange { first_id: id.number(), first_index: self.entries.len() as u32 });
         }
-        self.items.push(item);
-        self.next_id = u64::from(id) + 1;
+        self.entries.push(entry);
+        self.next_id = number + 1;
         Ok(())
     }
 
-    /// The entry's position among [`Self::items`], for tables that run beside this one.
+    /// Returns the position of an id's entry in [`Self::entries`], for caches indexed the same way.
     #[inline]
-    pub fn index(&self, id: u32) -> Option<usize> {
-        let run = if self.runs.len() == 1 {
-            0
-        } else {
-            self.runs.partition_point(|run| run.0 <= id).checked_sub(1)?
+    pub fn index(&self, id: I) -> Option<usize> {
+        let id = id.number();
+        let range_index = match self.ranges.len() {
+            1 => 0,
+            _ => self.ranges.partition_point(|range| range.first_id <= id).checked_sub(1)?,
         };
-        let (first_id, first_index) = self.runs[run];
-        let index = first_index as usize + id.checked_sub(first_id)? as usize;
-        (index < self.runs.get(run + 1).map_or(self.items.len(), |next| next.1 as usize))
-            .then_some(index)
+        let range = self.ranges[range_index];
+        let index = range.first_index as usize + id.checked_sub(range.first_id)? as usize;
+        let end = match self.ranges.get(range_index + 1) {
+            Some(next) => next.first_index as usize,
+            None => self.entries.len(),
+        };
+        (index < end).then_some(index)
     }
 
+    /// Returns the entry with this id.
     #[inline]
-    pub fn get(&self, id: u32) -> Option<&T> {
-        self.index(id).map(|index| &self.items[index])
+    pub fn get(&self, id: I) -> Option<&T> {
+        self.index(id).map(|index| &self.entries[index])
     }
 
-    pub fn items(&self) -> &[T] {
-        &self.items
+    /// Returns all entries, in the order of their ids.
+    #[inline]
+    pub fn entries(&self) -> &[T] {
+        &self.entries
     }
 }

@@ -1,43 +1,64 @@
-//! The record stream, as specified in `docs/format.md`. Works on bytes and opens no files.
+//! The file format, as `docs/format.md` specifies it. This module works on bytes, and opens no
+//! file.
+//!
+//! A recording is a sequence of *segments*, each of which can be read alone. A segment is a
+//! sequence of *chunks*, each with a [`ChunkHeader`] and a compressed payload of *records*.
+//! Definitions chunks say what the segment's ids mean, and data chunks hold what happened.
+//!
+//! - Writing: the [`Encoder`] hands out ids, collects records, and returns [`EncodedChunks`].
+//! - Reading: the [`Scanner`] finds each segment's chunks. Its definitions chunks go into a
+//!   [`Dictionary`], and its data chunks go through a [`DataChunk`], one at a time.
+//!
+//! [`records`] has the fields of every kind of record, and says how to add a kind.
 
 mod cgroups;
+mod chunk;
+mod data_chunk;
 mod dictionary;
 mod encoder;
-pub mod entries;
-mod frame;
+mod functions;
 mod id_table;
-mod journal;
+mod ids;
 mod namespace_sets;
+pub mod records;
 mod samples;
 mod scanner;
 mod stacks;
+mod task_events;
 #[cfg(test)]
 mod tests;
-mod timeline;
 mod wire;
 
+pub use chunk::{ChunkHeader, ChunkKind, Decompressor, MAGIC};
+pub use data_chunk::{DataChunk, TimelineEvent};
 pub use dictionary::Dictionary;
-pub use encoder::{BinaryKey, Encoder, Sealed, Tally};
-pub use frame::{FrameHeader, FrameKind, MAGIC, Unpacker};
-pub use id_table::IdTable;
-pub use journal::{Step, TaskEntry};
-pub use samples::{Row, RunColumns};
-pub use scanner::{Damage, ReadAt, Scanner, SegmentIndex, sealed_span};
-pub use stacks::{Location, root};
-pub use timeline::{Item, TimelineDecoder};
+pub use encoder::{BinaryKey, ChunkStats, ContextKey, EncodedChunks, Encoder, SampleCount};
+pub use functions::{Function, FunctionIndex};
+pub use ids::{
+    BinaryId, CgroupId, CommId, ContextId, LocationId, NamespaceSetId, RunId, SegmentId, StackId,
+};
+pub use samples::{EncodedSample, SampleColumns};
+pub use scanner::{ChunkRef, Damage, Scanner, SegmentIndex, span_of_closed_segments};
+pub use stacks::{Location, StackNode};
+pub use task_events::{TaskEntry, TaskEvent};
 
-/// Why a frame cannot be used.
+/// The reason why a chunk cannot be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fault {
+pub enum DecodeError {
+    /// A checksum does not match, or bytes are missing.
     Checksum,
+    /// The checksum matches, but the contents break the format.
     Malformed,
-    /// It would pass one of the limits in `docs/format.md`.
+    /// It passes one of the limits in `docs/format.md`.
     TooLarge,
-    /// It holds something marked as essential that this release does not know.
+    /// It holds something that this release does not know and must not skip.
     TooNew,
 }
 
-impl Fault {
+impl DecodeError {
+    /// Returns a clause that explains it to a user.
+    ///
+    /// These are released values of the JSON field `reason`, so they still call a chunk a frame.
     pub fn describe(self) -> &'static str {
         match self {
             Self::Checksum => "bytes are damaged or missing",

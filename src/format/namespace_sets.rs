@@ -1,86 +1,82 @@
-//! Namespace sets as columns. Neighbouring sets share most members, and a reused inode's generation rises by one.
+//! The columns of [`NamespaceSet`]s.
+//!
+//! Neighbouring sets share most members, so a member that repeats takes one byte. The generation
+//! of a reused inode mostly rises by one, so it is stored as a difference.
 
-use super::Fault;
-use super::entries::{Namespace, NamespaceSet, NamespaceSetBlock};
-use super::wire::{Input, Payload, narrow, put_varint, unzigzag, zigzag};
+use super::records::{NamespaceSet, NamespaceSetBlock};
+use super::wire::{DeltaCodec, PayloadWriter, WireReader, id_range, put_varint, to_u32};
+use super::{DecodeError, NamespaceSetId};
+use crate::model::{MonotonicNs, Namespace, NamespaceKind};
 use foldhash::HashMap;
 
-const MOST_MEMBERS: u64 = 256;
+const MAX_MEMBERS: u64 = 256;
 
-/// What a member is written against. It starts afresh in each record.
+/// What earlier members of the record were, which the next one is stored relative to.
 #[derive(Default)]
 struct History {
-    of_kind: HashMap<u32, Namespace>,
-    inode: u64,
-    generations: HashMap<(u32, u64), u32>,
+    last_of_kind: HashMap<NamespaceKind, Namespace>,
+    inodes: DeltaCodec,
+    /// The last generation of each kind and inode.
+    generations: HashMap<(NamespaceKind, u64), u32>,
 }
 
-/// `sets` have consecutive ids.
-pub fn write(sets: &[NamespaceSet], payload: &mut Payload) {
+/// Appends one record with `sets`, whose ids must be consecutive, unless there are none.
+pub fn write(sets: &[NamespaceSet], payload: &mut PayloadWriter) {
     let Some(first) = sets.first() else { return };
-    let ([mut shapes, mut inodes, mut generations, mut details], mut history) =
-        ([const { Vec::new() }; 4], History::default());
-    for NamespaceSet { members, .. } in sets {
-        put_varint(&mut shapes, members.len() as u64);
-        for &member @ Namespace { kind, dev, inode, generation, found_since } in members {
-            let is_new = history.of_kind.insert(kind, member) != Some(member);
-            put_varint(&mut shapes, u64::from(kind) << 1 | u64::from(is_new));
+    let [mut shapes, mut details, mut generations, mut inodes] = [const { Vec::new() }; 4];
+    let mut history = History::default();
+    for set in sets {
+        put_varint(&mut shapes, set.members.len() as u64);
+        for &member in &set.members {
+            let Namespace { kind, dev, inode, generation, found_since } = member;
+            let is_new = history.last_of_kind.insert(kind, member) != Some(member);
+            put_varint(&mut shapes, u64::from(kind.0) << 1 | u64::from(is_new));
             if is_new {
-                put_varint(
-                    &mut inodes,
-                    zigzag(inode.wrapping_sub(std::mem::replace(&mut history.inode, inode))),
-                );
+                let last_generation = history.generations.insert((kind, inode), generation);
+                put_varint(&mut inodes, history.inodes.encode(inode));
                 put_varint(
                     &mut generations,
-                    generation
-                        .wrapping_sub(
-                            history.generations.insert((kind, inode), generation).unwrap_or(0),
-                        )
-                        .into(),
+                    generation.wrapping_sub(last_generation.unwrap_or(0)).into(),
                 );
                 put_varint(&mut details, dev);
-                put_varint(&mut details, found_since.map_or(0, |time| time.saturating_add(1)));
+                put_varint(&mut details, found_since.map_or(0, |time| time.0.saturating_add(1)));
             }
         }
     }
-    payload.block(
-        &NamespaceSetBlock { first_id: first.id, count: sets.len() as u32 },
-        &[shapes, details, generations, inodes],
-    );
+    let head = NamespaceSetBlock { first_id: first.id, count: sets.len() as u32 };
+    payload.block(&head, &[shapes, details, generations, inodes]);
 }
 
+/// Decodes the body of such a record, and passes each set to `add`.
 pub fn read(
-    mut body: Input<'_>,
-    mut add: impl FnMut(NamespaceSet) -> Result<(), Fault>,
-) -> Result<(), Fault> {
-    let head: NamespaceSetBlock = body.entry()?;
-    let ([mut shapes, mut details, mut generations, mut inodes], mut history) =
-        (body.columns()?, History::default());
-    for id in head.first_id..head.first_id.checked_add(head.count).ok_or(Fault::Malformed)? {
-        let count =
-            Some(shapes.varint()?).filter(|&count| count <= MOST_MEMBERS).ok_or(Fault::TooLarge)?;
-        let member = |_: u64| {
+    mut body: WireReader<'_>,
+    mut add: impl FnMut(NamespaceSet) -> Result<(), DecodeError>,
+) -> Result<(), DecodeError> {
+    let head: NamespaceSetBlock = body.fields()?;
+    let [mut shapes, mut details, mut generations, mut inodes] = body.columns()?;
+    let mut history = History::default();
+    for id in id_range(head.first_id.0, head.count)? {
+        let count = shapes.varint()?;
+        if count > MAX_MEMBERS {
+            return Err(DecodeError::TooLarge);
+        }
+        let mut members = Vec::with_capacity(count as usize);
+        for _ in 0..count {
             let shape = shapes.varint()?;
-            let kind = narrow(shape >> 1)?;
-            if shape & 1 == 1 {
-                history.inode = history.inode.wrapping_add(unzigzag(inodes.varint()?));
-                let generation = history.generations.entry((kind, history.inode)).or_default();
-                *generation = generation.wrapping_add(generations.id()?);
-                let (dev, found_since) = (details.varint()?, details.varint()?.checked_sub(1));
-                history.of_kind.insert(
-                    kind,
-                    Namespace {
-                        kind,
-                        dev,
-                        inode: history.inode,
-                        generation: *generation,
-                        found_since,
-                    },
-                );
+            let kind = NamespaceKind(to_u32(shape >> 1)?);
+            let is_new = shape & 1 == 1;
+            if is_new {
+                let inode = history.inodes.decode(inodes.varint()?);
+                let generation = history.generations.entry((kind, inode)).or_default();
+                *generation = generation.wrapping_add(generations.varint_u32()?);
+                let dev = details.varint()?;
+                let found_since = details.varint()?.checked_sub(1).map(MonotonicNs);
+                let member = Namespace { kind, dev, inode, generation: *generation, found_since };
+                history.last_of_kind.insert(kind, member);
             }
-            history.of_kind.get(&kind).copied().ok_or(Fault::Malformed)
-        };
-        add(NamespaceSet { id, members: (0..count).map(member).collect::<Result<_, _>>()? })?;
+            members.push(*history.last_of_kind.get(&kind).ok_or(DecodeError::Malformed)?);
+        }
+        add(NamespaceSet { id: NamespaceSetId(id), members })?;
     }
     Ok(())
 }

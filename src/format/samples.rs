@@ -1,321 +1,388 @@
-//! Samples as columns, in one run for each event and CPU.
+//! The columns of samples, in one *series* for each event and CPU.
+//!
+//! [`SampleWriter`] collects the samples of a chunk. [`DecodedSamples`] holds them after reading,
+//! and shows each series as [`SampleColumns`].
 
-use super::Fault;
-use super::entries::{Run, SampleBlock};
-use super::stacks::RisingIds;
-use super::wire::{Input, Payload, narrow, put_varint, unzigzag, zigzag};
+use super::records::{SampleBlock, SampleSeries};
+use super::wire::{PayloadWriter, RisingIdCodec, WireReader, put_varint, to_u32, unzigzag, zigzag};
+use super::{ContextId, DecodeError, SampleCount, StackId};
+use crate::model::{CpuId, EventId, MonotonicNs};
+use crate::records::bytes_equal;
 use foldhash::HashMap;
+use std::ops::Range;
 
-/// A sample whose task and stack are ids of the segment.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Row<'a> {
-    pub time: u64,
-    pub context: u32,
-    pub stack: u32,
+/// About how many bytes a sample takes before compression, without its payload.
+const SAMPLE_BYTES: usize = 8;
+/// What a series counts as. It is far above its size, so that the list of series in a chunk stays
+/// below the decoder's limit for the fields of one record.
+const SERIES_BYTES: usize = 128;
+
+/// A sample as a file holds it: its task and its stack are ids of the segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct EncodedSample<'a> {
+    pub time: MonotonicNs,
+    pub context: ContextId,
+    pub stack: StackId,
     pub period: u64,
+    /// A tracepoint's raw data.
     pub payload: &'a [u8],
 }
 
-#[derive(Default)]
-struct RunBuilder {
-    event: u32,
-    cpu: Option<u32>,
-    times: Vec<u64>,
-    contexts: Vec<u8>,
-    stacks: Vec<u8>,
-    /// Stays empty for as long as all periods equal `period`.
-    periods: Vec<u8>,
-    period: u64,
-    last_period: u64,
-    payload_sizes: Vec<u8>,
-    payloads: Vec<u8>,
-    last_payload: usize,
-    context: u32,
-    stack: u32,
-    stack_ids: RisingIds,
+/// What the samples of a series have in common.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+struct SeriesKey {
+    event: EventId,
+    cpu: Option<CpuId>,
 }
 
-impl RunBuilder {
+/// The columns of one series while it is written. In most, 0 means "as the previous sample".
+#[derive(Default)]
+struct SeriesWriter {
+    key: SeriesKey,
+    times: Vec<MonotonicNs>,
+    contexts: Vec<u8>,
+    stacks: Vec<u8>,
+    /// Stays empty for as long as all periods are equal.
+    periods: Vec<u8>,
+    payload_sizes: Vec<u8>,
+    payloads: Vec<u8>,
+    last_context: ContextId,
+    last_stack: StackId,
+    last_period: u64,
+    /// Where the last payload starts in `payloads`.
+    last_payload_start: usize,
+    stack_ids: RisingIdCodec,
+}
+
+impl SeriesWriter {
+    /// Adds a sample, and returns how many bytes its payload has added.
     #[inline]
-    fn push(&mut self, row: &Row<'_>) -> usize {
-        if self.times.is_empty() {
-            self.period = row.period;
-        } else if row.period != self.period || !self.periods.is_empty() {
-            if self.periods.is_empty() {
-                (0..self.times.len()).for_each(|_| put_varint(&mut self.periods, self.period));
-            }
-            put_varint(&mut self.periods, row.period);
-        }
-        self.times.push(row.time);
-        self.last_period = row.period;
+    fn push(&mut self, sample: &EncodedSample<'_>) -> usize {
+        self.push_period(sample.period);
+        self.times.push(sample.time);
+
+        let is_same_context = sample.context == self.last_context;
         put_varint(
             &mut self.contexts,
-            if row.context == self.context { 0 } else { u64::from(row.context) + 1 },
+            if is_same_context { 0 } else { u64::from(sample.context.0) + 1 },
         );
+        self.last_context = sample.context;
+
+        let is_same_stack = sample.stack == self.last_stack;
         put_varint(
             &mut self.stacks,
-            if row.stack == self.stack { 0 } else { self.stack_ids.encode(row.stack) + 1 },
+            if is_same_stack { 0 } else { self.stack_ids.encode(sample.stack.0) + 1 },
         );
-        (self.context, self.stack) = (row.context, row.stack);
-        if crate::records::is_same(&self.payloads[self.last_payload..], row.payload) {
+        self.last_stack = sample.stack;
+
+        if bytes_equal(&self.payloads[self.last_payload_start..], sample.payload) {
             self.payload_sizes.push(0);
             return 0;
         }
-        put_varint(&mut self.payload_sizes, row.payload.len() as u64 + 1);
-        self.last_payload = self.payloads.len();
-        self.payloads.extend_from_slice(row.payload);
-        row.payload.len()
+        put_varint(&mut self.payload_sizes, sample.payload.len() as u64 + 1);
+        self.last_payload_start = self.payloads.len();
+        self.payloads.extend_from_slice(sample.payload);
+        sample.payload.len()
     }
 
-    /// The median of a few of the distances between samples.
-    fn step(&self) -> u64 {
-        let mut steps: Vec<u64> = self
-            .times
-            .windows(2)
-            .step_by(self.times.len() / 31 + 1)
-            .map(|pair| pair[1].saturating_sub(pair[0]))
-            .collect();
+    #[inline]
+    fn push_period(&mut self, period: u64) {
+        if self.periods.is_empty() && period != self.last_period {
+            for _ in 0..self.times.len() {
+                put_varint(&mut self.periods, self.last_period);
+            }
+        }
+        if !self.periods.is_empty() {
+            put_varint(&mut self.periods, period);
+        }
+        self.last_period = period;
+    }
+
+    /// Returns the median of up to 31 of the distances between samples, in nanoseconds.
+    fn usual_step(&self) -> u64 {
+        let pairs = self.times.windows(2).step_by(self.times.len() / 31 + 1);
+        let mut steps: Vec<u64> = pairs.map(|pair| pair[1].0.saturating_sub(pair[0].0)).collect();
         steps.sort_unstable();
         steps.get(steps.len() / 2).copied().unwrap_or(0)
     }
 
-    fn restart(&mut self, event: u32, cpu: Option<u32>, known_stacks: u32) {
+    /// Empties it for another series, and keeps the memory.
+    fn restart(&mut self, key: SeriesKey, known_stacks: StackId) {
+        self.key = key;
         self.times.clear();
-        for column in [
-            &mut self.contexts,
-            &mut self.stacks,
-            &mut self.periods,
-            &mut self.payload_sizes,
-            &mut self.payloads,
-        ] {
-            column.clear();
-        }
-        (self.event, self.cpu, self.last_payload, self.context, self.stack) = (event, cpu, 0, 0, 0);
-        self.stack_ids.highest = known_stacks;
+        self.contexts.clear();
+        self.stacks.clear();
+        self.periods.clear();
+        self.payload_sizes.clear();
+        self.payloads.clear();
+        self.last_context = ContextId::default();
+        self.last_stack = StackId::default();
+        self.last_payload_start = 0;
+        self.stack_ids = RisingIdCodec::above(known_stacks.0);
     }
 }
 
-/// Collects the samples of one frame.
+/// The samples of the chunk that is being written.
 #[derive(Default)]
-pub struct SampleColumns {
-    /// The first `index.len()` are in use; the others keep their memory for the next frame.
-    runs: Vec<RunBuilder>,
-    index: HashMap<(u32, Option<u32>), usize>,
+pub struct SampleWriter {
+    /// The first `indices.len()` are in use. The others keep their memory for the next chunk.
+    series: Vec<SeriesWriter>,
+    indices: HashMap<SeriesKey, usize>,
+    /// The index of the series of the last sample.
     current: usize,
-    known_stacks: u32,
+    known_stacks: StackId,
     size: usize,
+    /// The columns of the record, kept for their memory.
     columns: [Vec<u8>; 7],
 }
 
-impl SampleColumns {
+impl SampleWriter {
+    /// Adds a sample.
     #[inline]
-    pub fn push(&mut self, event: u32, cpu: Option<u32>, row: &Row<'_>) {
-        if self.index.is_empty()
-            || (self.runs[self.current].event, self.runs[self.current].cpu) != (event, cpu)
-        {
-            self.switch_run(event, cpu);
+    pub fn push(&mut self, event: EventId, cpu: Option<CpuId>, sample: &EncodedSample<'_>) {
+        let key = SeriesKey { event, cpu };
+        if self.indices.is_empty() || self.series[self.current].key != key {
+            self.switch_series(key);
         }
-        self.size += 8 + self.runs[self.current].push(row);
+        self.size += SAMPLE_BYTES + self.series[self.current].push(sample);
     }
 
-    /// Adds the last row again at other times.
-    pub fn repeat(&mut self, times: impl ExactSizeIterator<Item = u64>) {
-        let (run, count) = (&mut self.runs[self.current], times.len());
-        run.times.extend(times);
-        for unchanged in [&mut run.contexts, &mut run.stacks, &mut run.payload_sizes] {
-            unchanged.resize(unchanged.len() + count, 0);
+    /// Adds the last sample again at each of `times`.
+    pub fn repeat(&mut self, times: impl ExactSizeIterator<Item = MonotonicNs>) {
+        let series = &mut self.series[self.current];
+        let count = times.len();
+        series.times.extend(times);
+        for column in [&mut series.contexts, &mut series.stacks, &mut series.payload_sizes] {
+            column.resize(column.len() + count, 0);
         }
-        if !run.periods.is_empty() {
-            (0..count).for_each(|_| put_varint(&mut run.periods, run.last_period));
+        if !series.periods.is_empty() {
+            for _ in 0..count {
+                put_varint(&mut series.periods, series.last_period);
+            }
         }
-        self.size += 8 * count;
+        self.size += SAMPLE_BYTES * count;
     }
 
-    fn switch_run(&mut self, event: u32, cpu: Option<u32>) {
-        let next = self.index.len();
-        self.current = *self.index.entry((event, cpu)).or_insert(next);
-        if self.current == next {
-            self.runs.resize_with(self.runs.len().max(next + 1), RunBuilder::default);
-            self.runs[next].restart(event, cpu, self.known_stacks);
-            // Counted far above its size, so that the list of runs stays below the decoder's limit for one body.
-            self.size += 128;
+    fn switch_series(&mut self, key: SeriesKey) {
+        let unused = self.indices.len();
+        self.current = *self.indices.entry(key).or_insert(unused);
+        if self.current == unused {
+            if self.series.len() == unused {
+                self.series.push(SeriesWriter::default());
+            }
+            self.series[unused].restart(key, self.known_stacks);
+            self.size += SERIES_BYTES;
         }
     }
 
-    /// About how many bytes [`Self::write`] would add.
+    /// Returns about how many bytes [`Self::write`] would append.
     #[inline]
     pub fn size(&self) -> usize {
         self.size
     }
 
-    /// Each run's event and count.
-    pub fn counts(&self) -> impl Iterator<Item = (u32, u64)> {
-        self.runs[..self.index.len()].iter().map(|run| (run.event, run.times.len() as u64))
+    /// Returns the count of samples in each series.
+    pub fn counts(&self) -> impl Iterator<Item = SampleCount> {
+        self.series[..self.indices.len()]
+            .iter()
+            .map(|series| SampleCount { event: series.key.event, count: series.times.len() as u64 })
     }
 
-    pub fn write(&mut self, frame_start: u64, payload: &mut Payload) {
-        if self.index.is_empty() {
+    /// Appends one record with all samples, unless there are none.
+    pub fn write(&mut self, chunk_start: MonotonicNs, payload: &mut PayloadWriter) {
+        if self.indices.is_empty() {
             return;
         }
-        self.columns.iter_mut().for_each(Vec::clear);
-        let [time_low, time_high, contexts, stacks, periods, payload_sizes, payloads] =
+        for column in &mut self.columns {
+            column.clear();
+        }
+        let [low_times, high_times, contexts, stacks, periods, payload_sizes, payloads] =
             &mut self.columns;
-        let mut head = SampleBlock { known_stacks: self.known_stacks, runs: Vec::new() };
-        for run in &self.runs[..self.index.len()] {
-            let (step, has_payloads) = (run.step(), !run.payloads.is_empty());
-            for pair in run.times.windows(2) {
-                // The low byte is noise and the rest is not, so apart they compress better.
-                let code = zigzag(pair[1].wrapping_sub(pair[0]).wrapping_sub(step));
-                time_low.push(code as u8);
-                put_varint(time_high, code >> 8);
+        let mut head = SampleBlock { known_stacks: self.known_stacks, series: Vec::new() };
+        for series in &self.series[..self.indices.len()] {
+            let step_ns = series.usual_step();
+            for pair in series.times.windows(2) {
+                // The low byte is noise and the rest is not, so they compress better apart.
+                let code = zigzag(pair[1].0.wrapping_sub(pair[0].0).wrapping_sub(step_ns));
+                low_times.push(code as u8);
+                put_varint(high_times, code >> 8);
             }
-            contexts.extend(&run.contexts);
-            stacks.extend(&run.stacks);
-            periods.extend(&run.periods);
+            contexts.extend(&series.contexts);
+            stacks.extend(&series.stacks);
+            periods.extend(&series.periods);
+            let has_payloads = !series.payloads.is_empty();
             if has_payloads {
-                payload_sizes.extend(&run.payload_sizes);
-                payloads.extend(&run.payloads);
+                payload_sizes.extend(&series.payload_sizes);
+                payloads.extend(&series.payloads);
             }
-            let (count, first) = (run.times.len() as u32, run.times[0].wrapping_sub(frame_start));
-            let period = run.periods.is_empty().then_some(run.period);
-            head.runs.push(Run {
-                event: run.event,
-                cpu: run.cpu,
-                count,
-                first,
-                step,
-                period,
+            head.series.push(SampleSeries {
+                event: series.key.event,
+                cpu: series.key.cpu,
+                count: series.times.len() as u32,
+                first_ns: series.times[0].0.wrapping_sub(chunk_start.0),
+                step_ns,
+                period: series.periods.is_empty().then_some(series.last_period),
                 has_payloads,
             });
         }
         payload.block(&head, &self.columns);
     }
 
-    pub fn clear(&mut self, known_stacks: u32) {
-        self.index.clear();
-        (self.size, self.known_stacks) = (0, known_stacks);
+    /// Starts the next chunk. `known_stacks` is the highest stack id so far.
+    pub fn clear(&mut self, known_stacks: StackId) {
+        self.indices.clear();
+        self.size = 0;
+        self.known_stacks = known_stacks;
     }
 }
 
-/// The decoded samples of a frame.
+/// Where a decoded series is in the arrays of [`DecodedSamples`].
+#[derive(Debug)]
+struct DecodedSeries {
+    key: SeriesKey,
+    samples: Range<usize>,
+}
+
+/// The samples of one chunk after decoding, as one array for each field.
 #[derive(Debug, Default)]
 pub struct DecodedSamples {
-    runs: Vec<(Run, usize)>,
-    times: Vec<u64>,
-    contexts: Vec<u32>,
-    stacks: Vec<u32>,
+    series: Vec<DecodedSeries>,
+    times: Vec<MonotonicNs>,
+    contexts: Vec<ContextId>,
+    stacks: Vec<StackId>,
     periods: Vec<u64>,
-    payload_spans: Vec<(u32, u32)>,
+    /// For each sample, its range of `payloads`.
+    payload_ranges: Vec<Range<u32>>,
     payloads: Vec<u8>,
 }
 
-/// The samples of one event on one CPU, mostly in time order.
+/// The decoded samples of one event on one CPU, mostly in time order.
 #[derive(Clone, Copy, Debug)]
-pub struct RunColumns<'a> {
-    pub event: u32,
-    pub cpu: Option<u32>,
-    pub times: &'a [u64],
-    pub contexts: &'a [u32],
-    pub stacks: &'a [u32],
-    pub periods: &'a [u64],
-    payload_spans: &'a [(u32, u32)],
+pub struct SampleColumns<'a> {
+    pub event: EventId,
+    pub cpu: Option<CpuId>,
+    pub times: &'a [MonotonicNs],
+    pub contexts: &'a [ContextId],
+    pub stacks: &'a [StackId],
+    periods: &'a [u64],
+    payload_ranges: &'a [Range<u32>],
     payloads: &'a [u8],
 }
 
-impl<'a> RunColumns<'a> {
+impl<'a> SampleColumns<'a> {
+    /// Returns the sample at `index`, which must be less than the length of the columns.
     #[inline]
-    pub fn row(&self, index: usize) -> Row<'a> {
-        let (start, end) = self.payload_spans[index];
-        let payload = &self.payloads[start as usize..end as usize];
-        Row {
+    pub fn sample(&self, index: usize) -> EncodedSample<'a> {
+        let Range { start, end } = self.payload_ranges[index];
+        EncodedSample {
             time: self.times[index],
             context: self.contexts[index],
             stack: self.stacks[index],
             period: self.periods[index],
-            payload,
+            payload: &self.payloads[start as usize..end as usize],
         }
     }
 }
 
 impl DecodedSamples {
+    /// Empties it, and keeps the memory.
     pub fn clear(&mut self) {
-        self.runs.clear();
+        self.series.clear();
         self.times.clear();
         self.contexts.clear();
         self.stacks.clear();
         self.periods.clear();
-        self.payload_spans.clear();
+        self.payload_ranges.clear();
         self.payloads.clear();
     }
 
-    pub fn read(&mut self, mut body: Input<'_>, frame_start: u64) -> Result<(), Fault> {
-        let head: SampleBlock = body.entry()?;
-        let [
-            mut time_low,
-            mut time_high,
-            mut contexts,
-            mut stacks,
-            mut periods,
-            mut payload_sizes,
-            mut payloads,
-        ] = body.columns()?;
-        for run in head.runs {
-            let count = run.count as usize;
-            if count == 0 || count > contexts.0.len() {
-                return Err(Fault::Malformed);
+    /// Adds the samples in the body of a record.
+    pub fn read(
+        &mut self,
+        mut body: WireReader<'_>,
+        chunk_start: MonotonicNs,
+    ) -> Result<(), DecodeError> {
+        let head: SampleBlock = body.fields()?;
+        let [mut low_times, mut high_times, mut contexts, mut stacks] = body.columns()?;
+        let [mut periods, mut payload_sizes, mut payloads] = body.columns()?;
+        for series in head.series {
+            // Each sample has a byte of contexts, so a forged count allocates nothing.
+            let count = series.count as usize;
+            if count == 0 || count > contexts.rest().len() {
+                return Err(DecodeError::Malformed);
             }
-            self.runs.push((run, self.times.len()));
-            let mut time = frame_start.wrapping_add(run.first);
-            self.times.push(time);
-            for &low in time_low.take(count as u64 - 1)? {
-                time = time
-                    .wrapping_add(run.step)
-                    .wrapping_add(unzigzag(time_high.varint()? << 8 | u64::from(low)));
-                self.times.push(time);
+            let samples = self.times.len()..self.times.len() + count;
+
+            let mut time = chunk_start.0.wrapping_add(series.first_ns);
+            self.times.push(MonotonicNs(time));
+            for &low in low_times.take(count as u64 - 1)? {
+                let deviation = unzigzag(high_times.varint()? << 8 | u64::from(low));
+                time = time.wrapping_add(series.step_ns).wrapping_add(deviation);
+                self.times.push(MonotonicNs(time));
             }
-            let (mut context, mut stack, mut stack_ids) =
-                (0, 0, RisingIds { highest: head.known_stacks });
+
+            let mut context = ContextId::default();
+            let mut stack = StackId::default();
+            let mut stack_ids = RisingIdCodec::above(head.known_stacks.0);
             for _ in 0..count {
-                context = contexts.varint()?.checked_sub(1).map_or(Ok(context), narrow)?;
-                stack = stacks
-                    .varint()?
-                    .checked_sub(1)
-                    .map_or(Ok(stack), |code| stack_ids.decode(code))?;
+                if let Some(id) = contexts.varint()?.checked_sub(1) {
+                    context = ContextId(to_u32(id)?);
+                }
+                if let Some(code) = stacks.varint()?.checked_sub(1) {
+                    stack = StackId(stack_ids.decode(code)?);
+                }
                 self.contexts.push(context);
                 self.stacks.push(stack);
             }
-            match run.period {
-                Some(period) => self.periods.resize(self.times.len(), period),
-                None => (0..count)
-                    .try_for_each(|_| periods.varint().map(|period| self.periods.push(period)))?,
-            }
-            let mut span = (0, 0);
-            for _ in 0..if run.has_payloads { count } else { 0 } {
-                if let Some(size) = payload_sizes.varint()?.checked_sub(1) {
-                    let start = self.payloads.len() as u32;
-                    self.payloads.extend_from_slice(payloads.take(size)?);
-                    span = (start, self.payloads.len() as u32);
+
+            if let Some(period) = series.period {
+                self.periods.resize(samples.end, period);
+            } else {
+                for _ in 0..count {
+                    self.periods.push(periods.varint()?);
                 }
-                self.payload_spans.push(span);
             }
-            self.payload_spans.resize(self.times.len(), (0, 0));
+
+            if series.has_payloads {
+                self.read_payloads(count, &mut payload_sizes, &mut payloads)?;
+            } else {
+                self.payload_ranges.resize(samples.end, 0..0);
+            }
+            let key = SeriesKey { event: series.event, cpu: series.cpu };
+            self.series.push(DecodedSeries { key, samples });
         }
         Ok(())
     }
 
-    pub fn runs(&self) -> impl Iterator<Item = RunColumns<'_>> {
-        self.runs.iter().map(|&(run, start)| {
-            let rows = start..start + run.count as usize;
-            RunColumns {
-                event: run.event,
-                cpu: run.cpu,
-                times: &self.times[rows.clone()],
-                contexts: &self.contexts[rows.clone()],
-                stacks: &self.stacks[rows.clone()],
-                periods: &self.periods[rows.clone()],
-                payload_spans: &self.payload_spans[rows],
-                payloads: &self.payloads,
+    fn read_payloads(
+        &mut self,
+        count: usize,
+        sizes: &mut WireReader<'_>,
+        payloads: &mut WireReader<'_>,
+    ) -> Result<(), DecodeError> {
+        let mut range = 0..0;
+        for _ in 0..count {
+            if let Some(size) = sizes.varint()?.checked_sub(1) {
+                let start = self.payloads.len() as u32;
+                self.payloads.extend_from_slice(payloads.take(size)?);
+                range = start..self.payloads.len() as u32;
             }
+            self.payload_ranges.push(range.clone());
+        }
+        Ok(())
+    }
+
+    /// Returns the columns of each series.
+    pub fn series(&self) -> impl Iterator<Item = SampleColumns<'_>> {
+        self.series.iter().map(|DecodedSeries { key, samples }| SampleColumns {
+            event: key.event,
+            cpu: key.cpu,
+            times: &self.times[samples.clone()],
+            contexts: &self.contexts[samples.clone()],
+            stacks: &self.stacks[samples.clone()],
+            periods: &self.periods[samples.clone()],
+            payload_ranges: &self.payload_ranges[samples.clone()],
+            payloads: &self.payloads,
         })
     }
 }

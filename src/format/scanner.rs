@@ -1,266 +1,296 @@
-//! Finds the frames and segments in a stream that may be cut or damaged anywhere.
+//! Finding the chunks and segments in a file that may be cut or damaged anywhere.
+//!
+//! The [`Scanner`] returns one [`SegmentIndex`] at a time, and lists what it had to skip as
+//! [`Damage`]. It reads only headers, unless something is wrong.
 
-use super::frame::{HEADER_SIZE, LARGEST_HEADER};
-use super::{Fault, FrameHeader, FrameKind, MAGIC};
-use crate::records::Cursor;
+use super::chunk::{EndPayload, HEADER_BYTES, MAX_HEADER_BYTES};
+use super::{ChunkHeader, ChunkKind, DecodeError, MAGIC, SegmentId};
+use crate::model::{TimeSpan, UnixNs};
+use crate::util::ReadAt;
 use std::io;
 
-/// A segment with more frames than this is read as several, which bounds its index.
-const MOST_FRAMES: usize = 1 << 18;
-const MOST_DAMAGE_ENTRIES: usize = 1000;
-pub const END_PAYLOAD_SIZE: usize = 24;
+/// A segment with more chunks than this is read as several, which bounds its index.
+const MAX_CHUNKS: usize = 1 << 18;
+const MAX_DAMAGE_ENTRIES: usize = 1000;
 
-/// Bytes that can be read at any offset.
-pub trait ReadAt {
-    fn size(&self) -> u64;
-
-    /// Fills `buffer`, or as much of it as there are bytes for, and gives that count.
-    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize>;
-}
-
-impl ReadAt for Vec<u8> {
-    fn size(&self) -> u64 {
-        self.len() as u64
-    }
-
-    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        io::Read::read(&mut self.get(offset as usize..).unwrap_or_default(), buffer)
-    }
-}
-
+/// A chunk's header, and where it is in its file.
 #[derive(Clone, Copy, Debug)]
-pub struct FrameRef {
+pub struct ChunkRef {
     pub offset: u64,
-    pub header: FrameHeader,
+    pub header: ChunkHeader,
 }
 
-impl FrameRef {
-    /// Reads the stored payload into `buffer`. Bytes that are missing fail the checksum later.
-    pub fn read(&self, source: &dyn ReadAt, buffer: &mut Vec<u8>) -> io::Result<()> {
+impl ChunkRef {
+    /// Reads the stored payload into `buffer`. If bytes are missing, its checksum will not match.
+    pub fn read_payload(&self, file: &dyn ReadAt, buffer: &mut Vec<u8>) -> io::Result<()> {
         buffer.resize(self.header.stored_size as usize, 0);
-        let size = source.read_at(buffer, self.offset + u64::from(self.header.header_size))?;
+        let size = file.read_at(buffer, self.offset + u64::from(self.header.header_size))?;
         buffer.truncate(size);
         Ok(())
     }
 
-    pub fn damage(&self, fault: Fault) -> Damage {
-        Damage { offset: self.offset, size: self.header.frame_size(), fault }
+    /// Returns the damage that stands for this chunk being unusable.
+    pub fn as_damage(&self, error: DecodeError) -> Damage {
+        Damage { offset: self.offset, size: self.header.chunk_size(), error }
     }
 }
 
-/// Bytes that could not be used. A size of zero stands for frames that are missing at that place.
+/// A range of a file that could not be used. A size of zero means that chunks are missing there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Damage {
     pub offset: u64,
     pub size: u64,
-    pub fault: Fault,
+    pub error: DecodeError,
 }
 
-/// The frames of one segment, in order. Never empty.
+/// The chunks of one segment, of which there is at least one.
 #[derive(Debug)]
 pub struct SegmentIndex {
-    pub frames: Vec<FrameRef>,
+    chunks: Vec<ChunkRef>,
 }
 
 impl SegmentIndex {
-    pub fn id(&self) -> u64 {
-        self.frames[0].header.segment
+    /// Returns all chunks, in the order of the file.
+    pub fn chunks(&self) -> &[ChunkRef] {
+        &self.chunks
     }
 
-    /// Whether its writer finished it.
+    /// Returns the chunks that hold samples.
+    pub fn data_chunks(&self) -> impl Iterator<Item = &ChunkRef> {
+        self.chunks.iter().filter(|chunk| chunk.header.kind == ChunkKind::DATA)
+    }
+
+    /// Returns the header of its first chunk.
+    pub fn first(&self) -> &ChunkHeader {
+        &self.chunks[0].header
+    }
+
+    /// Returns the header of its last chunk.
+    pub fn last(&self) -> &ChunkHeader {
+        &self.chunks[self.chunks.len() - 1].header
+    }
+
+    /// Returns the segment's id.
+    pub fn id(&self) -> SegmentId {
+        self.first().segment
+    }
+
+    /// Returns whether its writer finished it.
     pub fn is_closed(&self) -> bool {
-        self.frames.last().is_some_and(|frame| frame.header.kind == FrameKind::END)
+        self.last().kind == ChunkKind::END
     }
 
-    pub fn of_kind(&self, kind: FrameKind) -> impl Iterator<Item = &FrameRef> {
-        self.frames.iter().filter(move |frame| frame.header.kind == kind)
-    }
-
-    /// The earliest and latest Unix time in it.
-    pub fn wall_span(&self) -> (i64, i64) {
-        let spans = self
-            .frames
+    /// Returns the time that it covers, on the wall clock.
+    pub fn wall_span(&self) -> TimeSpan<UnixNs> {
+        self.chunks
             .iter()
-            .map(|FrameRef { header, .. }| (header.wall(header.start), header.wall(header.end)));
-        spans.fold((i64::MAX, i64::MIN), |(first, last), (start, end)| {
-            (first.min(start), last.max(end))
-        })
+            .map(|chunk| chunk.header.wall_span())
+            .fold(TimeSpan::EMPTY, TimeSpan::union)
     }
 }
 
-/// Walks from header to header. It reads a payload only where the next header is not the one expected.
+/// A walk through one file, from header to header.
 pub struct Scanner<'a> {
-    source: &'a dyn ReadAt,
+    file: &'a dyn ReadAt,
     position: u64,
-    /// The header at `position`, if it has been read.
-    ahead: Option<FrameHeader>,
-    held: Option<FrameRef>,
-    /// What may still be spent on payloads that turn out bad. Forged headers would otherwise cost quadratic time.
-    allowance: u64,
+    /// The header at `position`, if it has been read already.
+    next_header: Option<ChunkHeader>,
+    /// The first chunk of the next segment, which was found while the last one was collected.
+    peeked: Option<ChunkRef>,
+    /// How many more bytes may be read of payloads that turn out to be bad. Forged headers would
+    /// otherwise cost quadratic time.
+    resync_budget: u64,
     buffer: Vec<u8>,
-    pub damage: Vec<Damage>,
-    /// The bytes of an unfinished last frame, as a crash or a running recorder leaves it.
-    pub torn_tail: u64,
+    damage: Vec<Damage>,
+    ends_mid_chunk: bool,
 }
 
 impl<'a> Scanner<'a> {
-    pub fn new(source: &'a dyn ReadAt) -> Self {
-        let allowance = source.size().saturating_mul(4);
+    /// Creates a scanner at the start of `file`.
+    pub fn new(file: &'a dyn ReadAt) -> Self {
         Self {
-            source,
+            file,
             position: 0,
-            ahead: None,
-            held: None,
-            allowance,
+            next_header: None,
+            peeked: None,
+            resync_budget: file.size().saturating_mul(4),
             buffer: Vec::new(),
             damage: Vec::new(),
-            torn_tail: 0,
+            ends_mid_chunk: false,
         }
     }
 
+    /// Returns the next segment, or `None` at the end of the file.
     pub fn next_segment(&mut self) -> io::Result<Option<SegmentIndex>> {
-        let mut frames: Vec<FrameRef> = Vec::new();
-        while let Some(frame) =
-            self.held.take().map_or_else(|| self.next_frame(), |frame| Ok(Some(frame)))?
-        {
-            let expected = match frames.last() {
-                None => 0,
-                Some(FrameRef { header: last, .. })
-                    if last.segment == frame.header.segment
-                        && last.sequence < frame.header.sequence
-                        && frames.len() < MOST_FRAMES =>
-                {
-                    last.sequence + 1
-                }
-                Some(_) => {
-                    self.held = Some(frame);
+        let mut chunks: Vec<ChunkRef> = Vec::new();
+        while let Some(chunk) = self.next_chunk()? {
+            let mut expected_sequence = 0;
+            if let Some(ChunkRef { header: last, .. }) = chunks.last() {
+                let is_same_segment =
+                    last.segment == chunk.header.segment && last.sequence < chunk.header.sequence;
+                if !is_same_segment || chunks.len() >= MAX_CHUNKS {
+                    self.peeked = Some(chunk);
                     break;
                 }
-            };
-            if frame.header.sequence != expected {
-                self.note(Damage { offset: frame.offset, size: 0, fault: Fault::Checksum });
+                expected_sequence = last.sequence + 1;
             }
-            frames.push(frame);
+            if chunk.header.sequence != expected_sequence {
+                self.add_damage(Damage {
+                    offset: chunk.offset,
+                    size: 0,
+                    error: DecodeError::Checksum,
+                });
+            }
+            chunks.push(chunk);
         }
-        Ok((!frames.is_empty()).then_some(SegmentIndex { frames }))
+        Ok((!chunks.is_empty()).then_some(SegmentIndex { chunks }))
     }
 
-    /// Adds to the damage found, joining neighbours so that the list stays short.
-    pub fn note(&mut self, damage: Damage) {
-        let full = self.damage.len() >= MOST_DAMAGE_ENTRIES;
+    /// Adds to the list of damage. Neighbouring entries are joined, so that it stays short.
+    pub fn add_damage(&mut self, damage: Damage) {
+        let is_full = self.damage.len() >= MAX_DAMAGE_ENTRIES;
         match self.damage.last_mut() {
-            Some(last) if full || last.offset + last.size == damage.offset => {
+            Some(last) if is_full || last.offset + last.size == damage.offset => {
                 last.size += damage.size
             }
             _ => self.damage.push(damage),
         }
     }
 
-    fn next_frame(&mut self) -> io::Result<Option<FrameRef>> {
-        let size = self.source.size();
-        while self.position < size {
+    /// Returns the damage that has been found so far.
+    pub fn damage(&self) -> &[Damage] {
+        &self.damage
+    }
+
+    /// Returns whether the file ends in an unfinished chunk, as a crash or a running recorder
+    /// leaves it. That does not count as damage.
+    pub fn ends_mid_chunk(&self) -> bool {
+        self.ends_mid_chunk
+    }
+
+    fn next_chunk(&mut self) -> io::Result<Option<ChunkRef>> {
+        if let Some(chunk) = self.peeked.take() {
+            return Ok(Some(chunk));
+        }
+        let file_size = self.file.size();
+        while self.position < file_size {
             let offset = self.position;
-            let header = self
-                .ahead
-                .take()
-                .map_or_else(|| header_at(self.source, offset), |header| Ok(Some(header)))?;
-            let mut fault = Fault::Checksum;
+            let header = match self.next_header.take() {
+                Some(header) => Some(header),
+                None => header_at(self.file, offset)?,
+            };
+            let mut error = DecodeError::Checksum;
             if let Some(header) = header {
-                let frame = FrameRef { offset, header };
+                let chunk = ChunkRef { offset, header };
                 match header.check_sizes() {
-                    Ok(()) if self.accept(&frame)? => return Ok(Some(frame)),
+                    Ok(()) if self.step_over(&chunk)? => return Ok(Some(chunk)),
                     Ok(()) => {}
-                    Err(refusal) => fault = refusal,
+                    Err(size_error) => error = size_error,
                 }
             }
             self.position = self.find_header(offset + 1)?;
-            let unfinished = match header {
-                Some(header) => fault == Fault::Checksum && offset + header.frame_size() > size,
-                None => self.is_start_of_header(offset)?,
+            let is_unfinished = match header {
+                Some(header) => {
+                    error == DecodeError::Checksum && offset + header.chunk_size() > file_size
+                }
+                None => self.is_cut_header(offset)?,
             };
-            if unfinished && self.position == size {
-                self.torn_tail = size - offset;
+            if is_unfinished && self.position == file_size {
+                self.ends_mid_chunk = true;
             } else {
-                self.note(Damage { offset, size: self.position - offset, fault });
+                self.add_damage(Damage { offset, size: self.position - offset, error });
             }
         }
         Ok(None)
     }
 
-    /// Moves past `frame` if it is all there. A torn frame can have another file's bytes where its own should be.
-    fn accept(&mut self, frame: &FrameRef) -> io::Result<bool> {
-        let (header, end) = (frame.header, frame.offset + frame.header.frame_size());
-        if end > self.source.size() {
+    /// Moves past `chunk` and returns true, if all of it is there.
+    ///
+    /// A chunk that was cut can have another file's bytes where its own should be. So unless the
+    /// segment's next chunk follows it, its checksum is tested.
+    fn step_over(&mut self, chunk: &ChunkRef) -> io::Result<bool> {
+        let header = chunk.header;
+        let end = chunk.offset + header.chunk_size();
+        if end > self.file.size() {
             return Ok(false);
         }
-        let next = header_at(self.source, end)?;
-        if !next.is_some_and(|next| {
+        let next_header = header_at(self.file, end)?;
+        let is_continued = next_header.is_some_and(|next| {
             next.segment == header.segment && Some(next.sequence) == header.sequence.checked_add(1)
-        }) {
-            if self.allowance < header.frame_size() {
+        });
+        if !is_continued {
+            if self.resync_budget < header.chunk_size() {
                 return Ok(false);
             }
-            frame.read(self.source, &mut self.buffer)?;
+            chunk.read_payload(self.file, &mut self.buffer)?;
             if crc32fast::hash(&self.buffer) != header.payload_checksum {
-                self.allowance -= header.frame_size();
+                self.resync_budget -= header.chunk_size();
                 return Ok(false);
             }
         }
-        (self.position, self.ahead) = (end, next);
+        self.position = end;
+        self.next_header = next_header;
         Ok(true)
     }
 
-    fn is_start_of_header(&self, offset: u64) -> io::Result<bool> {
-        let mut bytes = [0; HEADER_SIZE];
-        let size = self.source.read_at(&mut bytes, offset)?;
-        Ok(size < HEADER_SIZE && MAGIC.starts_with(&bytes[..size.min(MAGIC.len())]))
+    /// Returns whether the file ends in the first bytes of a header that starts at `offset`.
+    fn is_cut_header(&self, offset: u64) -> io::Result<bool> {
+        let mut bytes = [0; HEADER_BYTES];
+        let size = self.file.read_at(&mut bytes, offset)?;
+        Ok(size < HEADER_BYTES && MAGIC.starts_with(&bytes[..size.min(MAGIC.len())]))
     }
 
-    /// The offset of the next sound header, or the end of the stream.
-    fn find_header(&mut self, mut offset: u64) -> io::Result<u64> {
+    /// Returns the offset of the first valid header from `offset` on, or else the file's size.
+    fn find_header(&self, mut offset: u64) -> io::Result<u64> {
         const STRIDE: usize = 4096;
-        let mut bytes = [0; STRIDE + LARGEST_HEADER];
-        while offset < self.source.size() {
-            let size = self.source.read_at(&mut bytes, offset)?;
-            let sound = |&at: &usize| {
-                bytes[at] == MAGIC[0] && FrameHeader::parse(&bytes[at..size]).is_some()
-            };
-            if let Some(at) = (0..size.min(STRIDE)).find(sound) {
-                return Ok(offset + at as u64);
+        let mut bytes = [0; STRIDE + MAX_HEADER_BYTES];
+        while offset < self.file.size() {
+            let size = self.file.read_at(&mut bytes, offset)?;
+            for start in 0..size.min(STRIDE) {
+                if bytes[start] == MAGIC[0] && ChunkHeader::parse(&bytes[start..size]).is_some() {
+                    return Ok(offset + start as u64);
+                }
             }
             offset += STRIDE as u64;
         }
-        Ok(self.source.size())
+        Ok(self.file.size())
     }
 }
 
-fn header_at(source: &dyn ReadAt, offset: u64) -> io::Result<Option<FrameHeader>> {
-    let mut bytes = [0; LARGEST_HEADER];
-    let size = source.read_at(&mut bytes, offset)?;
-    Ok(FrameHeader::parse(&bytes[..size]))
+fn header_at(file: &dyn ReadAt, offset: u64) -> io::Result<Option<ChunkHeader>> {
+    let mut bytes = [0; MAX_HEADER_BYTES];
+    let size = file.read_at(&mut bytes, offset)?;
+    Ok(ChunkHeader::parse(&bytes[..size]))
 }
 
-/// The span in Unix time of a stream made only of closed segments, from their end frames alone.
-pub fn sealed_span(source: &dyn ReadAt) -> Option<(i64, i64)> {
-    let mut bytes = [0; HEADER_SIZE + END_PAYLOAD_SIZE];
-    let (mut end, mut span) = (source.size(), (i64::MAX, i64::MIN));
+/// Returns the time that a file covers, if it consists of closed segments only.
+///
+/// It walks back from one end chunk to the one before, which is far less than a scan reads.
+pub fn span_of_closed_segments(file: &dyn ReadAt) -> Option<TimeSpan<UnixNs>> {
+    let mut bytes = [0; HEADER_BYTES + EndPayload::SIZE];
+    let mut span = TimeSpan::EMPTY;
+    let mut segment_end = file.size();
     loop {
-        let offset = end.checked_sub(bytes.len() as u64)?;
-        source.read_at(&mut bytes, offset).ok()?;
-        let header = FrameHeader::parse(&bytes)
-            .filter(|header| header.kind == FrameKind::END && header.is_understood())?;
-        let mut payload = Cursor::new(
-            Some(&bytes[HEADER_SIZE..])
-                .filter(|payload| crc32fast::hash(payload) == header.payload_checksum)?,
-        );
-        let mut number = || payload.array().map(i64::from_le_bytes);
-        end = offset.checked_sub(number()? as u64)?;
-        span = (span.0.min(number()?), span.1.max(number()?));
-        header_at(source, end)
-            .ok()?
-            .filter(|first| first.segment == header.segment && first.sequence == 0)?;
-        if end == 0 {
+        let offset = segment_end.checked_sub(bytes.len() as u64)?;
+        file.read_at(&mut bytes, offset).ok()?;
+        let header = ChunkHeader::parse(&bytes)?;
+        let payload = bytes.last_chunk()?;
+        if header.kind != ChunkKind::END
+            || !header.is_supported()
+            || crc32fast::hash(payload) != header.payload_checksum
+        {
+            return None;
+        }
+        let end = EndPayload::from_bytes(payload);
+        let segment_start = offset.checked_sub(end.segment_size)?;
+        let first = header_at(file, segment_start).ok()??;
+        if first.segment != header.segment || first.sequence != 0 {
+            return None;
+        }
+        span = span.union(end.wall_span);
+        if segment_start == 0 {
             return Some(span);
         }
+        segment_end = segment_start;
     }
 }

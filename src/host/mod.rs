@@ -1,36 +1,38 @@
-//! /proc, cgroupfs and the threads that read them. Any of those reads can hang, so the writer does none.
+//! Reading the host's state from /proc, cgroupfs, sysfs and the container runtimes' files.
+//!
+//! - [`Procfs`] reads processes and threads.
+//! - [`Hierarchy`] is the cgroup hierarchy whose ids samples carry. The [`CgroupWatcher`] follows
+//!   its cgroups on a thread of its own, and reports [`CgroupEvent`]s.
+//! - [`Runtimes`] finds a container's names, and the watcher decides when to ask it.
+//!
+//! Any of these reads can hang, so the writer thread makes none.
 
-mod cgroupfs;
-mod naming;
-mod pool;
-mod proc;
-mod runtimes;
-mod watcher;
+mod cgroup;
+mod containers;
+mod procfs;
 
-pub use cgroupfs::Hierarchy;
-pub use naming::WATCH_BUNDLES;
-pub use pool::{Job, Pool};
-pub use proc::{MapsLine, Proc};
-pub use runtimes::{DataRoots, Runtimes};
-pub use watcher::{CgroupNews, CgroupWatcher, Watch};
+pub use cgroup::{CgroupEvent, CgroupSource, CgroupWatcher, Hierarchy, OpenCgroup, WatcherRequest};
+pub use containers::{BUNDLE_WATCH_PERIOD, RuntimeDirs, Runtimes};
+pub use procfs::{InfoDetail, PidDir, Procfs};
 
-use crate::error::{Context, Error, Result};
-use std::path::Path;
+use crate::error::{Error, Result, ResultExt};
+use crate::model::CpuId;
+use crate::util::units;
 
-fn cpu_list(sys: &Path, name: &str) -> Result<Vec<u32>> {
-    let path = sys.join("devices/system/cpu").join(name);
+/// Returns the CPUs that are online.
+pub fn online_cpus() -> Result<Vec<CpuId>> {
+    read_cpu_list("online")
+}
+
+/// Returns the CPUs that can ever be online.
+pub fn possible_cpus() -> Result<Vec<CpuId>> {
+    read_cpu_list("possible")
+}
+
+fn read_cpu_list(name: &str) -> Result<Vec<CpuId>> {
+    let path = format!("/sys/devices/system/cpu/{name}");
     let list = std::fs::read_to_string(&path)
-        .context(format_args!("cannot read {}", path.display()))
-        .map_err(|error| error.remedy("Mount sysfs on /sys."))?;
-    crate::text::parse_cpu_list(&list).map_err(Error::new)
-}
-
-/// The CPUs that are online, from the sysfs at `sys`.
-pub fn online_cpus(sys: &Path) -> Result<Vec<u32>> {
-    cpu_list(sys, "online")
-}
-
-/// How many CPUs can ever be online.
-pub fn possible_cpus(sys: &Path) -> Option<usize> {
-    cpu_list(sys, "possible").ok().map(|cpus| cpus.len())
+        .context(format_args!("cannot read {path}"))
+        .map_err(|error| error.with_remedy("Mount sysfs on /sys."))?;
+    units::parse_cpu_list(&list).map_err(Error::new)
 }

@@ -1,17 +1,29 @@
-//! The properties of a sample that reports group by.
+//! The properties of a sample that reports group by: each is a [`Key`], and has a [`KeyValue`].
+//!
+//! # Adding a sort key
+//!
+//! 1. Add a line to `keys!`. That gives it its name for `-s`, its line in `report --help`, and its
+//!    field in JSON, CSV and Parquet.
+//! 2. Return its value from [`Key::task_value`]. If it depends on the sampled address, return it
+//!    from [`Key::frame_value`] instead, and list it in [`Key::is_frame_key`].
+//! 3. Describe it in `docs/reading.md`, and add its column to the tests' Parquet schema.
 
-use super::Segment;
+use super::SampleRef;
 use crate::error::{Error, Result};
-use crate::format::entries::{Context, Namespace};
-use crate::text;
-use std::rc::Rc;
+use crate::format::LocationId;
+use crate::model::{Namespace, NamespaceKind};
+use crate::reader::{Segment, TaskOrCgroup};
+use crate::util::text;
+use std::fmt::Display;
 use std::str::FromStr;
+use std::sync::Arc;
 
-/// `None` where it is unknown or does not apply.
-pub type Value = Option<Rc<str>>;
+/// The value of a [`Key`] for one sample, or `None` where it is unknown or does not apply.
+pub type KeyValue = Option<Arc<str>>;
 
+/// Defines [`Key`] from each variant's name in Rust, its name for users, and its line of help.
 macro_rules! keys {
-    ($($variant:ident $name:literal $meaning:literal)*) => {
+    ($($variant:ident, $name:literal, $meaning:literal;)*) => {
         /// A property of a sample, named as in `report -s`.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
@@ -20,132 +32,176 @@ macro_rules! keys {
         }
 
         impl Key {
+            /// All keys, in the order of `report --help`.
             pub(crate) const ALL: &[Self] = &[$(Self::$variant),*];
 
-            /// Its spelling on the command line and in JSON.
+            /// Returns its spelling on the command line and in JSON.
             pub fn name(self) -> &'static str {
-                match self { $(Self::$variant => $name,)* }
+                match self {
+                    $(Self::$variant => $name,)*
+                }
             }
 
+            /// Returns its line in `report --help`.
             pub(crate) fn meaning(self) -> &'static str {
-                match self { $(Self::$variant => $meaning,)* }
+                match self {
+                    $(Self::$variant => $meaning,)*
+                }
             }
         }
     };
 }
 
 keys! {
-    Workload "workload" "The container, else the VM or job, else the systemd unit, else the cgroup"
-    Container "container" "The engine's name for it, NAMESPACE/POD/CONTAINER under Kubernetes, else 12 digits of its id"
-    ContainerId "container_id" "The container's whole id"
-    Image "image" "The container's image"
-    Runtime "runtime" "What runs the container, VM or job"
-    Pod "pod" "The pod's name"
-    PodUid "pod_uid" "The pod's uid"
-    PodNamespace "namespace" "The pod's Kubernetes namespace"
-    Unit "unit" "The systemd unit"
-    Cgroup "cgroup" "The cgroup's path from the hierarchy's root"
-    CgroupId "cgroup_id" "The cgroup namespace's device and inode, as in perf"
-    NetNs "netns" "The network namespace's inode"
-    UtsNs "utsns" "The UTS namespace's inode"
-    IpcNs "ipcns" "The IPC namespace's inode"
-    PidNs "pidns" "The pid namespace's inode"
-    UserNs "userns" "The user namespace's inode"
-    MntNs "mntns" "The mount namespace's inode"
-    CgroupNs "cgroupns" "The cgroup namespace's inode"
-    TimeNs "timens" "The time namespace's inode"
-    Namespaces "namespaces" "All of the thread's namespaces"
-    Host "host" "The host's name"
-    Cpu "cpu" "The CPU's number"
-    Pid "pid" "The process's id on the host"
-    Tid "tid" "The thread's id on the host"
-    Comm "comm" "The thread's command name"
-    Dso "dso" "The file name of the binary that ran"
-    Sym "sym" "The function that ran, demangled"
-    Address "address" "The binary and offset, where no function is known; `sym` brings it along"
+    Workload, "workload",
+        "The container, else the VM or job, else the systemd unit, else the cgroup";
+    Container, "container",
+        "The engine's name for it, NAMESPACE/POD/CONTAINER under Kubernetes, else 12 digits of its \
+         id";
+    ContainerId, "container_id", "The container's whole id";
+    Image, "image", "The container's image";
+    Runtime, "runtime", "What runs the container, VM or job";
+    Pod, "pod", "The pod's name";
+    PodUid, "pod_uid", "The pod's uid";
+    PodNamespace, "namespace", "The pod's Kubernetes namespace";
+    Unit, "unit", "The systemd unit";
+    Cgroup, "cgroup", "The cgroup's path from the hierarchy's root";
+    CgroupId, "cgroup_id", "The cgroup namespace's device and inode, as in perf";
+    NetNs, "netns", "The network namespace's inode";
+    UtsNs, "utsns", "The UTS namespace's inode";
+    IpcNs, "ipcns", "The IPC namespace's inode";
+    PidNs, "pidns", "The pid namespace's inode";
+    UserNs, "userns", "The user namespace's inode";
+    MntNs, "mntns", "The mount namespace's inode";
+    CgroupNs, "cgroupns", "The cgroup namespace's inode";
+    TimeNs, "timens", "The time namespace's inode";
+    Namespaces, "namespaces", "All of the thread's namespaces";
+    Host, "host", "The host's name";
+    Cpu, "cpu", "The CPU's number";
+    Pid, "pid", "The process's id on the host";
+    Tid, "tid", "The thread's id on the host";
+    Comm, "comm", "The thread's command name";
+    Dso, "dso", "The file name of the binary that ran";
+    Sym, "sym", "The function that ran, demangled";
+    Address, "address",
+        "The binary and offset, where no function is known; `sym` brings it along";
 }
 
 impl FromStr for Key {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        Self::ALL.iter().copied().find(|key| key.name() == name).ok_or_else(|| {
-            let known = Self::ALL.iter().map(|key| key.name()).chain(["sample", "period"]);
-            let guess = text::nearest(name, known.clone())
-                .first()
-                .map_or_else(String::new, |nearest| format!("Did you mean '{nearest}'? "));
-            Error::usage(format!("unknown sort key '{name}'"))
-                .remedy(format!("{guess}The keys are: {}.", known.collect::<Vec<_>>().join(", ")))
-        })
+        if let Some(&key) = Self::ALL.iter().find(|key| key.name() == name) {
+            return Ok(key);
+        }
+        // As in perf, `-s` also takes the names of two columns.
+        let mut known: Vec<&str> = Self::ALL.iter().map(|key| key.name()).collect();
+        known.extend(["sample", "period"]);
+        let suggestion = match text::nearest(name, known.iter().copied()).first() {
+            Some(nearest) => format!("Did you mean '{nearest}'? "),
+            None => String::new(),
+        };
+        Err(Error::usage(format!("unknown sort key '{name}'"))
+            .with_remedy(format!("{suggestion}The keys are: {}.", known.join(", "))))
     }
 }
 
 impl Key {
-    /// Whether its value comes from the sampled address.
-    pub(crate) fn is_of_code(self) -> bool {
+    /// Returns whether its value comes from a stack frame, and not from the task or the CPU.
+    pub(crate) fn is_frame_key(self) -> bool {
         matches!(self, Self::Dso | Self::Sym | Self::Address)
     }
 
-    pub(crate) fn of_sample(
-        self,
-        segment: &Segment,
-        context: &Context,
-        cpu: Option<u32>,
-        location: u32,
-    ) -> Value {
-        let inode = |kind: u32| {
-            Some(segment.namespace_label(segment.namespace(context.namespaces, kind)?).into())
-        };
-        let number = |number: Option<u32>| Some(number?.to_string().into());
-        match self {
-            Self::Workload => segment.identity(context).workload.clone(),
-            Self::Container => segment.identity(context).container.clone(),
-            Self::ContainerId => segment.identity(context).container_id.clone(),
-            Self::Image => segment.identity(context).image.clone(),
-            Self::Runtime => segment.identity(context).runtime.clone(),
-            Self::Pod => segment.identity(context).pod.clone(),
-            Self::PodUid => segment.identity(context).pod_uid.clone(),
-            Self::PodNamespace => segment.identity(context).pod_namespace.clone(),
-            Self::Unit => segment.identity(context).unit.clone(),
-            Self::Cgroup => segment.cgroup_path(context.cgroup),
-            Self::CgroupId => {
-                segment.namespace(context.namespaces, Namespace::CGROUP).map(|space| {
-                    format!("{}/{:#x}{}", space.dev, space.inode, segment.reuse_suffix(space))
-                        .into()
-                })
-            }
-            Self::NetNs => inode(0),
-            Self::UtsNs => inode(1),
-            Self::IpcNs => inode(2),
-            Self::PidNs => inode(Namespace::PID),
-            Self::UserNs => inode(4),
-            Self::MntNs => inode(Namespace::MOUNT),
-            Self::CgroupNs => inode(Namespace::CGROUP),
-            Self::TimeNs => inode(Namespace::TIME),
-            Self::Namespaces => {
-                let members: Vec<String> = segment
-                    .namespaces(context.namespaces)
-                    .iter()
-                    .map(|member| {
-                        format!(
-                            "{}:{}",
-                            Namespace::kind_name(member.kind),
-                            segment.namespace_label(member)
-                        )
-                    })
-                    .collect();
-                (!members.is_empty()).then(|| members.join(" ").into())
-            }
-            Self::Host => {
-                (!segment.origin.host.is_empty()).then(|| segment.origin.host.as_str().into())
-            }
-            Self::Cpu => number(cpu),
-            Self::Pid => number(context.pid),
-            Self::Tid => number(context.tid()),
-            Self::Comm => segment.comm(context.comm),
-            Self::Dso => segment.dso(location),
-            Self::Sym => segment.sym(location),
-            Self::Address => segment.address(location),
+    /// Returns its value for one sample. The frame keys describe the innermost frame.
+    pub(crate) fn sample_value(self, segment: &Segment, sample: &SampleRef<'_>) -> KeyValue {
+        if self == Self::Cpu {
+            number_value(sample.cpu)
+        } else if self.is_frame_key() {
+            self.frame_value(segment, segment.leaf(sample.encoded.stack))
+        } else {
+            self.task_value(segment, TaskOrCgroup::Task(segment.context(sample.encoded.context)))
         }
+    }
+
+    /// Returns its value for a task or a cgroup. The CPU and the frame keys have none.
+    pub(crate) fn task_value(self, segment: &Segment, subject: TaskOrCgroup<'_>) -> KeyValue {
+        let labels = || segment.labels(subject);
+        let namespace = |kind: NamespaceKind| {
+            segment.namespaces_of(subject).iter().find(|namespace| namespace.kind == kind)
+        };
+        let inode = |kind: NamespaceKind| Some(segment.namespace_label(namespace(kind)?).into());
+        match self {
+            Self::Workload => labels().workload.clone(),
+            Self::Container => labels().container.clone(),
+            Self::ContainerId => labels().container_id.clone(),
+            Self::Image => labels().image.clone(),
+            Self::Runtime => labels().runtime.clone(),
+            Self::Pod => labels().pod.clone(),
+            Self::PodUid => labels().pod_uid.clone(),
+            Self::PodNamespace => labels().pod_namespace.clone(),
+            Self::Unit => labels().unit.clone(),
+            Self::Cgroup => segment.cgroup_path(subject.cgroup()),
+            Self::CgroupId => Some(perf_cgroup_id(segment, namespace(NamespaceKind::CGROUP)?)),
+            Self::NetNs => inode(NamespaceKind::NET),
+            Self::UtsNs => inode(NamespaceKind::UTS),
+            Self::IpcNs => inode(NamespaceKind::IPC),
+            Self::PidNs => inode(NamespaceKind::PID),
+            Self::UserNs => inode(NamespaceKind::USER),
+            Self::MntNs => inode(NamespaceKind::MOUNT),
+            Self::CgroupNs => inode(NamespaceKind::CGROUP),
+            Self::TimeNs => inode(NamespaceKind::TIME),
+            Self::Namespaces => namespace_list(segment, segment.namespaces_of(subject)),
+            Self::Host => {
+                let host = segment.header().host.as_str();
+                (!host.is_empty()).then(|| host.into())
+            }
+            Self::Pid => number_value(subject.task()?.pid),
+            Self::Tid => number_value(subject.task()?.tid()),
+            Self::Comm => segment.comm(subject.task()?.comm),
+            Self::Cpu | Self::Dso | Self::Sym | Self::Address => None,
+        }
+    }
+
+    /// Returns its value for the frame at `location`. Only the frame keys have one.
+    pub(crate) fn frame_value(self, segment: &Segment, location: LocationId) -> KeyValue {
+        match self {
+            Self::Dso => segment.dso(location),
+            Self::Sym => segment.function_name(location),
+            Self::Address => segment.unnamed_address(location),
+            _ => None,
+        }
+    }
+}
+
+/// Returns an id as the value of a key.
+pub(super) fn number_value(id: Option<impl Display>) -> KeyValue {
+    Some(id?.to_string().into())
+}
+
+/// Returns a cgroup namespace as perf's sort key `cgroup_id` shows it, such as `7/0xf00000d0`.
+fn perf_cgroup_id(segment: &Segment, namespace: &Namespace) -> Arc<str> {
+    format!("{}/{:#x}{}", namespace.dev, namespace.inode, segment.reuse_suffix(namespace)).into()
+}
+
+/// Returns namespaces as `net:4026531840 uts:4026531838` and so on.
+fn namespace_list(segment: &Segment, namespaces: &[Namespace]) -> KeyValue {
+    let words: Vec<String> = namespaces
+        .iter()
+        .map(|namespace| format!("{}:{}", namespace.kind, segment.namespace_label(namespace)))
+        .collect();
+    (!words.is_empty()).then(|| words.join(" ").into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_key_is_parsed_from_its_name_and_a_typo_gets_a_suggestion() {
+        for &key in Key::ALL {
+            assert_eq!(key.name().parse::<Key>().unwrap(), key);
+        }
+        let error = "contianer".parse::<Key>().unwrap_err();
+        assert!(error.remedy().unwrap().starts_with("Did you mean 'container'? "), "{error}");
     }
 }

@@ -1,29 +1,52 @@
-//! One pass over recordings that gives resolved samples, and the keys, filters and grouping on top of it.
+//! Selecting samples from recordings, and adding them up.
+//!
+//! [`scan()`] reads the inputs once, and passes each sample that a [`Filter`] accepts to a
+//! [`Visitor`], as a [`SampleRef`]. Every reading command is a visitor:
+//!
+//! - The [`Aggregator`] groups samples by the values of some [`Key`]s and by their stacks, and
+//!   gives a [`Profile`]. That holds no id of any segment, and profiles can be merged. Exports take
+//!   it as it is. For `report` and `top`, [`tabulate`] turns it into sorted [`ReportRow`]s.
+//! - [`InTimeOrder`] sorts samples and all other records by time, for `dump`.
+//! - [`ContainerList`] and [`SymbolCoverage`] are the queries of `containers` and `info`.
+//!
+//! Nothing here prints. That is the job of [`view`](crate::view).
 
-mod backlog;
+mod aggregator;
+mod buckets;
+mod call_tree;
+mod containers;
 mod filter;
-mod findings;
-mod functions;
-mod generations;
-mod identity;
-mod inputs;
 mod keys;
+mod ordered;
+mod patterns;
 mod profile;
+mod profile_builder;
+mod rows;
 mod scan;
-mod segment;
-mod table;
-mod tracepoint;
-mod when;
+mod summarizer;
+mod symbol_coverage;
+#[cfg(test)]
+mod tests;
+#[cfg(feature = "top")]
+pub mod top;
+mod visitor;
 
-pub use backlog::{Backlog, KeptSample};
-pub use filter::{Filter, NamespacePattern, Window, names};
-pub use findings::{EventFindings, Findings, GapEntry};
-pub use identity::Identity;
-pub use inputs::Inputs;
-pub use keys::{Key, Value};
-pub use profile::{Branch, Frames, Profile};
-pub use scan::{Hit, Visitor, scan};
-pub use segment::Segment;
-pub use table::{Buckets, EventTable, Row, Tabulator};
-pub use tracepoint::TracepointFormat;
-pub use when::Calendar;
+#[cfg(feature = "export")]
+pub use aggregator::Aggregator;
+pub use aggregator::{Aggregated, aggregate};
+pub use buckets::TimeBuckets;
+pub use call_tree::CallTreeNode;
+pub use containers::{ContainerList, ContainerRun};
+pub use filter::{Filter, NameFilter, TimeWindow};
+pub use keys::{Key, KeyValue};
+#[cfg(feature = "export")]
+pub use ordered::TaskEventFilter;
+pub use ordered::{InTimeOrder, Record, TimedRecord};
+pub use patterns::NamespacePattern;
+#[cfg(feature = "export")]
+pub use profile::{Entry, Frame, FrameIndex, NodeIndex, TaskIndex};
+pub use profile::{Grouping, Profile, StackDetail, Weight};
+pub use rows::{EventTable, ReportRow, RowOptions, tabulate};
+pub use scan::scan;
+pub use symbol_coverage::SymbolCoverage;
+pub use visitor::{OwnedSample, SampleRef, Visitor};

@@ -1,334 +1,266 @@
-//! Groups samples by their whole stacks, for totals, call trees and flame graphs. Memory follows the distinct stacks.
+//! [`Profile`], the samples of a query after they have been added up.
+//!
+//! A profile is a list of [`Entry`]s. Each has the [`Weight`] of the samples that share an event,
+//! a task and a stack, where the [`Grouping`] says what counts as the same task and stack. Entries
+//! refer by index to three tables:
+//!
+//! - A *task* is the values of the keys that describe a task, such as `workload` and `comm`.
+//! - A [`Frame`] has a name and a *code*: the values of the frame keys, such as `sym` and `dso`.
+//! - A stack is a [`Node`] of a tree, as in the file: a frame, and the node of its caller.
+//!
+//! It holds only strings and numbers, and no id of any segment. So it can be sent to another
+//! thread, and merged with the profile of other files. Its size follows the number of distinct
+//! entries, not the number of samples.
 
-use super::table::{Groups, code_values, joined};
-use super::{EventTable, Hit, Key, Row, Segment, Value, Visitor};
-use crate::error::Result;
-use crate::format::entries::call_graph;
-use foldhash::HashMap;
-use std::rc::Rc;
+use super::profile_builder::ProfileBuilder;
+use super::{Key, KeyValue, TimeBuckets};
+use crate::model::{CpuId, id_types};
+use crate::reader::{EventIndex, MAX_STACK_DEPTH};
+use std::ops::AddAssign;
+use std::sync::Arc;
 
-/// Beyond this many, a new stack is counted under its longest known beginning.
-const MOST_NODES: usize = 2 << 20;
-/// Branches and rows below this share of their event get no tree.
-const SMALLEST_SHARE: u64 = 200;
-const ROOT: u32 = 0;
-const UNSEEN: u32 = u32::MAX;
-/// Stands where the outer frames of a stack are missing.
-const INCOMPLETE: &str = "[incomplete]";
-const OVERFLOW: &str = "[too many stacks]";
+id_types! {
+    /// The position of a task in a [`Profile`]. Tasks are in the order of their first samples.
+    TaskIndex(u32);
+    /// The position of one combination of the frame keys' values in a [`Profile`].
+    CodeIndex(u32);
+    /// The position of a [`Frame`] in a [`Profile`].
+    FrameIndex(u32);
+    /// The position of a [`Node`] in a [`Profile`]. A caller comes before its callees.
+    NodeIndex(u32);
+}
 
-/// What tells frames apart, beside their functions.
+impl CodeIndex {
+    /// The code whose values are all `None`: that of an empty stack, or of a marker frame.
+    pub const UNKNOWN: Self = Self(0);
+}
+
+impl NodeIndex {
+    /// The empty stack, which is the caller of every outermost frame.
+    pub const ROOT: Self = Self(0);
+}
+
+/// How much of each stack a profile keeps, and what it calls the frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Frames {
-    /// A frame without a name is its binary and offset.
-    ByAddress,
-    /// All such frames of one binary are one, and the kernel's are marked.
+pub enum StackDetail {
+    /// Only the innermost frame, and of that only the frame keys' values. This is the quickest.
+    Leaf,
+    /// All frames, by function. A frame without one is named by its binary and offset.
+    Functions,
+    /// All frames, by function, as flame graphs want them. Those of one binary that have no
+    /// function are one frame, and kernel and JIT frames end in `_[k]` and `_[j]`.
     #[cfg(feature = "export")]
     ByBinary,
+    /// All frames, each with its [`FrameLocation`], as pprof wants them.
+    #[cfg(feature = "export")]
+    Locations,
 }
 
-/// A function in a call tree.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Branch {
-    pub name: Rc<str>,
-    pub samples: u64,
-    pub period: u64,
-    /// Heaviest first.
-    pub next: Vec<Branch>,
+/// What tells the entries of a profile apart, beside their events.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Grouping {
+    pub keys: Vec<Key>,
+    pub stack_detail: StackDetail,
+    /// If there are buckets, each entry also has its period in each of them.
+    pub buckets: Option<TimeBuckets>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Cell {
-    event: u32,
-    task: u32,
-    cpu: Option<u32>,
-    node: u32,
-}
-
-/// Samples and their period.
-type Weight = (u64, u64);
-
-/// The frames above some code and those below it.
-type Paths = (Vec<u32>, Vec<u32>, Weight);
-
-fn add(sum: &mut Weight, (samples, period): Weight) {
-    *sum = (sum.0 + samples, sum.1.saturating_add(period));
-}
-
-pub struct Profile {
-    keys: Vec<Key>,
-    detail: Frames,
-    tasks: Groups,
-    /// The values of the keys that are of code, and after them the frame's name.
-    frames: Groups,
-    /// Each with its caller and its frame.
-    nodes: Vec<(u32, u32)>,
-    numbers: HashMap<(u32, u32), u32>,
-    /// Beside the segment's stacks, once below the root and once below [`INCOMPLETE`].
-    of_stack: Vec<[u32; 2]>,
-    cells: HashMap<Cell, Weight>,
-    has_overflowed: bool,
-}
-
-/// Sums paths of frames that share a beginning, leaving out what weighs less than `least`.
-fn branches(profile: &Profile, paths: &mut [(&[u32], Weight)], least: u64) -> Vec<Branch> {
-    let name = |path: &[u32]| path.first().map(|&frame| profile.name(frame));
-    paths.sort_unstable_by_key(|(path, _)| name(path));
-    let mut found = Vec::new();
-    for group in paths.chunk_by_mut(|a, b| name(a.0) == name(b.0)) {
-        let mut weight = (0, 0);
-        group.iter().for_each(|(_, part)| add(&mut weight, *part));
-        if let Some(name) = name(group[0].0).filter(|_| weight.1 >= least) {
-            group.iter_mut().for_each(|(path, _)| *path = &path[1..]);
-            found.push(Branch {
-                name: name.clone(),
-                samples: weight.0,
-                period: weight.1,
-                next: branches(profile, group, least),
-            });
-        }
+impl Grouping {
+    /// Creates a grouping without time buckets.
+    pub fn new(keys: &[Key], stack_detail: StackDetail) -> Self {
+        Self { keys: keys.into(), stack_detail, buckets: None }
     }
-    found.sort_by_key(|branch| std::cmp::Reverse(branch.period));
-    found
+
+    /// Returns whether one of the keys describes a frame.
+    pub fn has_frame_key(&self) -> bool {
+        self.keys.iter().any(|key| key.is_frame_key())
+    }
+
+    /// Returns the number of time buckets, which is zero without them.
+    pub fn bucket_count(&self) -> usize {
+        self.buckets.map_or(0, TimeBuckets::count)
+    }
+}
+
+/// A count of samples, and the sum of their periods.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Weight {
+    pub samples: u64,
+    /// It saturates, because a file can hold any number.
+    pub period: u64,
+}
+
+impl Weight {
+    /// Returns the weight of one sample.
+    #[inline]
+    pub fn of_sample(period: u64) -> Self {
+        Self { samples: 1, period }
+    }
+}
+
+impl AddAssign for Weight {
+    #[inline]
+    fn add_assign(&mut self, other: Self) {
+        self.samples += other.samples;
+        self.period = self.period.saturating_add(other.period);
+    }
+}
+
+/// A binary, as tools that have their own copy of it identify it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct BinaryIdentity {
+    pub path: Arc<str>,
+    /// In hexadecimal digits. It is empty if it is unknown.
+    pub build_id: Arc<str>,
+}
+
+/// The instruction that a frame was at.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct FrameLocation {
+    pub binary: Option<BinaryIdentity>,
+    /// The offset in the binary's file, or the address if the binary is no file.
+    pub offset: u64,
+}
+
+/// One frame of a stack, or a marker such as `[incomplete]` that stands for missing frames.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Frame {
+    pub code: CodeIndex,
+    /// What the [`StackDetail`] calls it. `Leaf` names no frame, and `Locations` only those that
+    /// have a function.
+    pub name: Option<Arc<str>>,
+    /// Only `StackDetail::Locations` keeps it.
+    pub location: Option<Box<FrameLocation>>,
+}
+
+/// A stack, as its innermost frame and the stack of that frame's caller.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Node {
+    pub caller: NodeIndex,
+    pub frame: FrameIndex,
+}
+
+/// What the samples of one [`Entry`] have in common.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct EntryKey {
+    pub event: EventIndex,
+    pub task: TaskIndex,
+    /// It is `None` unless [`Key::Cpu`] is one of the keys.
+    pub cpu: Option<CpuId>,
+    pub stack: NodeIndex,
+}
+
+/// A group of samples.
+#[derive(Clone, Copy, Debug)]
+pub struct Entry {
+    pub key: EntryKey,
+    pub weight: Weight,
+}
+
+/// The samples of a query, added up by event, task and stack. [`ProfileBuilder`] makes one.
+#[derive(Debug)]
+pub struct Profile {
+    pub(super) grouping: Grouping,
+    pub(super) events: Vec<Arc<str>>,
+    /// Each task and each code has one value for each key. The other kind's keys have `None`.
+    pub(super) tasks: Vec<Arc<[KeyValue]>>,
+    pub(super) codes: Vec<Arc<[KeyValue]>>,
+    pub(super) frames: Vec<Frame>,
+    /// The first stands for [`NodeIndex::ROOT`], and its fields mean nothing.
+    pub(super) nodes: Vec<Node>,
+    pub(super) entries: Vec<Entry>,
+    /// The period in each time bucket, for one entry after the other.
+    pub(super) timelines: Vec<u64>,
+    pub(super) has_overflowed: bool,
 }
 
 impl Profile {
-    pub fn new(keys: &[Key], detail: Frames) -> Self {
-        let (tasks, frames, numbers, of_stack, cells) = Default::default();
-        Self {
-            keys: keys.into(),
-            detail,
-            tasks,
-            frames,
-            nodes: vec![(ROOT, 0)],
-            numbers,
-            of_stack,
-            cells,
-            has_overflowed: false,
+    /// Returns the profile of all the samples of `parts`, which must have been made with
+    /// `grouping`. Events of the same name become one event.
+    #[cfg_attr(not(test), expect(dead_code, reason = "no command reads its inputs in parts yet"))]
+    pub fn merge(grouping: &Grouping, parts: &[Self]) -> Self {
+        let mut builder = ProfileBuilder::new(grouping.clone());
+        let mut events = indexmap::IndexSet::new();
+        for part in parts {
+            let mut event_indices = Vec::new();
+            for name in &part.events {
+                let (index, _) = events.insert_full(name.clone());
+                event_indices.push(EventIndex(index as u32));
+            }
+            builder.add_profile(part, &event_indices);
         }
+        builder.finish(events.into_iter().collect())
     }
 
-    fn name(&self, frame: u32) -> &Rc<str> {
-        self.frames.values[frame as usize][self.keys.len()]
-            .as_ref()
-            .expect("every frame is given a name")
+    /// Returns what tells its entries apart.
+    pub fn grouping(&self) -> &Grouping {
+        &self.grouping
     }
 
-    fn marker(&mut self, caller: u32, name: &str) -> u32 {
-        let frame =
-            self.frames.intern(self.keys.iter().map(|_| None).chain([Some(name.into())]).collect());
-        self.node(caller, frame)
+    /// Returns the names of its events, by [`EventIndex`].
+    pub fn events(&self) -> &[Arc<str>] {
+        &self.events
     }
 
-    fn node(&mut self, caller: u32, frame: u32) -> u32 {
-        *self.numbers.entry((caller, frame)).or_insert_with(|| {
-            self.nodes.push((caller, frame));
-            self.nodes.len() as u32 - 1
-        })
+    /// Returns its entries, in the order of their first samples.
+    pub fn entries(&self) -> &[Entry] {
+        &self.entries
     }
 
-    fn frame(&mut self, segment: &Segment, location: u32) -> u32 {
-        let name = || -> Value {
-            match self.detail {
-                Frames::ByAddress => Some(segment.frame_name(location)),
-                #[cfg(feature = "export")]
-                Frames::ByBinary => {
-                    let binary = || {
-                        Some(
-                            format!("[{}]", segment.dso(location)?.trim_matches(['[', ']'])).into(),
-                        )
-                    };
-                    let mark = match segment.binary(location)?.kind {
-                        crate::format::entries::binary_kind::KERNEL => "_[k]",
-                        crate::format::entries::binary_kind::JIT => "_[j]",
-                        _ => "",
-                    };
-                    Some(format!("{}{mark}", segment.sym(location).or_else(binary)?).into())
-                }
-            }
-        };
-        self.frames.number(segment.dictionary.locations.index(location), || {
-            code_values(&self.keys, segment, location)
-                .iter()
-                .cloned()
-                .chain([name().or(Some("[unknown]".into()))])
-                .collect()
-        })
+    /// Returns the period in each time bucket of the entry at `index`. Without buckets it is empty.
+    pub fn timeline(&self, index: usize) -> &[u64] {
+        let count = self.grouping.bucket_count();
+        &self.timelines[index * count..][..count]
     }
 
-    fn node_of(&mut self, segment: &Segment, stack: u32, is_marked: bool) -> u32 {
-        let (stacks, variant) = (&segment.dictionary.stacks, usize::from(is_marked));
-        let (mut unseen, mut id) = (Vec::new(), stack);
-        let mut node = loop {
-            match stacks.index(id).filter(|_| unseen.len() < super::segment::DEEPEST_STACK) {
-                Some(index) if self.of_stack[index][variant] != UNSEEN => {
-                    break self.of_stack[index][variant];
-                }
-                Some(index) => unseen.push(index),
-                None if is_marked => break self.marker(ROOT, INCOMPLETE),
-                None => break ROOT,
-            }
-            id = stacks.items()[unseen[unseen.len() - 1]].caller;
-        };
-        for index in unseen.into_iter().rev() {
-            let frame = self.frame(segment, stacks.items()[index].location);
-            if self.nodes.len() >= MOST_NODES && !self.numbers.contains_key(&(node, frame)) {
-                self.has_overflowed = true;
-                return self.marker(node, OVERFLOW);
-            }
-            node = self.node(node, frame);
-            self.of_stack[index][variant] = node;
-        }
-        node
+    /// Returns a task's value for each key. The CPU and the frame keys have `None`.
+    pub fn task_values(&self, task: TaskIndex) -> &[KeyValue] {
+        &self.tasks[task.0 as usize]
     }
 
-    /// A node's frames, innermost first.
-    fn path(&self, node: u32) -> impl Iterator<Item = u32> {
-        let line = std::iter::successors(Some(node), |&node| Some(self.nodes[node as usize].0));
-        line.take_while(|&node| node != ROOT)
-            .take(super::segment::DEEPEST_STACK)
-            .map(|node| self.nodes[node as usize].1)
+    /// Returns a code's value for each key. All but the frame keys have `None`.
+    pub fn code_values(&self, code: CodeIndex) -> &[KeyValue] {
+        &self.codes[code.0 as usize]
     }
 
+    /// Returns the frame at this index.
+    pub fn frame(&self, frame: FrameIndex) -> &Frame {
+        &self.frames[frame.0 as usize]
+    }
+
+    /// Returns the frames of a stack, innermost first.
+    pub fn frames_of(&self, stack: NodeIndex) -> impl Iterator<Item = FrameIndex> {
+        std::iter::successors(Some(stack), |&node| Some(self.caller_of(node)))
+            .take_while(|&node| node != NodeIndex::ROOT)
+            .take(MAX_STACK_DEPTH)
+            .map(|node| self.nodes[node.0 as usize].frame)
+    }
+
+    /// Returns a stack without its innermost frame.
+    pub fn caller_of(&self, stack: NodeIndex) -> NodeIndex {
+        self.nodes[stack.0 as usize].caller
+    }
+
+    /// Returns for each node the count of samples whose stacks pass through it or end in it.
     #[cfg(feature = "export")]
-    pub fn size(&self) -> usize {
-        self.nodes.len() + self.cells.len()
-    }
-
-    /// Visits each stack's event, its values of the keys, its names from the outermost on, and its samples.
-    /// Frames with fewer than `least` samples below them are counted with their callers.
-    #[cfg(feature = "export")]
-    pub fn each_stack(
-        &self,
-        least: u64,
-        mut visit: impl FnMut(usize, &[Value], &[&str], u64) -> Result<()>,
-    ) -> Result<()> {
-        let mut below = vec![0; self.nodes.len()];
-        self.cells.iter().for_each(|(cell, weight)| below[cell.node as usize] += weight.0);
-        (1..below.len()).rev().for_each(|node| below[self.nodes[node].0 as usize] += below[node]);
-        let mut stacks = std::collections::BTreeMap::<_, u64>::new();
-        for (&Cell { event, task, mut node, .. }, weight) in &self.cells {
-            while node != ROOT && below[node as usize] < least {
-                node = self.nodes[node as usize].0;
-            }
-            *stacks.entry((event, task, node)).or_default() += weight.0;
+    pub fn samples_below_nodes(&self) -> Vec<u64> {
+        let mut samples = vec![0; self.nodes.len()];
+        for entry in &self.entries {
+            samples[entry.key.stack.0 as usize] += entry.weight.samples;
         }
-        stacks.into_iter().try_for_each(|((event, task, node), samples)| {
-            let mut names: Vec<&str> = self.path(node).map(|frame| &**self.name(frame)).collect();
-            names.reverse();
-            visit(event as usize, &self.tasks.values[task as usize], &names, samples)
-        })
+        for (index, node) in self.nodes.iter().enumerate().skip(1).rev() {
+            samples[node.caller.0 as usize] += samples[index];
+        }
+        samples
     }
 
+    /// Logs a warning if there were so many distinct stacks that some lack their inner frames.
     pub fn warn_of_overflow(&self) {
         if self.has_overflowed {
             log::warn!(
-                "there are too many distinct stacks, so the inner frames of some are left out\nChoose a shorter time or one container."
+                "there are too many distinct stacks, so the inner frames of some are left out\n\
+                 Choose a shorter time or one container."
             );
         }
-    }
-
-    /// One table for each of the `events`. With `totals`, code that only called others has rows too.
-    pub fn finish(self, events: usize, totals: bool, trees: bool) -> Vec<EventTable> {
-        let (mut codes, count) = (Groups::default(), self.keys.len());
-        let blank = codes.intern(vec![None; count].into());
-        let code_of: Vec<u32> =
-            self.frames.values.iter().map(|values| codes.intern(values[..count].into())).collect();
-        // A cell's rows, each with the depth at which its code is outermost. A recursion counts once.
-        let rows_of = |cell: &Cell, path: &[u32], all: bool| {
-            let mut places: Vec<(u32, usize)> =
-                path.iter().map(|&frame| code_of[frame as usize]).zip(0..).collect();
-            let leaf = places.first().map_or(blank, |place| place.0);
-            places.retain(|&(code, _)| code == leaf || (all && code != blank));
-            places.sort_unstable_by_key(|&(code, depth)| (code, std::cmp::Reverse(depth)));
-            places.dedup_by_key(|place| place.0);
-            places.extend(path.is_empty().then_some((blank, 0)));
-            let cell = *cell;
-            places
-                .into_iter()
-                .map(move |(code, depth)| (Cell { node: code, ..cell }, code == leaf, depth))
-        };
-        let mut tables = vec![EventTable::default(); events];
-        let mut weights: HashMap<Cell, [Weight; 2]> = HashMap::default();
-        for (cell, &weight) in &self.cells {
-            let period = &mut tables[cell.event as usize].period;
-            *period = period.saturating_add(weight.1);
-            for (row, is_leaf, _) in
-                rows_of(cell, &self.path(cell.node).collect::<Vec<_>>(), totals)
-            {
-                let [own, total] = weights.entry(row).or_default();
-                add(own, if is_leaf { weight } else { (0, 0) });
-                add(total, weight);
-            }
-        }
-        let least = |event: u32| (tables[event as usize].period / SMALLEST_SHARE).max(1);
-        let by_code = self.keys.iter().any(|key| key.is_of_code());
-        // For each row that gets trees, the paths up from its code and down from it.
-        let mut paths: HashMap<Cell, Vec<Paths>> = HashMap::default();
-        for (cell, &weight) in self.cells.iter().filter(|_| trees) {
-            let path: Vec<u32> = self.path(cell.node).collect();
-            for (row, _, depth) in rows_of(cell, &path, totals)
-                .filter(|(row, ..)| weights[row][1].1 >= least(row.event))
-            {
-                let (below, above) = match (by_code, totals) {
-                    (false, _) => (&path[..], &[][..]),
-                    (true, false) => (&[][..], path.get(1..).unwrap_or_default()),
-                    (true, true) => (&path[..depth], path.get(depth + 1..).unwrap_or_default()),
-                };
-                paths.entry(row).or_default().push((
-                    above.into(),
-                    below.iter().rev().copied().collect(),
-                    weight,
-                ));
-            }
-        }
-        let rows = weights.into_iter().map(|(cell, [(samples, period), total])| {
-            let paths = paths.remove(&cell).unwrap_or_default();
-            let (mut up, mut down): (Vec<_>, Vec<_>) = paths
-                .iter()
-                .map(|(up, down, weight)| ((&up[..], *weight), (&down[..], *weight)))
-                .unzip();
-            let (task, code) =
-                (&self.tasks.values[cell.task as usize], &codes.values[cell.node as usize]);
-            let [callers, callees] =
-                [&mut up, &mut down].map(|paths| branches(&self, paths, least(cell.event)));
-            let values = joined(&self.keys, task, code, cell.cpu);
-            (
-                cell.event,
-                Row { values, samples, period, total, callers, callees, timeline: Vec::new() },
-            )
-        });
-        for (event, row) in rows.collect::<Vec<_>>() {
-            tables[event as usize].rows.push(row);
-        }
-        tables.iter_mut().for_each(EventTable::sort);
-        tables
-    }
-}
-
-impl Visitor for Profile {
-    fn begin_segment(&mut self, segment: &Segment) -> Result<()> {
-        self.tasks.begin_segment(segment.dictionary.contexts.items().len());
-        self.frames.begin_segment(segment.dictionary.locations.items().len());
-        self.of_stack.clear();
-        self.of_stack.resize(segment.dictionary.stacks.items().len(), [UNSEEN; 2]);
-        Ok(())
-    }
-
-    fn sample(&mut self, segment: &Segment, hit: &Hit<'_>) -> Result<()> {
-        let has_stacks =
-            segment.event(hit.event).is_some_and(|event| event.call_graph != call_graph::NONE);
-        let cell = Cell {
-            event: hit.event_index as u32,
-            task: self.tasks.of_context(&self.keys, segment, hit.row.context),
-            cpu: hit.cpu.filter(|_| self.keys.contains(&Key::Cpu)),
-            node: self.node_of(
-                segment,
-                hit.row.stack,
-                has_stacks && !segment.is_whole(hit.row.stack),
-            ),
-        };
-        add(self.cells.entry(cell).or_default(), (1, hit.row.period));
-        Ok(())
     }
 }

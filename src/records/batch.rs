@@ -1,173 +1,223 @@
-//! Decoded records on their way to the writer. Batches are recycled, so filling one allocates nothing.
+//! Decoded records on their way from a reader to the writer.
+//!
+//! A batch keeps the fields of variable length in one buffer, and its records refer to them by
+//! [`ByteRange`]. Batches are reused, so filling one allocates nothing.
 
-use super::{RawSample, Sideband, context, misc};
+use super::{RawSample, RecordBody, Sideband, callchain_marker, misc};
+use crate::model::{CgroupKey, CpuId, EventId, MonotonicNs, TaskId, TimeSpan};
 
-/// A place in a batch's bytes.
+/// A range of a batch's buffer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Span {
+pub struct ByteRange {
     start: u32,
     length: u32,
 }
 
-impl Span {
-    #[inline]
-    pub fn of(self, bytes: &[u8]) -> &[u8] {
-        &bytes[self.start as usize..][..self.length as usize]
-    }
-
+impl ByteRange {
+    /// Returns whether it holds no bytes.
     #[inline]
     pub fn is_empty(self) -> bool {
         self.length == 0
     }
 
     #[inline]
-    fn append(bytes: &mut Vec<u8>, data: &[u8]) -> Self {
-        let span = Self { start: bytes.len() as u32, length: data.len() as u32 };
-        bytes.extend_from_slice(data);
-        span
+    fn slice(self, buffer: &[u8]) -> &[u8] {
+        &buffer[self.start as usize..][..self.length as usize]
     }
 
-    /// Shares this span if it holds `data` already. The writer then knows a repeat by its span alone.
+    /// Appends `data` to `buffer`, and returns where it is.
     #[inline]
-    fn reuse_or_append(self, bytes: &mut Vec<u8>, data: &[u8]) -> Self {
-        if is_same(self.of(bytes), data) { self } else { Self::append(bytes, data) }
+    fn append(buffer: &mut Vec<u8>, data: &[u8]) -> Self {
+        let range = Self { start: buffer.len() as u32, length: data.len() as u32 };
+        buffer.extend_from_slice(data);
+        range
+    }
+
+    /// Returns this range if it holds `data` already, and else appends it.
+    ///
+    /// The writer can then recognize a repeat by its range alone.
+    #[inline]
+    fn reuse_or_append(self, buffer: &mut Vec<u8>, data: &[u8]) -> Self {
+        if bytes_equal(self.slice(buffer), data) { self } else { Self::append(buffer, data) }
     }
 }
 
-/// With AVX-512, `memcmp` takes hundreds of nanoseconds over the dangling pointer of an empty slice.
+/// Returns `one == other`, without calling `memcmp` for empty slices.
+///
+/// With AVX-512, `memcmp` takes hundreds of nanoseconds over an empty slice's dangling pointer.
 #[inline]
-pub fn is_same(one: &[u8], other: &[u8]) -> bool {
+pub fn bytes_equal(one: &[u8], other: &[u8]) -> bool {
     one.len() == other.len() && (one.is_empty() || one == other)
 }
 
-/// When a sample was taken, and which of its batch's it is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Stamp {
-    pub time: u64,
-    pub sample: u32,
+/// When a sample was taken, and which of its batch's [`Sample`]s has its other fields.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SampleTime {
+    pub time: MonotonicNs,
+    index: u32,
 }
 
-/// A decoded sample. Those that follow it and differ only in time share it.
+impl SampleTime {
+    /// Returns whether the two samples differ only in their time.
+    #[inline]
+    pub fn is_repeat_of(self, other: Self) -> bool {
+        self.index == other.index
+    }
+}
+
+/// All of a sample but its time. Consecutive samples that differ only in their time share one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Sample {
-    pub time: u64,
-    pub cgroup: u64,
+    pub cgroup: CgroupKey,
     pub period: u64,
-    pub pid: u32,
-    pub tid: u32,
-    /// The index of the event, in the order given for the recording.
-    pub event: u32,
-    /// Markers and addresses, innermost first. Never empty.
-    pub chain: Span,
-    pub payload: Span,
-    /// The user registers, followed by the copy of the stack.
-    pub user_state: Span,
+    pub task: TaskId,
+    pub event: EventId,
+    /// The words of a [`Callchain`](super::Callchain), which has at least the sampled address.
+    pub callchain: ByteRange,
+    /// A tracepoint's raw data.
+    pub payload: ByteRange,
+    /// The user registers, followed by the copy of the user stack. Empty if there is no copy.
+    pub regs_and_stack: ByteRange,
+}
+
+/// The number of consecutive samples of one event, and the time that they span.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct EventCount {
+    pub event: EventId,
+    pub count: u64,
+    pub span: TimeSpan<MonotonicNs>,
 }
 
 /// One CPU's samples, in the order of its ring.
 #[derive(Clone, Debug, Default)]
 pub struct SampleBatch {
-    pub stamps: Vec<Stamp>,
-    pub samples: Vec<Sample>,
-    pub bytes: Vec<u8>,
+    times: Vec<SampleTime>,
+    samples: Vec<Sample>,
+    buffer: Vec<u8>,
 }
 
 impl SampleBatch {
-    /// Adds a sample. `mode` is the record header's `misc`.
+    /// Adds a sample. `header_misc` is the `misc` field of its record's header.
     #[inline]
-    pub fn push(&mut self, event: u32, mode: u16, raw: &RawSample<'_>) {
-        let (chain, payload) =
-            self.samples.last().map_or_else(Default::default, |last| (last.chain, last.payload));
-        let chain = if raw.chain.len() > 8 {
-            chain.reuse_or_append(&mut self.bytes, raw.chain)
+    pub fn push(&mut self, event: EventId, header_misc: u16, raw: &RawSample<'_>) {
+        let previous = self.samples.last().copied();
+        let Sample { callchain, payload, .. } = previous.unwrap_or_default();
+        let has_addresses = raw.callchain.len() > 8;
+        let callchain = if has_addresses {
+            callchain.reuse_or_append(&mut self.buffer, raw.callchain)
         } else {
-            let marker = match mode & misc::MODE_MASK {
-                misc::KERNEL => context::KERNEL,
-                misc::USER => context::USER,
-                _ => context::GUEST,
+            let marker = match header_misc & misc::CPUMODE_MASK {
+                misc::KERNEL => callchain_marker::KERNEL,
+                misc::USER => callchain_marker::USER,
+                _ => callchain_marker::GUEST,
             };
-            chain.reuse_or_append(
-                &mut self.bytes,
-                [marker.to_ne_bytes(), raw.ip.to_ne_bytes()].as_flattened(),
-            )
+            let only_ip = [marker.to_ne_bytes(), raw.ip.to_ne_bytes()];
+            callchain.reuse_or_append(&mut self.buffer, only_ip.as_flattened())
         };
-        let payload = payload.reuse_or_append(&mut self.bytes, raw.payload);
-        let mut user_state = Span::default();
-        if !raw.registers.is_empty() {
-            user_state = Span::append(&mut self.bytes, raw.registers);
-            user_state.length += Span::append(&mut self.bytes, raw.stack).length;
+        let payload = payload.reuse_or_append(&mut self.buffer, raw.payload);
+        let mut regs_and_stack = ByteRange::default();
+        if !raw.user_regs.is_empty() {
+            regs_and_stack = ByteRange::append(&mut self.buffer, raw.user_regs);
+            regs_and_stack.length += ByteRange::append(&mut self.buffer, raw.user_stack).length;
         }
-        let RawSample { time, cgroup, period, pid, tid, .. } = *raw;
-        let sample = Sample { time, cgroup, period, pid, tid, event, chain, payload, user_state };
-        if self.samples.last().is_none_or(|last| Sample { time, ..*last } != sample) {
+        let RawSample { time, cgroup, period, task, .. } = *raw;
+        let sample = Sample { cgroup, period, task, event, callchain, payload, regs_and_stack };
+        if previous != Some(sample) {
             self.samples.push(sample);
         }
-        self.stamps.push(Stamp { time, sample: self.samples.len() as u32 - 1 });
+        self.times.push(SampleTime { time, index: self.samples.len() as u32 - 1 });
     }
 
+    /// Returns one entry for each sample that was added.
     #[inline]
-    pub fn at(&self, stamp: Stamp) -> &Sample {
-        &self.samples[stamp.sample as usize]
+    pub fn times(&self) -> &[SampleTime] {
+        &self.times
     }
 
-    /// The runs of one event in `stamps`, each with its count and its first and last time.
-    pub fn events<'a>(
+    /// Returns the other fields of the sample taken at `time`, which must be from this batch.
+    #[inline]
+    pub fn sample(&self, time: SampleTime) -> &Sample {
+        &self.samples[time.index as usize]
+    }
+
+    /// Returns the bytes of a field of one of its samples.
+    #[inline]
+    pub fn bytes(&self, range: ByteRange) -> &[u8] {
+        range.slice(&self.buffer)
+    }
+
+    /// Returns whether any sample has a cgroup other than the root.
+    pub fn has_cgroup_below_root(&self) -> bool {
+        self.samples.iter().any(|sample| sample.cgroup > CgroupKey::ROOT)
+    }
+
+    /// Counts the samples of `times`, with one result for each stretch of one event.
+    pub fn count_events<'a>(
         &'a self,
-        stamps: &'a [Stamp],
-    ) -> impl Iterator<Item = (u32, u64, (u64, u64))> + 'a {
-        let runs = stamps.chunk_by(|a, b| self.at(*a).event == self.at(*b).event);
-        runs.map(|run| {
-            (self.at(run[0]).event, run.len() as u64, (run[0].time, run[run.len() - 1].time))
+        times: &'a [SampleTime],
+    ) -> impl Iterator<Item = EventCount> + 'a {
+        times.chunk_by(|a, b| self.sample(*a).event == self.sample(*b).event).map(|times| {
+            let span = TimeSpan::new(times[0].time, times[times.len() - 1].time);
+            EventCount { event: self.sample(times[0]).event, count: times.len() as u64, span }
         })
     }
 
-    /// The bytes in use.
+    /// Returns the bytes in use.
     #[inline]
     pub fn size(&self) -> usize {
-        size_of_val(&*self.stamps) + size_of_val(&*self.samples) + self.bytes.len()
+        size_of_val(&*self.times) + size_of_val(&*self.samples) + self.buffer.len()
     }
 
+    /// Removes all samples, and keeps the memory.
     pub fn clear(&mut self) {
-        self.stamps.clear();
+        self.times.clear();
         self.samples.clear();
-        self.bytes.clear();
+        self.buffer.clear();
     }
 }
 
-/// One CPU's other records.
+/// A [`Sideband`] whose bytes are in its batch's buffer.
+#[derive(Clone, Copy, Debug)]
+struct StoredSideband {
+    time: MonotonicNs,
+    cpu: Option<CpuId>,
+    body: RecordBody,
+    bytes: ByteRange,
+}
+
+/// One CPU's sideband records, in the order of its ring.
 #[derive(Debug, Default)]
 pub struct SidebandBatch {
-    records: Vec<Sideband<Span>>,
-    bytes: Vec<u8>,
+    records: Vec<StoredSideband>,
+    buffer: Vec<u8>,
 }
 
 impl SidebandBatch {
-    pub fn push(&mut self, record: Sideband<&[u8]>) {
-        let bytes = Span::append(&mut self.bytes, record.bytes);
-        self.records.push(Sideband {
-            time: record.time,
-            cpu: record.cpu,
-            event: record.event,
-            bytes,
-        });
+    /// Adds a copy of `record`.
+    pub fn push(&mut self, record: Sideband<'_>) {
+        let Sideband { time, cpu, body, bytes } = record;
+        let bytes = ByteRange::append(&mut self.buffer, bytes);
+        self.records.push(StoredSideband { time, cpu, body, bytes });
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = Sideband<&[u8]>> {
-        self.records.iter().map(|&Sideband { time, cpu, event, bytes }| Sideband {
+    /// Returns the records, oldest first.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = Sideband<'_>> {
+        self.records.iter().map(|&StoredSideband { time, cpu, body, bytes }| Sideband {
             time,
             cpu,
-            event,
-            bytes: bytes.of(&self.bytes),
+            body,
+            bytes: bytes.slice(&self.buffer),
         })
     }
 
-    /// The bytes in use.
+    /// Returns the bytes in use.
     pub fn size(&self) -> usize {
-        self.records.len() * size_of::<Sideband<Span>>() + self.bytes.len()
+        size_of_val(&*self.records) + self.buffer.len()
     }
 
+    /// Removes all records, and keeps the memory.
     pub fn clear(&mut self) {
         self.records.clear();
-        self.bytes.clear();
+        self.buffer.clear();
     }
 }

@@ -1,65 +1,74 @@
-//! Typed records and their decoding from the kernel's bytes. No I/O happens here.
+//! The kernel's records, decoded from the bytes in a ring or a perf.data. No I/O happens here.
+//!
+//! Every record starts with a [`Header`]. Where its other fields are depends on the event that
+//! wrote it, which a [`SampleFormat`] describes. A sample decodes to a [`RawSample`], and any other
+//! record to a [`Sideband`], which is perf's word for the records that describe tasks, mappings and
+//! cgroups. Both borrow the ring's bytes, so a reader copies them into a [`SampleBatch`] or a
+//! [`SidebandBatch`] for the writer.
 
 mod batch;
+mod callchain;
 mod cursor;
 mod sample;
 mod sideband;
 #[cfg(test)]
 mod tests;
 
-pub use batch::{Sample, SampleBatch, SidebandBatch, Stamp, is_same};
-pub use cursor::{Cursor, bytes_of, pair, words};
-pub use sample::{Layout, RawSample, context, field};
-pub use sideband::{Event, FileId, Link, Sideband, links};
+pub use batch::{
+    ByteRange, EventCount, Sample, SampleBatch, SampleTime, SidebandBatch, bytes_equal,
+};
+pub use callchain::{Callchain, callchain_marker};
+pub use cursor::{Cursor, words};
+#[cfg(any(feature = "export", feature = "testing"))]
+pub use cursor::{bytes_of, pack_u32s};
+pub use sample::{RawSample, SampleFields, SampleFormat};
+pub use sideband::{FileId, NamespaceInode, RawMapping, RecordBody, Sideband, namespace_inodes};
 
-/// The pid or tid of a task that has already been reaped.
-pub const NO_TASK: u32 = u32::MAX;
-
-/// `PERF_RECORD_*`.
+/// The values of [`Header::kind`]: `PERF_RECORD_*`.
 pub mod kind {
-    pub const MMAP: u32 = 1;
-    pub const LOST: u32 = 2;
-    pub const COMM: u32 = 3;
-    pub const EXIT: u32 = 4;
-    pub const THROTTLE: u32 = 5;
-    pub const UNTHROTTLE: u32 = 6;
-    pub const FORK: u32 = 7;
-    pub const SAMPLE: u32 = 9;
-    pub const MMAP2: u32 = 10;
-    pub const LOST_SAMPLES: u32 = 13;
-    pub const NAMESPACES: u32 = 16;
-    pub const KSYMBOL: u32 = 17;
-    pub const CGROUP: u32 = 19;
+    pub use perf_event_open_sys::bindings::{
+        PERF_RECORD_CGROUP as CGROUP, PERF_RECORD_COMM as COMM, PERF_RECORD_EXIT as EXIT,
+        PERF_RECORD_FORK as FORK, PERF_RECORD_KSYMBOL as KSYMBOL, PERF_RECORD_LOST as LOST,
+        PERF_RECORD_LOST_SAMPLES as LOST_SAMPLES, PERF_RECORD_MMAP as MMAP,
+        PERF_RECORD_MMAP2 as MMAP2, PERF_RECORD_NAMESPACES as NAMESPACES,
+        PERF_RECORD_SAMPLE as SAMPLE, PERF_RECORD_THROTTLE as THROTTLE,
+        PERF_RECORD_UNTHROTTLE as UNTHROTTLE,
+    };
 }
 
-/// `PERF_RECORD_MISC_*`.
+/// The bits of [`Header::misc`]: `PERF_RECORD_MISC_*`.
 pub mod misc {
-    pub const MODE_MASK: u16 = 7;
-    pub const KERNEL: u16 = 1;
-    pub const USER: u16 = 2;
-    pub const COMM_EXEC: u16 = 1 << 13;
-    pub const MMAP_DATA: u16 = 1 << 13;
+    use perf_event_open_sys::bindings;
+
+    pub const CPUMODE_MASK: u16 = bindings::PERF_RECORD_MISC_CPUMODE_MASK as u16;
+    pub const KERNEL: u16 = bindings::PERF_RECORD_MISC_KERNEL as u16;
+    pub const USER: u16 = bindings::PERF_RECORD_MISC_USER as u16;
+    pub const COMM_EXEC: u16 = bindings::PERF_RECORD_MISC_COMM_EXEC as u16;
+    pub const MMAP_DATA: u16 = bindings::PERF_RECORD_MISC_MMAP_DATA as u16;
 }
 
-/// The eight bytes in front of every record.
+/// The eight bytes in front of every record: `struct perf_event_header`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
     pub kind: u32,
     pub misc: u16,
-    /// The size of the whole record, this header included.
+    /// The size of the record in bytes, this header included.
     pub size: u16,
 }
 
 impl Header {
+    /// The size of the header in bytes.
     pub const SIZE: usize = 8;
 
+    /// Decodes the header at the start of `bytes`.
     #[inline]
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let mut cursor = Cursor::new(bytes);
         Some(Self { kind: cursor.u32()?, misc: cursor.u16()?, size: cursor.u16()? })
     }
 
-    /// Builds a whole record around `body`, which is padded to eight bytes.
+    /// Returns a record made of a header and `body`, padded to a multiple of eight bytes.
+    #[cfg(any(test, feature = "export", feature = "testing"))]
     pub fn wrap(kind: u32, misc: u16, body: &[u8]) -> Vec<u8> {
         let size = Self::SIZE + body.len().next_multiple_of(8);
         let mut record = Vec::with_capacity(size);

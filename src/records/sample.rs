@@ -1,181 +1,204 @@
 //! `PERF_RECORD_SAMPLE`, whose fields depend on the event that wrote it.
 
-use super::{Cursor, NO_TASK};
+use super::Cursor;
+use crate::model::{CgroupKey, CpuId, MonotonicNs, TaskId};
+use perf_event_open_sys::bindings;
 
-/// `PERF_SAMPLE_*`.
-pub mod field {
-    pub const IP: u64 = 1 << 0;
-    pub const TID: u64 = 1 << 1;
-    pub const TIME: u64 = 1 << 2;
-    pub const ADDR: u64 = 1 << 3;
-    pub const READ: u64 = 1 << 4;
-    pub const CALLCHAIN: u64 = 1 << 5;
-    pub const ID: u64 = 1 << 6;
-    pub const CPU: u64 = 1 << 7;
-    pub const PERIOD: u64 = 1 << 8;
-    pub const STREAM_ID: u64 = 1 << 9;
-    pub const RAW: u64 = 1 << 10;
-    pub const BRANCH_STACK: u64 = 1 << 11;
-    pub const REGS_USER: u64 = 1 << 12;
-    pub const STACK_USER: u64 = 1 << 13;
-    pub const WEIGHT: u64 = 1 << 14;
-    pub const DATA_SRC: u64 = 1 << 15;
-    pub const IDENTIFIER: u64 = 1 << 16;
-    pub const TRANSACTION: u64 = 1 << 17;
-    pub const REGS_INTR: u64 = 1 << 18;
-    pub const PHYS_ADDR: u64 = 1 << 19;
-    pub const CGROUP: u64 = 1 << 21;
-    pub const DATA_PAGE_SIZE: u64 = 1 << 22;
-    pub const WEIGHT_STRUCT: u64 = 1 << 24;
+bitflags::bitflags! {
+    /// The fields that an event's samples have: `sample_type`, a set of `PERF_SAMPLE_*`.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct SampleFields: u64 {
+        const IP = bindings::PERF_SAMPLE_IP as u64;
+        const TID = bindings::PERF_SAMPLE_TID as u64;
+        const TIME = bindings::PERF_SAMPLE_TIME as u64;
+        const ADDR = bindings::PERF_SAMPLE_ADDR as u64;
+        const READ = bindings::PERF_SAMPLE_READ as u64;
+        const CALLCHAIN = bindings::PERF_SAMPLE_CALLCHAIN as u64;
+        const ID = bindings::PERF_SAMPLE_ID as u64;
+        const CPU = bindings::PERF_SAMPLE_CPU as u64;
+        const PERIOD = bindings::PERF_SAMPLE_PERIOD as u64;
+        const STREAM_ID = bindings::PERF_SAMPLE_STREAM_ID as u64;
+        const RAW = bindings::PERF_SAMPLE_RAW as u64;
+        const BRANCH_STACK = bindings::PERF_SAMPLE_BRANCH_STACK as u64;
+        const REGS_USER = bindings::PERF_SAMPLE_REGS_USER as u64;
+        const STACK_USER = bindings::PERF_SAMPLE_STACK_USER as u64;
+        const WEIGHT = bindings::PERF_SAMPLE_WEIGHT as u64;
+        const DATA_SRC = bindings::PERF_SAMPLE_DATA_SRC as u64;
+        const IDENTIFIER = bindings::PERF_SAMPLE_IDENTIFIER as u64;
+        const TRANSACTION = bindings::PERF_SAMPLE_TRANSACTION as u64;
+        const REGS_INTR = bindings::PERF_SAMPLE_REGS_INTR as u64;
+        const PHYS_ADDR = bindings::PERF_SAMPLE_PHYS_ADDR as u64;
+        const CGROUP = bindings::PERF_SAMPLE_CGROUP as u64;
+        const DATA_PAGE_SIZE = bindings::PERF_SAMPLE_DATA_PAGE_SIZE as u64;
+        const WEIGHT_STRUCT = bindings::PERF_SAMPLE_WEIGHT_STRUCT as u64;
+    }
 }
 
-/// The markers that divide a call chain.
-pub mod context {
-    /// This value and all above it are markers, not addresses.
-    pub const FIRST: u64 = -4095_i64 as u64;
-    pub const KERNEL: u64 = -128_i64 as u64;
-    pub const USER: u64 = -512_i64 as u64;
-    pub const GUEST: u64 = -2048_i64 as u64;
-}
-
-const REGS_ABI_64: u64 = 2;
-const BRANCH_HARDWARE_INDEX: u64 = 1 << 17;
-const BRANCH_COUNTERS: u64 = 1 << 19;
-
-/// The parts of an event's attributes that decide where its records keep their fields.
+/// The parts of an event's `perf_event_attr` that decide where its records have their fields.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Layout {
-    pub fields: u64,
+pub struct SampleFormat {
+    pub fields: SampleFields,
     pub read_format: u64,
-    pub branch_type: u64,
-    pub user_registers: u64,
-    pub interrupt_registers: u64,
-    /// `sample_id_all`: records other than samples end in a trailer.
-    pub trailer: bool,
-    /// The weight of a sample that has no period field.
+    pub branch_sample_type: u64,
+    /// The mask of the registers in `REGS_USER`.
+    pub regs_user: u64,
+    /// The mask of the registers in `REGS_INTR`.
+    pub regs_intr: u64,
+    /// Whether sideband records end in a trailer with the task, the time and the CPU.
+    pub sample_id_all: bool,
+    /// The period of a sample that has no `PERIOD` field.
     pub period: u64,
 }
 
-/// One sample, borrowing the record's bytes.
+/// One sample, which borrows its record's bytes. A field that the event lacks is zero or empty.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RawSample<'a> {
     pub ip: u64,
-    pub pid: u32,
-    pub tid: u32,
-    pub time: u64,
-    pub cpu: Option<u32>,
+    /// [`TaskId::NONE`] if the event lacks it.
+    pub task: TaskId,
+    pub time: MonotonicNs,
+    pub cpu: Option<CpuId>,
     pub period: u64,
-    /// Zero if the event does not ask for it.
-    pub cgroup: u64,
-    pub chain: &'a [u8],
+    pub cgroup: CgroupKey,
+    /// The words of a [`Callchain`](super::Callchain).
+    pub callchain: &'a [u8],
+    /// A tracepoint's raw data.
     pub payload: &'a [u8],
-    /// Empty unless the task has 64-bit user registers.
-    pub registers: &'a [u8],
-    pub stack: &'a [u8],
+    /// The user registers. Empty unless the task has 64-bit ones.
+    pub user_regs: &'a [u8],
+    /// The copy of the user stack, from the stack pointer up.
+    pub user_stack: &'a [u8],
 }
 
-impl Layout {
+impl SampleFormat {
+    /// Returns whether samples have at least one of `fields`.
     #[inline]
-    pub fn has(&self, field: u64) -> bool {
-        self.fields & field != 0
+    pub fn has_any(&self, fields: SampleFields) -> bool {
+        self.fields.intersects(fields)
     }
 
-    /// The bytes taken by those of `fields` that are present, each being one word.
+    /// Returns the bytes that a sample spends on `fields`, each of which must be one word long.
     #[inline]
-    pub fn size_of(&self, fields: u64) -> u64 {
-        u64::from((self.fields & fields).count_ones()) * 8
+    pub fn size_of(&self, fields: SampleFields) -> u64 {
+        u64::from((self.fields & fields).bits().count_ones()) * 8
     }
 
+    /// Decodes the body of a sample, or returns `None` if it is too short.
+    ///
+    /// The fields come in the order of the kernel's `perf_output_sample`, not in that of the bits.
     #[inline]
-    fn word(&self, cursor: &mut Cursor<'_>, field: u64, absent: u64) -> Option<u64> {
-        if self.has(field) { cursor.u64() } else { Some(absent) }
-    }
-
-    /// Decodes a sample's body. The order is that of the kernel's `perf_output_sample`, not of the bits.
-    #[inline]
-    pub fn sample<'a>(&self, body: &'a [u8]) -> Option<RawSample<'a>> {
+    pub fn decode_sample<'a>(&self, body: &'a [u8]) -> Option<RawSample<'a>> {
+        use SampleFields as F;
         let mut cursor = Cursor::new(body);
-        let mut sample = RawSample { pid: NO_TASK, tid: NO_TASK, ..RawSample::default() };
-        self.word(&mut cursor, field::IDENTIFIER, 0)?;
-        sample.ip = self.word(&mut cursor, field::IP, 0)?;
-        if self.has(field::TID) {
-            (sample.pid, sample.tid) = (cursor.u32()?, cursor.u32()?);
+        let mut sample =
+            RawSample { task: TaskId::NONE, period: self.period, ..RawSample::default() };
+        self.skip(&mut cursor, F::IDENTIFIER)?;
+        if self.has_any(F::IP) {
+            sample.ip = cursor.u64()?;
         }
-        sample.time = self.word(&mut cursor, field::TIME, 0)?;
-        if self.has(field::ADDR | field::ID | field::STREAM_ID) {
-            cursor.take(self.size_of(field::ADDR | field::ID | field::STREAM_ID))?;
+        if self.has_any(F::TID) {
+            sample.task = cursor.task()?;
         }
-        if self.has(field::CPU) {
-            sample.cpu = Some(cursor.u32()?);
-            cursor.u32()?;
+        if self.has_any(F::TIME) {
+            sample.time = cursor.time()?;
         }
-        sample.period = self.word(&mut cursor, field::PERIOD, self.period)?;
-        if self.has(field::READ) {
+        self.skip(&mut cursor, F::ADDR | F::ID | F::STREAM_ID)?;
+        if self.has_any(F::CPU) {
+            sample.cpu = Some(CpuId(cursor.u32()?));
+            let _reserved = cursor.u32()?;
+        }
+        if self.has_any(F::PERIOD) {
+            sample.period = cursor.u64()?;
+        }
+        if self.has_any(F::READ) {
             self.skip_counts(&mut cursor)?;
         }
-        if self.has(field::CALLCHAIN) {
+        if self.has_any(F::CALLCHAIN) {
             let depth = cursor.u64()?;
-            sample.chain = cursor.take_words(depth)?;
+            sample.callchain = cursor.take_words(depth)?;
         }
-        if self.has(field::RAW) {
+        if self.has_any(F::RAW) {
             let length = cursor.u32()?;
             sample.payload = cursor.take(length.into())?;
         }
-        if self.has(field::BRANCH_STACK) {
+        if self.has_any(F::BRANCH_STACK) {
             self.skip_branches(&mut cursor)?;
         }
-        if self.has(field::REGS_USER) {
-            sample.registers = registers(&mut cursor, self.user_registers)?;
+        if self.has_any(F::REGS_USER) {
+            sample.user_regs = read_registers(&mut cursor, self.regs_user)?;
         }
-        if self.has(field::STACK_USER) {
-            let reserved = cursor.u64()?;
-            if reserved != 0 {
-                let stack = cursor.take(reserved)?;
-                sample.stack = Cursor::new(stack).take(cursor.u64()?)?;
+        if self.has_any(F::STACK_USER) {
+            sample.user_stack = read_user_stack(&mut cursor)?;
+        }
+        self.skip(&mut cursor, F::WEIGHT | F::WEIGHT_STRUCT | F::DATA_SRC | F::TRANSACTION)?;
+        if self.has_any(F::REGS_INTR) {
+            read_registers(&mut cursor, self.regs_intr)?;
+        }
+        self.skip(&mut cursor, F::PHYS_ADDR)?;
+        if self.has_any(F::CGROUP) {
+            sample.cgroup = CgroupKey(cursor.u64()?);
+            // For an exiting task, stable kernels write one zero too many after the empty copy of
+            // its stack. That pushes the last field out of the record, so the recorder asks for
+            // DATA_PAGE_SIZE as a spare one, and finds the cgroup in its place.
+            if sample.cgroup == CgroupKey::NONE
+                && self.fields.contains(F::STACK_USER | F::DATA_PAGE_SIZE)
+            {
+                sample.cgroup = CgroupKey(cursor.u64()?);
             }
-        }
-        const BEFORE_REGISTERS: u64 =
-            field::WEIGHT | field::WEIGHT_STRUCT | field::DATA_SRC | field::TRANSACTION;
-        if self.has(BEFORE_REGISTERS | field::REGS_INTR | field::PHYS_ADDR) {
-            cursor.take(self.size_of(BEFORE_REGISTERS))?;
-            if self.has(field::REGS_INTR) {
-                registers(&mut cursor, self.interrupt_registers)?;
-            }
-            cursor.take(self.size_of(field::PHYS_ADDR))?;
-        }
-        sample.cgroup = self.word(&mut cursor, field::CGROUP, 0)?;
-        // For an exiting task, stable kernels write a zero too many after the empty copy of its stack. That pushes
-        // the record's last field out of it, so the recorder asks for a spare one.
-        if sample.cgroup == 0
-            && self.has(field::STACK_USER)
-            && self.has(field::CGROUP)
-            && self.has(field::DATA_PAGE_SIZE)
-        {
-            sample.cgroup = cursor.u64()?;
         }
         Some(sample)
     }
 
-    fn skip_counts(&self, cursor: &mut Cursor<'_>) -> Option<()> {
-        const TIMES: u64 = 0b11;
-        const ID_AND_LOST: u64 = 0b1_0100;
-        const GROUP: u64 = 0b1000;
-        let members = if self.read_format & GROUP == 0 { 1 } else { cursor.u64()? };
-        cursor.take_words((self.read_format & TIMES).count_ones().into())?;
-        let each = 1 + u64::from((self.read_format & ID_AND_LOST).count_ones());
-        cursor.take_words(members.checked_mul(each)?).map(drop)
+    /// Moves past those of the one-word `fields` that are present.
+    #[inline]
+    fn skip(&self, cursor: &mut Cursor<'_>, fields: SampleFields) -> Option<()> {
+        if self.has_any(fields) {
+            cursor.take(self.size_of(fields))?;
+        }
+        Some(())
     }
 
+    /// Moves past a `struct read_format`.
+    fn skip_counts(&self, cursor: &mut Cursor<'_>) -> Option<()> {
+        let count_of = |bits: u32| u64::from((self.read_format & u64::from(bits)).count_ones());
+        let is_group = count_of(bindings::PERF_FORMAT_GROUP) != 0;
+        let members = if is_group { cursor.u64()? } else { 1 };
+        cursor.take_words(count_of(
+            bindings::PERF_FORMAT_TOTAL_TIME_ENABLED | bindings::PERF_FORMAT_TOTAL_TIME_RUNNING,
+        ))?;
+        let words_each = 1 + count_of(bindings::PERF_FORMAT_ID | bindings::PERF_FORMAT_LOST);
+        cursor.take_words(members.checked_mul(words_each)?)?;
+        Some(())
+    }
+
+    /// Moves past a branch stack.
     fn skip_branches(&self, cursor: &mut Cursor<'_>) -> Option<()> {
-        let count = cursor.u64()?;
-        cursor.take_words(u64::from(self.branch_type & BRANCH_HARDWARE_INDEX != 0))?;
-        let each = 3 + u64::from(self.branch_type & BRANCH_COUNTERS != 0);
-        cursor.take_words(count.checked_mul(each)?).map(drop)
+        let one_if = |bit: u32| u64::from(self.branch_sample_type & u64::from(bit) != 0);
+        let branches = cursor.u64()?;
+        cursor.take_words(one_if(bindings::PERF_SAMPLE_BRANCH_HW_INDEX))?;
+        let words_each = 3 + one_if(bindings::PERF_SAMPLE_BRANCH_COUNTERS);
+        cursor.take_words(branches.checked_mul(words_each)?)?;
+        Some(())
     }
 }
 
-fn registers<'a>(cursor: &mut Cursor<'a>, mask: u64) -> Option<&'a [u8]> {
+/// Reads a set of registers, and returns their bytes if they are those of a 64-bit task.
+fn read_registers<'a>(cursor: &mut Cursor<'a>, mask: u64) -> Option<&'a [u8]> {
     let abi = cursor.u64()?;
-    let values = cursor.take_words(if abi == 0 { 0 } else { mask.count_ones().into() })?;
-    Some(if abi == REGS_ABI_64 { values } else { &[] })
+    if abi == u64::from(bindings::PERF_SAMPLE_REGS_ABI_NONE) {
+        return Some(&[]);
+    }
+    let values = cursor.take_words(mask.count_ones().into())?;
+    Some(if abi == u64::from(bindings::PERF_SAMPLE_REGS_ABI_64) { values } else { &[] })
+}
+
+/// Reads the copy of a stack, and returns the part that the kernel could fill.
+fn read_user_stack<'a>(cursor: &mut Cursor<'a>) -> Option<&'a [u8]> {
+    let reserved_size = cursor.u64()?;
+    if reserved_size == 0 {
+        return Some(&[]);
+    }
+    let reserved = cursor.take(reserved_size)?;
+    let filled_size = cursor.u64()?;
+    Cursor::new(reserved).take(filled_size)
 }

@@ -1,91 +1,67 @@
 //! One CPU's open events and rings.
 
-use super::open::{self, PerfEvent, Subject};
-use super::{EventSpec, MappedRing, SampleFormats, Sampling};
-use crate::error::Error;
-use crate::records::{Layout, field};
+use super::sample_decoder::Identifier;
+use super::{MappedRing, SampleDecoder};
+use crate::error::{Error, ResultExt};
+use crate::events::{EventPlan, PerfEvent, Target, attr, describe_open_error};
+use crate::model::{CpuId, EventId, Tid};
+use crate::sys;
 use nix::errno::Errno;
 use nix::sched::{CpuSet, sched_setaffinity};
-use nix::unistd::{Pid, gettid};
+use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
-/// Whose samples are taken. Sideband records always cover the host, since a filter would hide the forks and
-/// `mkdir`s that are done from outside.
+/// The tasks that a recording samples.
+///
+/// Sideband records always cover the whole host, because a filter would hide the forks and the
+/// `mkdir`s of cgroups that are done from outside.
 #[derive(Clone, Debug)]
-pub enum Scope {
+pub enum RecordTarget {
     Host,
+    /// The cgroups with these directories, and their descendants.
     Cgroups(Arc<[OwnedFd]>),
-    /// These threads, and those that they start.
+    /// These threads, and those that they start. With `from_exec`, sampling begins at their exec.
     Threads {
-        tids: Vec<u32>,
+        tids: Vec<Tid>,
         from_exec: bool,
     },
 }
 
+/// The sizes of one CPU's rings in bytes. Each is a power of two, and at least a page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RingSizes {
     pub samples: usize,
     pub sideband: usize,
 }
 
-/// What to open on every CPU.
-#[derive(Debug)]
-pub struct Plan {
-    pub events: Vec<EventSpec>,
-    pub sampling: Sampling,
-    pub layouts: Vec<Layout>,
-    /// The CPUs to sample, if not all.
-    pub cpus: Option<Vec<u32>>,
-    /// Whether events count their own losses, as they can since Linux 6.0.
-    pub counts_lost: bool,
+/// One CPU's two rings.
+pub struct CpuRings {
+    pub samples: MappedRing,
+    pub sideband: MappedRing,
 }
 
-impl Plan {
-    /// Checks on `cpu` that the kernel has what nsrecord cannot do without.
-    pub fn new(
-        events: Vec<EventSpec>,
-        sampling: Sampling,
-        cpus: Option<Vec<u32>>,
-        cpu: u32,
-    ) -> Result<Self, Error> {
-        let mut probe = open::sideband_attr(false);
-        probe.sample_type |= field::CGROUP;
-        PerfEvent::open(probe, Subject::Everyone, cpu)
-            .map_err(|errno| open::explain(errno, None))?;
-        let counts_lost = PerfEvent::open(open::dummy_attr(true), Subject::Everyone, cpu).is_ok();
-        let mut layouts: Vec<Layout> = events
-            .iter()
-            .map(|event| open::sample_layout(event, &sampling, events.len() > 1))
-            .collect();
-        // The spare field that `Layout::sample` explains. Linux 5.11 has it.
-        probe.sample_type |= field::DATA_PAGE_SIZE;
-        if layouts.iter().all(|layout| layout.has(field::STACK_USER))
-            && PerfEvent::open(probe, Subject::Everyone, cpu).is_ok()
-        {
-            layouts.iter_mut().for_each(|layout| layout.fields |= field::DATA_PAGE_SIZE);
-        }
-        Ok(Self { events, sampling, layouts, cpus, counts_lost })
-    }
-
-    pub fn samples_cpu(&self, cpu: u32) -> bool {
-        self.cpus.as_ref().is_none_or(|cpus| cpus.contains(&cpu))
-    }
+/// All that a reader needs of its CPU.
+pub struct OpenCpu {
+    pub events: CpuEvents,
+    pub rings: CpuRings,
 }
 
+/// The reason why a CPU's events could not be opened.
 #[derive(Debug)]
 pub enum OpenError {
     Offline,
     /// The rings pass the limit on locked memory.
-    Memory,
+    LockedMemory,
     Other(Error),
 }
 
-impl std::fmt::Display for OpenError {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl fmt::Display for OpenError {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Offline => formatter.write_str("it is offline"),
-            Self::Memory => formatter.write_str("its rings pass the limit on locked memory"),
+            Self::LockedMemory => formatter.write_str("its rings pass the limit on locked memory"),
             Self::Other(error) => error.fmt(formatter),
         }
     }
@@ -93,177 +69,236 @@ impl std::fmt::Display for OpenError {
 
 impl From<Errno> for OpenError {
     fn from(errno: Errno) -> Self {
-        if errno == Errno::ENODEV { Self::Offline } else { Self::Other(open::explain(errno, None)) }
+        match errno {
+            Errno::ENODEV => Self::Offline,
+            _ => Self::Other(describe_open_error(errno, None)),
+        }
     }
 }
 
-struct Source {
+/// An open event that writes to a ring, with the count of lost records that was last read from it.
+struct WritingEvent {
     event: PerfEvent,
-    index: u32,
-    id: u64,
     lost: u64,
 }
 
-impl Source {
-    fn newly_lost(&mut self) -> u64 {
-        let lost = self.event.counts().lost.max(self.lost);
-        lost - std::mem::replace(&mut self.lost, lost)
+impl WritingEvent {
+    fn new(event: PerfEvent, ring_owner: &PerfEvent) -> nix::Result<Self> {
+        event.set_output(ring_owner)?;
+        Ok(Self { event, lost: 0 })
+    }
+
+    /// Returns how many records it has lost since the last call.
+    fn take_lost(&mut self) -> u64 {
+        let newly_lost = self.event.counts().lost.saturating_sub(self.lost);
+        self.lost += newly_lost;
+        newly_lost
     }
 }
 
+/// One of the user's events, opened for one target.
+struct SampleEvent {
+    writer: WritingEvent,
+    identifier: Identifier,
+}
+
+/// The open events of one CPU.
 pub struct CpuEvents {
-    pub cpu: u32,
-    pub plan: Arc<Plan>,
-    scope: Scope,
-    sample_owner: PerfEvent,
-    sideband_owner: PerfEvent,
-    sideband: Source,
-    sources: Vec<Source>,
+    cpu: CpuId,
+    plan: Arc<EventPlan>,
+    target: RecordTarget,
+    sample_ring_owner: PerfEvent,
+    sideband_ring_owner: PerfEvent,
+    sideband_event: WritingEvent,
+    sample_events: Vec<SampleEvent>,
+}
+
+/// Maps a ring of `size` bytes, and returns the event that owns it with the ring.
+fn open_ring(
+    cpu: CpuId,
+    size: usize,
+    wakeup_bytes: usize,
+) -> Result<(PerfEvent, MappedRing), OpenError> {
+    let owner = PerfEvent::open(attr::ring_owner(wakeup_bytes), Target::AllTasks, cpu)?;
+    match MappedRing::of_event(&owner, size) {
+        Ok(ring) => Ok((owner, ring)),
+        Err(Errno::EPERM | Errno::ENOMEM) => Err(OpenError::LockedMemory),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+fn open_sideband_event(
+    plan: &EventPlan,
+    cpu: CpuId,
+    ring_owner: &PerfEvent,
+) -> nix::Result<WritingEvent> {
+    let event = PerfEvent::open(attr::sideband(plan.counts_lost), Target::AllTasks, cpu)?;
+    let writer = WritingEvent::new(event, ring_owner)?;
+    writer.event.set_enabled(true)?;
+    Ok(writer)
 }
 
 impl CpuEvents {
-    /// Gives the events, the sample ring and the sideband ring. Sideband records flow at once, samples not yet.
+    /// Opens a CPU's events and rings. Sideband records flow at once, and samples not yet.
     pub fn open(
-        plan: &Arc<Plan>,
-        scope: &Scope,
-        cpu: u32,
+        plan: &Arc<EventPlan>,
+        target: &RecordTarget,
+        cpu: CpuId,
         sizes: RingSizes,
-    ) -> Result<(Self, MappedRing, MappedRing), OpenError> {
-        let ring = |size: usize, wake_at: usize| -> Result<_, OpenError> {
-            let owner = PerfEvent::open(open::owner_attr(wake_at), Subject::Everyone, cpu)?;
-            let ring = MappedRing::of_event(&owner, size).map_err(|errno| {
-                if matches!(errno, Errno::EPERM | Errno::ENOMEM) {
-                    OpenError::Memory
-                } else {
-                    errno.into()
-                }
-            })?;
-            Ok((owner, ring))
-        };
-        let sample_size = if plan.samples_cpu(cpu) { sizes.samples } else { super::page_size() };
-        let (sample_owner, sample_ring) = ring(sample_size, sample_size / 4)?;
-        let (sideband_owner, sideband_ring) = ring(sizes.sideband, 1)?;
-        let sideband = Self::open_sideband(plan, cpu, &sideband_owner)?;
+    ) -> Result<OpenCpu, OpenError> {
+        let sample_size = if plan.samples_cpu(cpu) { sizes.samples } else { sys::page_size() };
+        let (sample_ring_owner, samples) = open_ring(cpu, sample_size, sample_size / 4)?;
+        let (sideband_ring_owner, sideband) = open_ring(cpu, sizes.sideband, 1)?;
         let mut events = Self {
             cpu,
             plan: plan.clone(),
-            scope: scope.clone(),
-            sample_owner,
-            sideband_owner,
-            sideband,
-            sources: Vec::new(),
+            target: target.clone(),
+            sideband_event: open_sideband_event(plan, cpu, &sideband_ring_owner)?,
+            sample_ring_owner,
+            sideband_ring_owner,
+            sample_events: Vec::new(),
         };
-        events.sources = events.open_sources()?;
-        Ok((events, sample_ring, sideband_ring))
+        events.sample_events = events.open_sample_events()?;
+        Ok(OpenCpu { events, rings: CpuRings { samples, sideband } })
     }
 
-    fn open_sideband(plan: &Plan, cpu: u32, owner: &PerfEvent) -> nix::Result<Source> {
-        let event = PerfEvent::open(open::sideband_attr(plan.counts_lost), Subject::Everyone, cpu)?;
-        event.write_to(owner)?;
-        event.set_enabled(true)?;
-        Ok(Source { event, index: 0, id: 0, lost: 0 })
-    }
-
-    fn open_sources(&self) -> Result<Vec<Source>, OpenError> {
-        let subjects: Vec<Subject<'_>> = match &self.scope {
-            _ if !self.plan.samples_cpu(self.cpu) => Vec::new(),
-            Scope::Host => vec![Subject::Everyone],
-            Scope::Cgroups(folders) => {
-                folders.iter().map(|folder| Subject::Cgroup(folder.as_fd())).collect()
+    fn open_sample_events(&self) -> Result<Vec<SampleEvent>, OpenError> {
+        let plan = &self.plan;
+        let targets: Vec<Target<'_>> = match &self.target {
+            _ if !plan.samples_cpu(self.cpu) => Vec::new(),
+            RecordTarget::Host => vec![Target::AllTasks],
+            RecordTarget::Cgroups(dirs) => {
+                dirs.iter().map(|dir| Target::Cgroup(dir.as_fd())).collect()
             }
-            Scope::Threads { tids, .. } => tids.iter().map(|&tid| Subject::Thread(tid)).collect(),
+            RecordTarget::Threads { tids, .. } => {
+                tids.iter().copied().map(Target::Thread).collect()
+            }
         };
-        let mut sources = Vec::new();
-        for (index, (spec, layout)) in (0..).zip(self.plan.events.iter().zip(&self.plan.layouts)) {
-            let mut attr =
-                open::sample_attr(spec, &self.plan.sampling, layout, self.plan.counts_lost);
-            if let Scope::Threads { from_exec, .. } = self.scope {
+        let mut sample_events = Vec::new();
+        for planned in &plan.events {
+            let spec = &planned.spec;
+            let mut attr = attr::sample(spec, &plan.sampling, &planned.format, plan.counts_lost);
+            if let RecordTarget::Threads { from_exec, .. } = self.target {
                 attr.set_inherit(1);
                 attr.set_enable_on_exec(from_exec.into());
             }
-            for &subject in &subjects {
-                let event = match (PerfEvent::open(attr, subject, self.cpu), subject) {
+            for &target in &targets {
+                let event = match (PerfEvent::open(attr, target, self.cpu), target) {
                     (Ok(event), _) => event,
                     // The thread or the cgroup has gone meanwhile.
-                    (Err(Errno::ESRCH), Subject::Thread(_)) => continue,
-                    (Err(Errno::ENOENT), Subject::Cgroup(_)) if !spec.is_hardware() => continue,
+                    (Err(Errno::ESRCH), Target::Thread(_)) => continue,
+                    (Err(Errno::ENOENT), Target::Cgroup(_)) if !spec.is_hardware() => continue,
                     (Err(Errno::ENODEV), _) if !spec.is_hardware() => {
                         return Err(OpenError::Offline);
                     }
                     (Err(errno), _) => {
-                        return Err(OpenError::Other(open::explain(errno, Some(spec))));
+                        return Err(OpenError::Other(describe_open_error(errno, Some(spec))));
                     }
                 };
-                event.write_to(&self.sample_owner)?;
-                sources.push(Source { id: event.id()?, event, index, lost: 0 });
+                let identifier = Identifier { identifier: event.identifier()?, event: planned.id };
+                let writer = WritingEvent::new(event, &self.sample_ring_owner)?;
+                sample_events.push(SampleEvent { writer, identifier });
             }
         }
-        Ok(sources)
+        Ok(sample_events)
     }
 
-    /// Replaces the events that the kernel detached when the CPU went offline. Those of threads survive that.
+    /// Replaces the events that the kernel detached when the CPU went offline.
+    ///
+    /// Events that follow threads survive that, and so do the rings.
     pub fn reopen(&mut self) -> Result<(), OpenError> {
-        let sideband = Self::open_sideband(&self.plan, self.cpu, &self.sideband_owner)?;
-        if !matches!(self.scope, Scope::Threads { .. }) {
-            self.sources = self.open_sources()?;
+        let sideband_event = open_sideband_event(&self.plan, self.cpu, &self.sideband_ring_owner)?;
+        if !matches!(self.target, RecordTarget::Threads { .. }) {
+            self.sample_events = self.open_sample_events()?;
         }
-        self.sideband = sideband;
+        self.sideband_event = sideband_event;
         Ok(())
     }
 
-    pub fn formats(&self) -> SampleFormats {
-        SampleFormats::new(
-            self.plan.layouts.clone(),
-            self.sources.iter().map(|source| (source.id, source.index)).collect(),
+    /// Returns its CPU.
+    pub fn cpu(&self) -> CpuId {
+        self.cpu
+    }
+
+    /// Returns whether [`Self::take_lost_samples`] and [`Self::take_lost_sideband`] work.
+    pub fn counts_lost(&self) -> bool {
+        self.plan.counts_lost
+    }
+
+    /// Returns a decoder for the samples of the events that are open now.
+    pub fn sample_decoder(&self) -> SampleDecoder {
+        SampleDecoder::new(
+            self.plan.events.iter().map(|event| event.format).collect(),
+            self.sample_events.iter().map(|event| event.identifier).collect(),
         )
     }
 
+    /// Starts or stops sampling. Events that wait for an exec are started by the kernel.
     pub fn set_sampling(&self, enabled: bool) {
-        if !(enabled && matches!(self.scope, Scope::Threads { from_exec: true, .. })) {
-            for source in &self.sources {
-                // Fails only for an event whose thread or CPU has gone.
-                let _ = source.event.set_enabled(enabled);
+        if enabled && matches!(self.target, RecordTarget::Threads { from_exec: true, .. }) {
+            return;
+        }
+        for SampleEvent { writer, .. } in &self.sample_events {
+            // It fails only for an event whose thread or CPU has gone.
+            writer.event.set_enabled(enabled).ok_or_debug("cannot enable or disable an event");
+        }
+    }
+
+    /// Stops the sideband records.
+    pub fn stop_sideband(&self) {
+        self.sideband_event
+            .event
+            .set_enabled(false)
+            .ok_or_debug("cannot disable the sideband event");
+    }
+
+    /// Returns the descriptor that is readable when the sample ring is a quarter full.
+    pub fn sample_ring_fd(&self) -> BorrowedFd<'_> {
+        self.sample_ring_owner.as_fd()
+    }
+
+    /// Returns the descriptor that is readable when the sideband ring has a new record.
+    pub fn sideband_ring_fd(&self) -> BorrowedFd<'_> {
+        self.sideband_ring_owner.as_fd()
+    }
+
+    /// Returns the sideband event's `time_enabled`.
+    ///
+    /// It stops for good when the CPU goes offline, which is how hotplug is detected. Polling sysfs
+    /// would miss a quick off and on.
+    pub fn time_enabled(&self) -> Duration {
+        self.sideband_event.event.counts().time_enabled
+    }
+
+    /// Calls `report` for each event that has lost samples since the last call, with their count.
+    pub fn take_lost_samples(&mut self, mut report: impl FnMut(EventId, u64)) {
+        for SampleEvent { writer, identifier } in &mut self.sample_events {
+            let count = writer.take_lost();
+            if count > 0 {
+                report(identifier.event, count);
             }
         }
     }
 
-    pub fn stop_sideband(&self) {
-        let _ = self.sideband.event.set_enabled(false);
+    /// Returns how many sideband records have been lost since the last call.
+    pub fn take_lost_sideband(&mut self) -> u64 {
+        self.sideband_event.take_lost()
     }
 
-    /// The descriptors to poll: that of the sample ring, and that of the sideband ring.
-    pub fn ring_owners(&self) -> [BorrowedFd<'_>; 2] {
-        [self.sample_owner.as_fd(), self.sideband_owner.as_fd()]
-    }
-
-    /// Stands still once the CPU has been offline. Nothing else tells, and the online list misses quick cycles.
-    pub fn time_enabled(&self) -> u64 {
-        self.sideband.event.counts().time_enabled
-    }
-
-    /// Each event's index and how many samples it has lost since the last call, where that is not zero.
-    pub fn newly_lost_samples(&mut self) -> impl Iterator<Item = (u32, u64)> {
-        self.sources
-            .iter_mut()
-            .map(|source| (source.index, source.newly_lost()))
-            .filter(|(_, count)| *count > 0)
-    }
-
-    pub fn newly_lost_sideband(&mut self) -> u64 {
-        self.sideband.newly_lost()
-    }
-
-    /// Makes the kernel write the LOST records that it still owes, which it does only ahead of another record.
-    /// This moves the calling thread to the CPU, and renames it.
+    /// Makes the kernel write the LOST records that are outstanding on this CPU.
+    ///
+    /// It writes one only in front of another record. So this moves the calling thread to the CPU
+    /// and renames it, which writes a COMM to both rings.
     pub fn flush_lost_records(&self) -> nix::Result<()> {
-        let mut attr = open::dummy_attr(false);
+        let mut attr = attr::dummy(false);
         attr.set_comm(1);
         attr.set_disabled(0);
-        let renames = PerfEvent::open(attr, Subject::Thread(gettid().as_raw() as u32), self.cpu)?;
-        renames.write_to(&self.sample_owner)?;
+        let own_tid = Tid(nix::unistd::gettid().as_raw() as u32);
+        let comm_event = PerfEvent::open(attr, Target::Thread(own_tid), self.cpu)?;
+        comm_event.set_output(&self.sample_ring_owner)?;
         let mut cpus = CpuSet::new();
-        cpus.set(self.cpu as usize)?;
-        sched_setaffinity(Pid::from_raw(0), &cpus)?;
+        cpus.set(self.cpu.0 as usize)?;
+        sched_setaffinity(nix::unistd::Pid::from_raw(0), &cpus)?;
         nix::sys::prctl::set_name(&nix::sys::prctl::get_name()?)
     }
 }

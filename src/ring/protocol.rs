@@ -1,50 +1,72 @@
-//! The reader's side of the kernel's ring protocol, over any memory, so that loom can check it.
+//! The reader's side of the kernel's ring protocol. It works on any memory, so loom can check it.
 
 use crate::records::Header;
 use std::sync::atomic::Ordering;
 
-const PREFETCH: usize = 2048;
+/// How far ahead of the current record the CPU is asked to load the ring.
+const PREFETCH_BYTES: usize = 2048;
+const CACHE_LINE_BYTES: usize = 64;
 
-/// A ring's two counters and its data. Both counters only grow.
+/// A ring's data and its two counters. Both count bytes since the start, and only grow.
 pub trait RingMemory {
-    /// A power of two.
+    /// Returns the size of the data in bytes, which is a power of two.
     fn size(&self) -> usize;
+
+    /// Returns how far the producer has written.
     fn load_head(&self, order: Ordering) -> u64;
+
+    /// Tells the producer how far the reader has read.
     fn store_tail(&self, tail: u64, order: Ordering);
-    /// The slice is meaningful only between the tail and the head, which the producer leaves alone.
+
+    /// Returns a range of the data. It must lie between the tail and the head, where the producer
+    /// does not write.
     fn bytes(&self, offset: usize, length: usize) -> &[u8];
-    /// A hint that the bytes at `offset` will soon be read.
+
+    /// Hints that the bytes at `offset` will soon be read.
     fn prefetch(&self, _offset: usize) {}
 }
 
+/// One record in a ring.
+pub struct RingRecord<'a> {
+    pub header: Header,
+    pub body: &'a [u8],
+    /// How many bytes were free behind it, if none were released while the producer wrote it.
+    pub free_bytes: usize,
+}
+
+/// The reader of one ring.
 pub struct Ring<M> {
     memory: M,
     tail: u64,
-    /// Holds the one record in a lap that straddles the end.
+    /// A copy of the record that wraps around the end of the data, which one in each lap does.
     joined: Vec<u8>,
 }
 
 impl<M: RingMemory> Ring<M> {
+    /// Creates the reader of a ring from which nothing has been read.
     pub fn new(memory: M) -> Self {
         Self { memory, tail: 0, joined: Vec::new() }
     }
 
+    /// Returns whether all records have been read.
     pub fn is_empty(&self) -> bool {
         self.memory.load_head(Ordering::Relaxed) == self.tail
     }
 
-    /// Visits the records that are in the ring now, with the room that was left behind each.
-    /// Gives false if it met bytes that are no record, in which case the rest was skipped.
+    /// Visits the records that are in the ring now, and frees their space.
+    ///
+    /// Returns false if it met bytes that are not a record, in which case it skips all the rest.
     #[inline]
-    pub fn drain(&mut self, mut visit: impl FnMut(Header, &[u8], usize)) -> bool {
+    pub fn drain(&mut self, mut visit: impl FnMut(RingRecord<'_>)) -> bool {
         let size = self.memory.size();
         // Acquire: the records below the head must be visible before they are read.
         let head = self.memory.load_head(Ordering::Acquire);
-        let (first, mut released) = (self.tail, self.tail);
+        let first_tail = self.tail;
+        let mut stored_tail = self.tail;
         while self.tail != head {
-            let (offset, available) =
-                (self.tail as usize & (size - 1), head.wrapping_sub(self.tail) as usize);
-            // Records are 8-byte aligned, so a header never straddles the end.
+            let offset = self.tail as usize & (size - 1);
+            let available = head.wrapping_sub(self.tail) as usize;
+            // Records are 8-byte aligned, so a header never wraps around the end.
             let header = Header::parse(self.memory.bytes(offset, Header::SIZE.min(size - offset)));
             let fits = |length: usize| {
                 length >= Header::SIZE
@@ -58,8 +80,10 @@ impl<M: RingMemory> Ring<M> {
                 return false;
             };
             let length = usize::from(header.size);
-            // Each record's place depends on the one before, so the CPU would wait for them one at a time.
-            for ahead in (PREFETCH..available.min(PREFETCH + length.min(256))).step_by(64) {
+            // Each record's offset depends on the one before, so without this the CPU would wait
+            // for them one at a time.
+            let prefetch_end = available.min(PREFETCH_BYTES + length.min(4 * CACHE_LINE_BYTES));
+            for ahead in (PREFETCH_BYTES..prefetch_end).step_by(CACHE_LINE_BYTES) {
                 self.memory.prefetch((offset + ahead) & (size - 1));
             }
             let record = if offset + length <= size {
@@ -71,12 +95,13 @@ impl<M: RingMemory> Ring<M> {
                 &self.joined
             };
             self.tail = self.tail.wrapping_add(length as u64);
-            visit(header, &record[Header::SIZE..], size - self.tail.wrapping_sub(first) as usize);
-            // Room goes back in steps, since each store costs the producer a cache miss.
-            if self.tail == head || self.tail.wrapping_sub(released) as usize >= size / 8 {
+            let free_bytes = size - self.tail.wrapping_sub(first_tail) as usize;
+            visit(RingRecord { header, body: &record[Header::SIZE..], free_bytes });
+            // Space is freed in steps, because each store costs the producer a cache miss.
+            if self.tail == head || self.tail.wrapping_sub(stored_tail) as usize >= size / 8 {
                 // Release: the reads above must be over before the producer overwrites those bytes.
                 self.memory.store_tail(self.tail, Ordering::Release);
-                released = self.tail;
+                stored_tail = self.tail;
             }
         }
         true

@@ -1,276 +1,234 @@
 //! A CPU's reader thread: when it wakes, and how it notices losses and an offline CPU.
 //!
-//! It is not pinned. That saves no CPU, and a task that hogs the CPU, which is what users want to see, would starve it.
+//! The thread is not pinned to its CPU. Pinning saves no CPU time, and a task that monopolizes the
+//! CPU, which is just what users want to see, would starve the reader.
 
-use super::{CpuEvents, Delivery, Drainer};
-use crate::clock::{self, MILLISECOND, SECOND};
-use crate::format::entries::{Cause, Gap};
-use nix::poll::{PollFd, PollFlags, ppoll};
-use nix::sys::eventfd::{EfdFlags, EventFd};
-use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::SeqCst};
+use super::drain::OverflowHints;
+use super::{CpuEvents, Drainer, OpenCpu, Phase, ReaderControl, ReaderMessage, WriterLink};
+use crate::error::ResultExt;
+use crate::model::{Cause, MonotonicNs, TimeSpan};
+use crate::sys::{Waker, clock};
 use std::time::Duration;
 
-/// How long sideband records gather before they are read. An exec's whole burst then costs one round of wakeups,
-/// and a container that lives for 50 ms is still there.
-const COALESCE: u64 = 8 * MILLISECOND;
-const OFFLINE_CHECK: u64 = 100 * MILLISECOND;
+/// How long sideband records gather before they are read. The burst of an exec then costs one
+/// round of wakeups, and a container that lives for 50 ms is still there.
+const SIDEBAND_DELAY: Duration = Duration::from_millis(8);
+/// The least time between two checks of whether the CPU is online.
+const ONLINE_CHECK_INTERVAL: Duration = Duration::from_millis(100);
+/// How often a gap is reported while the CPU stays offline.
+const OFFLINE_GAP_INTERVAL: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Phase {
-    /// Sideband records only, while /proc is scanned.
-    Preparing,
-    Sampling,
-    /// Sampling ends on all CPUs before any stops reading, so no sample outlives the records that describe it.
-    Stopping,
-    Finishing,
+/// A reading of the sideband event's `time_enabled`, which stops when its CPU goes offline.
+#[derive(Clone, Copy)]
+struct OnlineCheck {
+    time: MonotonicNs,
+    time_enabled: Duration,
 }
 
-/// What the supervisor shares with all readers.
-#[derive(Debug)]
-pub struct Control {
-    phase: AtomicU8,
-    acknowledged: AtomicUsize,
-    /// Readers deliver a whole number of seconds after this time, so the writer seals once for all of them.
-    pub epoch: u64,
-}
-
-impl Default for Control {
-    fn default() -> Self {
-        Self {
-            phase: AtomicU8::new(Phase::Preparing as u8),
-            acknowledged: AtomicUsize::new(0),
-            epoch: clock::now(),
-        }
-    }
-}
-
-impl Control {
-    pub fn phase(&self) -> Phase {
-        [Phase::Preparing, Phase::Sampling, Phase::Stopping, Phase::Finishing]
-            [usize::from(self.phase.load(SeqCst))]
-    }
-
-    /// Moves the readers to `phase`, and waits up to a few seconds until they are there.
-    pub fn enter<'a>(&self, phase: Phase, readers: impl ExactSizeIterator<Item = &'a Kick>) {
-        let (count, deadline) = (readers.len(), clock::now() + 5 * SECOND);
-        self.acknowledged.store(0, SeqCst);
-        self.phase.store(phase as u8, SeqCst);
-        readers.for_each(Kick::kick);
-        while self.acknowledged.load(SeqCst) < count && clock::now() < deadline {
-            std::thread::sleep(Duration::from_micros(500));
-        }
-    }
-
-    /// The first shared deadline after `time`.
-    pub fn next_tick(&self, time: u64) -> u64 {
-        self.epoch + (time.saturating_sub(self.epoch) / SECOND + 1) * SECOND
-    }
-}
-
-/// Asks a lane for a watermark now.
-#[derive(Debug)]
-pub struct Kick(EventFd);
-
-impl Kick {
-    pub fn new() -> nix::Result<Self> {
-        EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).map(Self)
-    }
-
-    pub fn kick(&self) {
-        let _ = self.0.write(1);
-    }
-
-    /// Waits for a kick, for one of `others` or for `deadline`. Gives whether it was kicked, and which others are ready.
-    pub fn wait<const N: usize>(
-        &self,
-        others: [Option<BorrowedFd<'_>>; N],
-        deadline: u64,
-    ) -> (bool, [bool; N]) {
-        let entry = |fd: Option<_>| {
-            PollFd::new(
-                fd.unwrap_or(self.0.as_fd()),
-                if fd.is_some() { PollFlags::POLLIN } else { PollFlags::empty() },
-            )
-        };
-        let mut entries: [PollFd<'_>; 5] = std::array::from_fn(|index| {
-            entry(others.get(index).copied().unwrap_or(Some(self.0.as_fd())))
-        });
-        let _ = ppoll(
-            &mut entries[..=N],
-            Some(Duration::from_nanos(deadline.saturating_sub(clock::now())).into()),
-            None,
-        );
-        let ready = |index: usize| entries[index].any().unwrap_or(false);
-        (ready(N) && self.0.read().is_ok(), std::array::from_fn(ready))
-    }
-}
-
-struct Reader<M> {
+/// The state of one reader thread.
+struct Reader<'a, M> {
     events: CpuEvents,
     drainer: Drainer<M>,
-    /// When the events were last seen attached, and their enabled time then.
-    checked: (u64, u64),
-    offline_since: Option<u64>,
-    /// The times from which each ring may have overflowed. They outlast a pass, since a LOST record comes in the next.
-    samples_full: Option<u64>,
-    sideband_full: Option<u64>,
-    watermark: u64,
+    control: &'a ReaderControl,
+    waker: &'a Waker,
+    phase: Phase,
+    /// The last watermark that was sent.
+    watermark: MonotonicNs,
+    next_tick: MonotonicNs,
+    /// When the sideband records that have arrived are to be read.
+    sideband_due: Option<MonotonicNs>,
+    last_check: OnlineCheck,
+    /// The start of the time offline that has not been reported yet.
+    offline_since: Option<MonotonicNs>,
+    /// When the last pass found each ring nearly full. Before Linux 6.0, the count of what was lost
+    /// then comes only in a later pass.
+    samples_full_since: Option<MonotonicNs>,
+    sideband_full_since: Option<MonotonicNs>,
 }
 
-/// Reads until [`Phase::Finishing`].
-pub fn run<M: From<Delivery>>(
-    events: CpuEvents,
-    drainer: Drainer<M>,
-    control: &Control,
-    kick: &Kick,
+/// Reads a CPU's rings until [`Phase::Finishing`]. Waking `waker` makes it flush at once.
+pub fn run_reader<M: From<ReaderMessage>>(
+    OpenCpu { events, rings }: OpenCpu,
+    link: WriterLink<M>,
+    control: &ReaderControl,
+    waker: &Waker,
 ) {
-    let started = clock::now();
-    let checked = (started, events.time_enabled());
-    let mut reader = Reader {
+    let now = clock::now();
+    let reader = Reader {
+        drainer: Drainer::new(events.cpu(), rings, events.sample_decoder(), link),
+        last_check: OnlineCheck { time: now, time_enabled: events.time_enabled() },
         events,
-        drainer,
-        checked,
+        control,
+        waker,
+        phase: Phase::Preparing,
+        watermark: now,
+        next_tick: control.ticks().next_after(now),
+        sideband_due: None,
         offline_since: None,
-        samples_full: None,
-        sideband_full: None,
-        watermark: started,
+        samples_full_since: None,
+        sideband_full_since: None,
     };
-    let (mut phase, mut tick, mut sideband_due, mut kicked) =
-        (Phase::Preparing, control.next_tick(started), None, true);
-    loop {
-        if phase != control.phase() {
-            phase = control.phase();
-            reader.events.set_sampling(phase == Phase::Sampling);
-            control.acknowledged.fetch_add(1, SeqCst);
-        }
-        if phase == Phase::Finishing {
-            return reader.finish();
-        }
-        let now = clock::now();
-        reader.drain(false);
-        sideband_due = sideband_due.filter(|&due| due > now);
-        if kicked || now >= tick || reader.offline_since.is_some() {
-            reader.check_attachment(now, phase);
-            reader.deliver(now);
-            if kicked {
-                reader.drainer.wake_writer();
-            }
-            tick = control.next_tick(now);
-        }
-        loop {
-            let [samples, sideband] = reader.events.ring_owners();
-            let deadline = sideband_due
-                .unwrap_or(tick)
-                .min(reader.offline_since.map_or(tick, |_| now + OFFLINE_CHECK));
-            let (was_kicked, [samples_ready, sideband_ready]) =
-                kick.wait([Some(samples), sideband_due.is_none().then_some(sideband)], deadline);
-            kicked = was_kicked;
-            // The kernel's signal can be for records that the last pass has already taken.
-            if sideband_ready && reader.drainer.has_sideband() {
-                sideband_due = Some(clock::now() + COALESCE);
-            }
-            if kicked || samples_ready || !sideband_ready {
-                break;
-            }
-        }
-    }
+    reader.run();
 }
 
-impl<M: From<Delivery>> Reader<M> {
-    /// Drains, and counts losses if a ring was close to full or `always`.
-    fn drain(&mut self, always: bool) {
-        let pressure = self.drainer.drain();
-        self.samples_full = self.samples_full.or(pressure.samples_since);
-        self.sideband_full = self.sideband_full.or(pressure.sideband_since);
-        let now = clock::now();
-        let span = |since: Option<u64>| (since.unwrap_or(self.watermark), now);
-        let (sample_span, sideband_span) = (span(self.samples_full), span(self.sideband_full));
-        let mut sideband_lost = pressure.sideband_lost;
-        if self.events.plan.counts_lost {
-            // The counters are exact for each event and need no later record, so LOST records are left out.
-            if always || pressure.samples_since.is_some() {
-                for (event, count) in self.events.newly_lost_samples() {
-                    self.drainer.lose(Cause::RING, Some(event), count, sample_span);
+impl<M: From<ReaderMessage>> Reader<'_, M> {
+    fn run(mut self) {
+        let mut was_woken = true;
+        loop {
+            self.follow_phase();
+            if self.phase == Phase::Finishing {
+                return self.finish();
+            }
+            let now = clock::now();
+            self.drain(false);
+            self.sideband_due = self.sideband_due.filter(|&due| due > now);
+            if was_woken || now >= self.next_tick || self.offline_since.is_some() {
+                self.check_online(now);
+                self.drainer.flush(now);
+                self.watermark = now;
+                self.next_tick = self.control.ticks().next_after(now);
+                if was_woken {
+                    self.drainer.sender().wake_writer();
                 }
             }
-            sideband_lost = if always || pressure.sideband_since.is_some() {
-                self.events.newly_lost_sideband()
-            } else {
-                0
-            };
-            (self.samples_full, self.sideband_full) = (None, None);
+            was_woken = self.sleep(now);
+        }
+    }
+
+    fn follow_phase(&mut self) {
+        let phase = self.control.phase();
+        if phase != self.phase {
+            self.phase = phase;
+            self.events.set_sampling(phase == Phase::Sampling);
+            self.control.acknowledge();
+        }
+    }
+
+    /// Sleeps until the rings should be drained, and returns whether the waker ended the sleep.
+    fn sleep(&mut self, last_drain: MonotonicNs) -> bool {
+        loop {
+            let mut deadline = self.next_tick.min(self.sideband_due.unwrap_or(MonotonicNs::MAX));
+            if self.offline_since.is_some() {
+                deadline = deadline.min(last_drain + ONLINE_CHECK_INTERVAL);
+            }
+            let sideband_fd = self.sideband_due.is_none().then(|| self.events.sideband_ring_fd());
+            let wakeup =
+                self.waker.wait([Some(self.events.sample_ring_fd()), sideband_fd], deadline);
+            let [has_samples, has_sideband] = wakeup.readable;
+            // The kernel's signal can be for records that the last pass has already taken.
+            if has_sideband && self.drainer.has_sideband() {
+                self.sideband_due = Some(clock::now() + SIDEBAND_DELAY);
+            }
+            if wakeup.was_woken || has_samples || !has_sideband {
+                return wakeup.was_woken;
+            }
+        }
+    }
+
+    /// Drains the rings and counts what they lost. The kernel's counters cost a system call each,
+    /// so they are read only after a ring was nearly full, or with `always_read_counters`.
+    fn drain(&mut self, always_read_counters: bool) {
+        let hints = self.drainer.drain();
+        if self.events.counts_lost() {
+            self.count_losses_by_counters(hints, always_read_counters);
         } else {
-            if pressure.samples_lost > 0 {
-                self.drainer.lose(
-                    Cause::RING,
-                    (self.events.plan.events.len() == 1).then_some(0),
-                    pressure.samples_lost,
-                    sample_span,
-                );
-            }
-            // The count comes only with the next record, and by then the samples would have been given stale names.
-            if let Some(from) = pressure.sideband_since.filter(|_| sideband_lost == 0) {
-                self.drainer.send(Delivery::Blind { from, to: now });
-            }
-            (self.samples_full, self.sideband_full) =
-                (pressure.samples_since, pressure.sideband_since);
-        }
-        if sideband_lost > 0 {
-            self.drainer.lose(Cause::METADATA, None, sideband_lost, sideband_span);
+            self.count_losses_by_records(hints);
         }
     }
 
-    fn deliver(&mut self, watermark: u64) {
-        self.drainer.deliver(watermark);
-        self.watermark = watermark;
+    /// Returns the time in which a ring that was full `since` may have lost records.
+    fn loss_span(&self, since: Option<MonotonicNs>) -> TimeSpan<MonotonicNs> {
+        TimeSpan::new(since.unwrap_or(self.watermark), clock::now())
     }
 
-    fn check_attachment(&mut self, now: u64, phase: Phase) {
-        if self.offline_since.is_none() && now - self.checked.0 >= OFFLINE_CHECK {
-            let enabled = self.events.time_enabled();
-            let advanced = enabled.saturating_sub(self.checked.1);
-            // The two clocks drift, so only a second reading that stands still is proof.
-            if advanced + MILLISECOND < now - self.checked.0 || advanced == 0 {
-                std::thread::sleep(Duration::from_millis(1));
-                self.offline_since =
-                    (self.events.time_enabled() == enabled).then_some(self.checked.0 + advanced);
+    /// The counters are exact for each event and need no later record, so LOST records are ignored.
+    fn count_losses_by_counters(&mut self, hints: OverflowHints, always: bool) {
+        if always || hints.samples.since.is_some() {
+            let span = self.loss_span(hints.samples.since);
+            let sender = self.drainer.sender();
+            self.events.take_lost_samples(|event, count| {
+                sender.add_loss(Cause::RING, Some(event), count, span)
+            });
+        }
+        if always || hints.sideband.since.is_some() {
+            let span = self.loss_span(hints.sideband.since);
+            let count = self.events.take_lost_sideband();
+            if count > 0 {
+                self.drainer.sender().add_loss(Cause::METADATA, None, count, span);
             }
-            self.checked = (now, enabled);
+        }
+    }
+
+    fn count_losses_by_records(&mut self, OverflowHints { samples, sideband }: OverflowHints) {
+        if samples.lost_records > 0 {
+            let span = self.loss_span(self.samples_full_since.or(samples.since));
+            let event = self.drainer.decoder().only_event();
+            self.drainer.sender().add_loss(Cause::RING, event, samples.lost_records, span);
+        }
+        if sideband.lost_records > 0 {
+            let span = self.loss_span(self.sideband_full_since.or(sideband.since));
+            self.drainer.sender().add_loss(Cause::METADATA, None, sideband.lost_records, span);
+        } else if sideband.since.is_some() {
+            // The count comes only with the next record, and until then samples would get names
+            // that are out of date.
+            let span = self.loss_span(sideband.since);
+            self.drainer.sender().send_sideband_lost(span);
+        }
+        self.samples_full_since = samples.since;
+        self.sideband_full_since = sideband.since;
+    }
+
+    /// Notices when the CPU has gone offline, and opens its events again once it is back.
+    fn check_online(&mut self, now: MonotonicNs) {
+        if self.offline_since.is_none() && now.since(self.last_check.time) >= ONLINE_CHECK_INTERVAL
+        {
+            self.offline_since = self.detect_offline(now);
         }
         let Some(since) = self.offline_since else { return };
         self.drain(true);
-        let reopened = self.events.reopen().is_ok();
-        if reopened {
-            self.drainer.formats = self.events.formats();
-            self.events.set_sampling(phase == Phase::Sampling);
-            // Tasks have run here unseen for a moment.
-            self.drainer
-                .send(Delivery::Blind { from: since.max(self.watermark), to: clock::now() });
-            self.checked = (clock::now(), self.events.time_enabled());
-            self.offline_since = None;
+        let cpu = self.events.cpu();
+        let is_back =
+            self.events.reopen().ok_or_debug(format_args!("cannot reopen CPU {cpu}")).is_some();
+        if is_back {
+            self.drainer.set_decoder(self.events.sample_decoder());
+            self.events.set_sampling(self.phase == Phase::Sampling);
+            // Tasks have run here for a moment without sideband records.
+            let unseen = TimeSpan::new(since.max(self.watermark), clock::now());
+            self.drainer.sender().send_sideband_lost(unseen);
+            self.last_check =
+                OnlineCheck { time: clock::now(), time_enabled: self.events.time_enabled() };
         }
-        if reopened || phase != Phase::Sampling || now.saturating_sub(since) >= SECOND {
-            let to = clock::now();
-            self.drainer.send(Delivery::Gap(Gap {
-                from: since,
-                to,
-                cause: Cause::OFFLINE,
-                cpu: Some(self.events.cpu),
-            }));
-            self.offline_since = self.offline_since.map(|_| to);
+        if is_back || self.phase != Phase::Sampling || now.since(since) >= OFFLINE_GAP_INTERVAL {
+            let until = clock::now();
+            self.drainer.sender().send_gap(Cause::OFFLINE, TimeSpan::new(since, until));
+            self.offline_since = if is_back { None } else { Some(until) };
         }
     }
 
+    /// Returns when the CPU went offline, if it has since the last check.
+    fn detect_offline(&mut self, now: MonotonicNs) -> Option<MonotonicNs> {
+        const TOLERANCE: Duration = Duration::from_millis(1);
+        let previous = self.last_check;
+        let time_enabled = self.events.time_enabled();
+        self.last_check = OnlineCheck { time: now, time_enabled };
+        let advanced = time_enabled.saturating_sub(previous.time_enabled);
+        if !advanced.is_zero() && advanced + TOLERANCE >= now.since(previous.time) {
+            return None;
+        }
+        // The two clocks drift, so only a second reading that has not moved is proof.
+        std::thread::sleep(TOLERANCE);
+        (self.events.time_enabled() == time_enabled).then_some(previous.time + advanced)
+    }
+
     fn finish(mut self) {
-        self.check_attachment(clock::now(), Phase::Finishing);
-        if !self.events.plan.counts_lost {
+        self.check_online(clock::now());
+        if !self.events.counts_lost() {
             self.drain(true);
-            // Fails only where the CPU is offline or outside this process's cpuset.
-            let _ = self.events.flush_lost_records();
+            // It fails only where the CPU is offline or outside this process's cpuset.
+            self.events.flush_lost_records().ok_or_debug("cannot flush the last LOST records");
         }
         self.events.stop_sideband();
         self.drain(true);
-        self.deliver(u64::MAX);
+        self.drainer.flush(MonotonicNs::MAX);
     }
 }

@@ -1,114 +1,127 @@
-//! `-o FILE`: one file, a pipe or standard output.
+//! The [`Output`] of `-o FILE`: one file, a pipe or standard output.
 
 use super::Output;
-use crate::error::{Error, Result};
-use crate::format::Sealed;
+use crate::error::{Error, Result, ResultExt};
+use crate::format::EncodedChunks;
+use crate::sys;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use std::fs::{self, File};
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
+/// One open file, pipe or device that a recording is written to.
 pub struct FileOutput {
     file: File,
+    /// What messages call it.
     name: String,
 }
 
-/// Recordings name every process and function on the host.
-pub fn create_private(path: &Path) -> io::Result<File> {
-    File::options().write(true).create_new(true).mode(0o600).open(path)
-}
-
-/// Whether `path` stands for an open file, as `/dev/stderr` and `/dev/fd/3` do.
+/// Returns whether `path` stands for an open descriptor, as `/dev/stderr` and `/dev/fd/3` do.
 fn is_descriptor(path: &Path) -> bool {
-    [path, &fs::read_link(path).unwrap_or_default()]
-        .iter()
-        .any(|path| path.starts_with("/dev/fd") || path.starts_with("/proc/self/fd"))
+    let is_in_fd_dir =
+        |path: &Path| path.starts_with("/dev/fd") || path.starts_with("/proc/self/fd");
+    is_in_fd_dir(path) || fs::read_link(path).is_ok_and(|target| is_in_fd_dir(&target))
 }
 
-/// A plain open would wait for a reader for ever, and the signals that stop a recording are already blocked.
+/// Opens a FIFO once it has a reader, or fails after 5 s.
+///
+/// A plain open would wait for ever, and the signals that stop a recording are already blocked.
 fn open_fifo(path: &Path) -> io::Result<File> {
-    for _ in 0..500 {
+    const ATTEMPTS: u32 = 500;
+    const PAUSE: Duration = Duration::from_millis(10);
+    for _ in 0..ATTEMPTS {
         match File::options().write(true).custom_flags(libc::O_NONBLOCK).open(path) {
-            Err(error) if error.raw_os_error() == Some(libc::ENXIO) => {
-                std::thread::sleep(Duration::from_millis(10))
+            Ok(file) => {
+                fcntl(&file, FcntlArg::F_SETFL(OFlag::empty()))?;
+                return Ok(file);
             }
-            opened => {
-                return opened.and_then(|file| {
-                    Ok(fcntl(&file, FcntlArg::F_SETFL(OFlag::empty())).map(|_| file)?)
-                });
-            }
+            Err(error) if error.raw_os_error() == Some(libc::ENXIO) => std::thread::sleep(PAUSE),
+            Err(error) => return Err(error),
         }
     }
     Err(io::Error::other("nothing has opened the FIFO for reading in 5 s"))
 }
 
+/// Creates the file `path`. An existing one becomes `path.old`, unless the new one cannot be made.
+fn create_in_place_of_old(path: &Path) -> io::Result<File> {
+    let mut old_path = path.to_path_buf();
+    old_path.as_mut_os_string().push(".old");
+    let was_moved = match fs::rename(path, &old_path) {
+        Ok(()) => true,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => false,
+        Err(error) => return Err(error),
+    };
+    let created = sys::create_private(path);
+    if created.is_err() && was_moved {
+        fs::rename(&old_path, path).ok_or_debug("cannot move the old recording back");
+    }
+    created
+}
+
+/// Opens whatever `path` names in the way that suits its type.
+fn open_for_writing(path: &Path) -> io::Result<File> {
+    if path == Path::new("-") || path == Path::new("/dev/stdout") {
+        return io::stdout().as_fd().try_clone_to_owned().map(File::from);
+    }
+    match fs::metadata(path).map(|metadata| metadata.file_type()) {
+        Ok(kind) if kind.is_dir() => Err(io::ErrorKind::IsADirectory.into()),
+        Ok(kind) if kind.is_block_device() => Err(io::Error::other("it is a disk")),
+        Ok(kind) if kind.is_fifo() => open_fifo(path),
+        Ok(kind) if !kind.is_file() || is_descriptor(path) => {
+            File::options().write(true).open(path)
+        }
+        // Moving the link would undo someone's setup, and following it as root could move any file.
+        _ if path.is_symlink() => Err(io::Error::other("it is a symbolic link; name its target")),
+        _ => create_in_place_of_old(path),
+    }
+}
+
 impl FileOutput {
-    /// Moves an existing file to `FILE.old`, and back again if the new one cannot be made.
+    /// Opens `path`, or standard output for `-`. An existing regular file becomes `path.old`.
     pub fn create(path: &Path) -> Result<Self> {
         let name = if path == Path::new("-") {
             "standard output".into()
         } else {
             path.display().to_string()
         };
-        let failed = |error: io::Error| {
-            Error::new(format!("cannot write to {name}: {error}"))
-                .remedy("Give -o a file in a folder that exists and can be written.")
-        };
-        let file = match fs::metadata(path).map(|status| status.file_type()) {
-            _ if path == Path::new("-") || path == Path::new("/dev/stdout") => {
-                io::stdout().as_fd().try_clone_to_owned().map(File::from)
-            }
-            Ok(kind) if kind.is_dir() => Err(io::ErrorKind::IsADirectory.into()),
-            Ok(kind) if kind.is_block_device() => Err(io::Error::other("it is a disk")),
-            Ok(kind) if kind.is_fifo() => open_fifo(path),
-            Ok(kind) if !kind.is_file() || is_descriptor(path) => {
-                File::options().write(true).open(path)
-            }
-            // Moving the link would undo someone's setup, and following it as root could move any file.
-            _ if path.is_symlink() => {
-                Err(io::Error::other("it is a symbolic link; name its target"))
-            }
-            _ => Self::replace(path),
-        };
-        let file = file.map_err(failed)?;
+        let file = open_for_writing(path).context(format_args!("cannot write to {name}")).map_err(
+            |error| error.with_remedy("Give -o a file in a folder that exists and can be written."),
+        )?;
         if file.is_terminal() {
             return Err(Error::usage("a recording is binary, and would garble the terminal")
-                .remedy("Redirect standard output, or give -o a file."));
+                .with_remedy("Redirect standard output, or give -o a file."));
         }
         Ok(Self { file, name })
     }
 
-    fn replace(path: &Path) -> io::Result<File> {
-        let mut old = PathBuf::from(path);
-        old.as_mut_os_string().push(".old");
-        let moved = match fs::rename(path, &old) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-            outcome => outcome.is_ok(),
-        };
-        create_private(path).inspect_err(|_| _ = moved.then(|| fs::rename(&old, path)))
-    }
-
-    fn explain(&self, error: &io::Error) -> Error {
-        Error::new(format!("cannot write to {}: {error}", self.name)).remedy(match error.kind() {
+    fn describe_error(&self, error: io::Error) -> Error {
+        let remedy = match error.kind() {
             io::ErrorKind::BrokenPipe => "The program that read the recording has gone.",
-            _ => "What was written before can be read. Make room, or record to a store with a budget: --dir DIR --max-size SIZE.",
-        })
+            _ => {
+                "What was written before can be read. Make room, or record to a store with a \
+                 budget: --dir DIR --max-size SIZE."
+            }
+        };
+        Error::new(format!("cannot write to {}: {error}", self.name))
+            .with_remedy(remedy)
+            .with_source(error)
     }
 }
 
 impl Output for FileOutput {
-    fn write(&mut self, sealed: &Sealed, _starts_file: bool) -> Result<()> {
-        self.file.write_all(&sealed.bytes).map_err(|error| self.explain(&error))
+    fn write(&mut self, chunks: &EncodedChunks, _starts_file: bool) -> Result<()> {
+        self.file.write_all(&chunks.bytes).map_err(|error| self.describe_error(error))
     }
 
     fn finish(&mut self) -> Result<()> {
         match self.file.sync_data() {
+            Ok(()) => Ok(()),
             // Pipes and devices cannot be synced.
-            Err(error) if error.kind() != io::ErrorKind::InvalidInput => Err(self.explain(&error)),
-            _ => Ok(()),
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
+            Err(error) => Err(self.describe_error(error)),
         }
     }
 }

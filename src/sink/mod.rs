@@ -1,24 +1,32 @@
-//! The writer thread, and the way from its frames to the disk.
+//! From attributed samples to bytes on a disk.
+//!
+//! On the writer thread, without I/O:
+//!
+//! - The [`SegmentWriter`] owns the encoder. It gives tasks, cgroups and stacks their ids, and
+//!   collects the addresses whose functions are yet to be named.
+//! - The [`SealPolicy`] decides when a chunk, a segment or a file ends.
+//! - [`Backpressure`] and [`FailedWrites`] decide what happens when the output is slow or failing.
+//!
+//! On a thread of its own, the [`IoThread`] writes the chunks to an [`Output`]: a [`FileOutput`],
+//! a [store](crate::store), or memory.
 
-mod disk;
+mod backpressure;
 mod file;
-mod frames;
-mod health;
-mod intake;
-mod lanes;
-mod questions;
-mod scout;
-mod store;
-mod symbolizer;
-mod transcriber;
-mod writer;
+mod io_thread;
+#[cfg(feature = "top")]
+mod memory;
+mod output;
+mod policy;
+mod segment_writer;
+mod stack_interner;
+mod symbol_requests;
 
-pub use disk::{Disk, Output, Rotation};
-pub use file::{FileOutput, create_private};
-pub use health::{Health, Totals};
-pub use intake::{Intake, change_of};
-pub use scout::Scout;
-pub use store::{Retention, Store};
-pub use symbolizer::Symbolizer;
-pub use transcriber::Transcriber;
-pub use writer::{LONGEST_SEGMENT, Message, Writer, WriterSetup};
+pub use backpressure::{Backpressure, FailedWrites, Transition};
+pub use file::FileOutput;
+pub use io_thread::{IoThread, OutputStats};
+#[cfg(feature = "top")]
+pub use memory::MemoryStore;
+pub use output::{DiskUsage, FailedWrite, Output, Rotation};
+pub use policy::{Boundary, Fill, SealPolicy};
+pub use segment_writer::{RunHeader, SegmentWriter};
+pub use symbol_requests::SymbolCounts;

@@ -1,79 +1,110 @@
-//! Lists the BPF programs that were loaded before the recording. Nothing is ever loaded.
+//! Listing the BPF programs that were loaded before the recording. nsrecord never loads one.
 //!
-//! `/proc/kallsyms` has them too, but without lengths, so a seccomp filter next to one would take its name.
+//! `/proc/kallsyms` has them too, but without their lengths. A seccomp filter next to a program
+//! would so take its name.
 
-use super::{Image, ImageRef};
-use crate::records::Cursor;
+use crate::binaries::{Image, ImageRef};
+use crate::sys;
 use crate::track::Mapping;
-use crate::{sys, text};
+use crate::util::text;
 use std::os::fd::{AsRawFd, OwnedFd};
 
-const GET_NEXT_ID: u32 = 11;
-const GET_FD_BY_ID: u32 = 13;
-const GET_INFO_BY_FD: u32 = 15;
-const MOST_PROGRAMS: usize = 20_000;
-const MOST_FUNCTIONS: usize = 256;
+const BPF_PROG_GET_NEXT_ID: u32 = 11;
+const BPF_PROG_GET_FD_BY_ID: u32 = 13;
+const BPF_OBJ_GET_INFO_BY_FD: u32 = 15;
+const MAX_PROGRAMS: usize = 20_000;
+const MAX_FUNCTIONS_PER_PROGRAM: usize = 256;
+
+/// The part of `union bpf_attr` for the commands that take a program's id.
+#[repr(C)]
+#[derive(Default)]
+struct IdAttr {
+    id: u32,
+    next_id: u32,
+    open_flags: u32,
+}
+
+/// The part of `union bpf_attr` for `BPF_OBJ_GET_INFO_BY_FD`.
+#[repr(C)]
+struct InfoAttr {
+    fd: u32,
+    info_len: u32,
+    info: u64,
+}
 
 /// `struct bpf_prog_info`, as far as it is needed.
 #[repr(C)]
 #[derive(Default)]
-struct Info {
-    kind_and_id: [u32; 2],
+struct ProgramInfo {
+    type_and_id: [u32; 2],
     tag: [u8; 8],
-    unused: [u64; 6],
+    unused_before_name: [u64; 6],
     name: [u8; 16],
-    also_unused: [u64; 3],
-    start_count: u32,
-    length_count: u32,
-    starts: u64,
-    lengths: u64,
+    unused_after_name: [u64; 3],
+    nr_jited_ksyms: u32,
+    nr_jited_func_lens: u32,
+    jited_ksyms: u64,
+    jited_func_lens: u64,
 }
 
+/// Calls `bpf(2)`.
+///
 /// # Safety
-/// The words of `arguments` that `command` takes as pointers must be valid for it.
-unsafe fn bpf(command: u32, arguments: &mut [u32; 4]) -> libc::c_long {
-    // SAFETY: `arguments` is as long as is said, and the caller vouches for what it points to.
-    unsafe { libc::syscall(libc::SYS_bpf, command, arguments.as_mut_ptr(), size_of_val(arguments)) }
+/// `attr` has the layout that `command` expects, and the pointers in it are valid for the call.
+unsafe fn bpf<A>(command: u32, attr: &mut A) -> libc::c_long {
+    // SAFETY: `attr` is as large as the call is told, and the caller vouches for its contents.
+    unsafe { libc::syscall(libc::SYS_bpf, command, &raw mut *attr, size_of::<A>()) }
 }
 
-fn functions(program: &OwnedFd) -> Vec<Mapping<ImageRef>> {
-    let (mut starts, mut lengths) = ([0_u64; MOST_FUNCTIONS], [0_u32; MOST_FUNCTIONS]);
-    let mut info = Info {
-        start_count: MOST_FUNCTIONS as u32,
-        length_count: MOST_FUNCTIONS as u32,
-        starts: starts.as_mut_ptr() as u64,
-        lengths: lengths.as_mut_ptr() as u64,
-        ..Info::default()
-    };
-    let address = &raw mut info as u64;
-    let mut arguments = [
-        program.as_raw_fd() as u32,
-        size_of::<Info>() as u32,
-        address as u32,
-        (address >> 32) as u32,
-    ];
-    // SAFETY: `info` and the two lists outlive the call, and are as long as is said. Its other pointers are null.
-    unsafe { bpf(GET_INFO_BY_FD, &mut arguments) };
-    let own_name = Cursor::new(&info.name).text();
-    let mut name = format!("bpf_prog_{}", text::hex(&info.tag)).into_bytes();
-    name.extend(own_name.first().map(|_| b'_').iter().chain(own_name));
-    let parts =
-        starts.into_iter().zip(lengths).filter(|&(start, length)| start != 0 && length != 0);
-    parts.map(|(start, length)| Image::generated(&name, start, length.into())).collect()
-}
-
-/// Empty without CAP_SYS_ADMIN.
-pub fn programs() -> Vec<Mapping<ImageRef>> {
-    let ids = std::iter::successors(Some(0), |&last| {
-        let mut arguments = [last, 0, 0, 0];
-        // SAFETY: this command takes no pointer.
-        (unsafe { bpf(GET_NEXT_ID, &mut arguments) } == 0).then_some(arguments[1])
-    });
-    // SAFETY: this command takes no pointer, and its result is a new descriptor.
-    let open = |id: u32| unsafe { sys::adopt(bpf(GET_FD_BY_ID, &mut [id, 0, 0, 0])) }.ok();
-    ids.skip(1)
-        .take(MOST_PROGRAMS)
-        .filter_map(open)
-        .flat_map(|program| functions(&program))
+/// Returns a mapping for each function of each loaded program. It is empty without CAP_SYS_ADMIN.
+pub fn list_programs() -> Vec<Mapping<ImageRef>> {
+    let ids = std::iter::successors(next_program_id(0), |&id| next_program_id(id));
+    ids.take(MAX_PROGRAMS)
+        .filter_map(open_program)
+        .flat_map(|program| list_functions(&program))
         .collect()
+}
+
+fn next_program_id(id: u32) -> Option<u32> {
+    let mut attr = IdAttr { id, ..IdAttr::default() };
+    // SAFETY: the command expects this layout, which has no pointer.
+    let result = unsafe { bpf(BPF_PROG_GET_NEXT_ID, &mut attr) };
+    (result == 0).then_some(attr.next_id)
+}
+
+fn open_program(id: u32) -> Option<OwnedFd> {
+    let mut attr = IdAttr { id, ..IdAttr::default() };
+    // SAFETY: the command expects this layout, which has no pointer. The result is a new
+    // descriptor.
+    unsafe { sys::own_new_fd(bpf(BPF_PROG_GET_FD_BY_ID, &mut attr)) }.ok()
+}
+
+fn list_functions(program: &OwnedFd) -> Vec<Mapping<ImageRef>> {
+    let mut starts = [0_u64; MAX_FUNCTIONS_PER_PROGRAM];
+    let mut lengths = [0_u32; MAX_FUNCTIONS_PER_PROGRAM];
+    let mut info = ProgramInfo {
+        nr_jited_ksyms: MAX_FUNCTIONS_PER_PROGRAM as u32,
+        nr_jited_func_lens: MAX_FUNCTIONS_PER_PROGRAM as u32,
+        jited_ksyms: starts.as_mut_ptr() as u64,
+        jited_func_lens: lengths.as_mut_ptr() as u64,
+        ..ProgramInfo::default()
+    };
+    let mut attr = InfoAttr {
+        fd: program.as_raw_fd() as u32,
+        info_len: size_of::<ProgramInfo>() as u32,
+        info: &raw mut info as u64,
+    };
+    // SAFETY: the command expects this layout. `info` and the two arrays outlive the call and are
+    // as large as it is told, and the other pointers in `info` are null.
+    unsafe { bpf(BPF_OBJ_GET_INFO_BY_FD, &mut attr) };
+
+    let mut name = format!("bpf_prog_{}", text::hex(&info.tag)).into_bytes();
+    let own_name = text::until_nul(&info.name);
+    if !own_name.is_empty() {
+        name.push(b'_');
+        name.extend(own_name);
+    }
+    let functions =
+        starts.into_iter().zip(lengths).filter(|&(start, length)| start != 0 && length != 0);
+    functions.map(|(start, length)| Image::generated_mapping(&name, start, length.into())).collect()
 }

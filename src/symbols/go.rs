@@ -1,116 +1,333 @@
-//! Go's own table of functions, `pclntab`, which stripping leaves in place because the runtime needs it.
+//! Go's own table of functions, `pclntab`. Stripping leaves it, because the runtime needs it.
+//!
+//! The table has a header, a list of (start, offset of the details) pairs with one more start at
+//! its end, and each function's details, whose second field is the offset of its name.
 
-use super::Named;
-use super::elf::{self, Elf, Section};
-use super::table::{Binding, MOST_SYMBOLS, Names, Symbol, Table};
-use crate::format::ReadAt;
-use crate::format::entries::Unnamed;
+use super::table::{Binding, BoundSymbol, MAX_SYMBOLS, StringTable, Symbol, SymbolTable};
+use crate::binaries::elf::Section;
+use crate::binaries::{Elf, SymbolResult, read_exact};
+use crate::format::records::SymbolError;
+use crate::util::{ReadAt, uint_from_le};
 
-const WINDOW: u64 = 64 << 10;
+const BUFFER_BYTES: u64 = 64 << 10;
 /// Entries come in the order of the file, so only a forged table needs this many reads.
-const MOST_WINDOWS: u32 = 4096;
-const LARGEST_SEARCH: u64 = 128 << 20;
+const MAX_BUFFER_REFILLS: u32 = 4096;
+const MAX_SEARCH_BYTES: u64 = 128 << 20;
+/// The size of the part of the header that is the same in all versions.
+const MAGIC_BYTES: u64 = 8;
+/// The index of the word `text` in `runtime.moduledata`.
+const MODULE_TEXT_WORD: u64 = 22;
 
-/// The first Go release that writes a table with this marker.
-fn version(head: &[u8]) -> Option<u32> {
-    match *head.first_chunk()? {
-        [marker, 0xff, 0xff, 0xff, 0, 0, 1 | 2 | 4, 4 | 8] => match marker {
-            0xfb => Some(2),
-            0xfa => Some(16),
-            0xf0 | 0xf1 => Some(18),
+/// The layouts of the table, by the first release of Go that writes each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Version {
+    Go1_2,
+    Go1_16,
+    Go1_18,
+}
+
+impl Version {
+    /// Returns the version of the table that starts with `bytes`, if one does.
+    fn of(bytes: &[u8]) -> Option<Self> {
+        // A magic number, padding, the size of an instruction, and the size of a pointer.
+        let [first, 0xff, 0xff, 0xff, 0, 0, 1 | 2 | 4, 4 | 8] = *bytes.first_chunk()? else {
+            return None;
+        };
+        match first {
+            0xfb => Some(Self::Go1_2),
+            0xfa => Some(Self::Go1_16),
+            0xf0 | 0xf1 => Some(Self::Go1_18),
             _ => None,
-        },
-        _ => None,
-    }
-}
-
-/// Reads numbers at offsets that mostly rise, through a buffer.
-struct Numbers<'a> {
-    file: &'a dyn ReadAt,
-    base: u64,
-    window: (u64, Vec<u8>),
-    reads: u32,
-}
-
-impl<'a> Numbers<'a> {
-    fn new(file: &'a dyn ReadAt, base: u64) -> Self {
-        Self { file, base, window: (0, Vec::new()), reads: 0 }
-    }
-
-    fn at(&mut self, offset: u64, size: u64) -> Option<u64> {
-        let offset = self.base.checked_add(offset)?;
-        if offset < self.window.0
-            || offset.checked_add(size)? > self.window.0 + self.window.1.len() as u64
-        {
-            self.reads += 1;
-            let length = self
-                .file
-                .size()
-                .checked_sub(offset)
-                .filter(|_| self.reads <= MOST_WINDOWS)?
-                .min(WINDOW);
-            self.window = (offset, elf::read(self.file, offset, length, WINDOW).ok()?);
         }
-        let bytes = self.window.1.get((offset - self.window.0) as usize..)?.get(..size as usize)?;
-        Some(bytes.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte)))
     }
 }
 
-/// The table's offset. An external linker merges it into other data, where only its marker shows it.
-fn locate(elf: &Elf, file: &dyn ReadAt) -> Option<u64> {
-    let own =
-        [".gopclntab", ".data.rel.ro.gopclntab"].into_iter().find_map(|name| elf.section(name));
-    own.map(|section| section.offset).or_else(|| {
-        let data = elf.section(".data.rel.ro").filter(|_| elf.is_go())?;
-        (0..data.size.min(LARGEST_SEARCH)).step_by(WINDOW as usize).find_map(|done| {
-            let offset = data.offset.checked_add(done)?;
-            let bytes = elf::read(file, offset, WINDOW.min(data.size - done), WINDOW).ok()?;
-            Some(offset + bytes.chunks(8).position(|head| version(head).is_some())? as u64 * 8)
+/// A reader of numbers at offsets that mostly rise, through a buffer.
+struct BufferedReader<'a> {
+    file: &'a dyn ReadAt,
+    /// The offset in the file that the reader's own offsets count from.
+    base: u64,
+    buffer: Vec<u8>,
+    buffer_offset: u64,
+    refills: u32,
+}
+
+impl<'a> BufferedReader<'a> {
+    fn new(file: &'a dyn ReadAt, base: u64) -> Self {
+        Self { file, base, buffer: Vec::new(), buffer_offset: 0, refills: 0 }
+    }
+
+    /// Reads the little-endian number of `size` bytes at `offset`.
+    fn number(&mut self, offset: u64, size: u64) -> Option<u64> {
+        let offset = self.base.checked_add(offset)?;
+        let buffer_end = self.buffer_offset + self.buffer.len() as u64;
+        if offset < self.buffer_offset || offset.checked_add(size)? > buffer_end {
+            self.refills += 1;
+            if self.refills > MAX_BUFFER_REFILLS {
+                return None;
+            }
+            let length = self.file.size().checked_sub(offset)?.min(BUFFER_BYTES);
+            self.buffer = read_exact(self.file, offset, length, BUFFER_BYTES).ok()?;
+            self.buffer_offset = offset;
+        }
+        let start = (offset - self.buffer_offset) as usize;
+        Some(uint_from_le(self.buffer.get(start..start + size as usize)?))
+    }
+}
+
+/// The header of a table. Its offsets count from the start of the table.
+struct Header {
+    version: Version,
+    pointer_size: u64,
+    function_count: u64,
+    names_offset: u64,
+    list_offset: u64,
+    /// What the list's offsets of details count from.
+    details_base: u64,
+    /// The size of each number in the list, and of the first field of the details.
+    field_size: u64,
+    /// Since Go 1.18, the address that starts count from. It can be zero.
+    text_start: Option<u64>,
+}
+
+impl Header {
+    fn read(file: &dyn ReadAt, table_offset: u64) -> Option<Self> {
+        let magic = read_exact(file, table_offset, MAGIC_BYTES, MAGIC_BYTES).ok()?;
+        let version = Version::of(&magic)?;
+        let pointer_size = u64::from(magic[7]);
+        let mut reader = BufferedReader::new(file, table_offset);
+        let mut word = |index: u64| reader.number(MAGIC_BYTES + index * pointer_size, pointer_size);
+        let go1_2 = Self {
+            version,
+            pointer_size,
+            function_count: word(0).filter(|&count| count <= MAX_SYMBOLS as u64)?,
+            names_offset: 0,
+            list_offset: MAGIC_BYTES + pointer_size,
+            details_base: 0,
+            field_size: pointer_size,
+            text_start: None,
+        };
+        Some(match version {
+            Version::Go1_2 => go1_2,
+            Version::Go1_16 => Self {
+                names_offset: word(2)?,
+                list_offset: word(6)?,
+                details_base: word(6)?,
+                ..go1_2
+            },
+            Version::Go1_18 => Self {
+                text_start: word(2),
+                names_offset: word(3)?,
+                list_offset: word(7)?,
+                details_base: word(7)?,
+                field_size: 4,
+                ..go1_2
+            },
         })
+    }
+}
+
+/// Reads the table of a Go binary, or returns `None` if the file has none.
+pub fn read_table(elf: &Elf, file: &dyn ReadAt) -> Option<SymbolResult<SymbolTable>> {
+    let table_offset = find_table(elf, file)?;
+    let text = elf.section(".text")?;
+    Some(parse_table(elf, file, table_offset, text).ok_or(SymbolError::MALFORMED))
+}
+
+/// Returns the table's offset in the file.
+fn find_table(elf: &Elf, file: &dyn ReadAt) -> Option<u64> {
+    if let Some(section) = elf.section(".gopclntab").or(elf.section(".data.rel.ro.gopclntab")) {
+        return Some(section.offset);
+    }
+    // An external linker merges it into other data, where only its magic number shows it.
+    let data = elf.section(".data.rel.ro").filter(|_| elf.is_go())?;
+    (0..data.size.min(MAX_SEARCH_BYTES)).step_by(BUFFER_BYTES as usize).find_map(|done| {
+        let offset = data.offset.checked_add(done)?;
+        let bytes =
+            read_exact(file, offset, BUFFER_BYTES.min(data.size - done), BUFFER_BYTES).ok()?;
+        let word_index = bytes.chunks(8).position(|word| Version::of(word).is_some())?;
+        Some(offset + word_index as u64 * 8)
     })
 }
 
-pub fn table(elf: &Elf, file: &dyn ReadAt) -> Option<Named<Table>> {
-    let (offset, text) = (locate(elf, file)?, elf.section(".text")?);
-    Some(parse(elf, file, offset, text).ok_or(Unnamed::MALFORMED))
+fn parse_table(
+    elf: &Elf,
+    file: &dyn ReadAt,
+    table_offset: u64,
+    text: &Section,
+) -> Option<SymbolTable> {
+    let header = Header::read(file, table_offset)?;
+    let Header { list_offset, details_base, field_size, .. } = header;
+    let mut list = BufferedReader::new(file, table_offset);
+    let mut details = BufferedReader::new(file, table_offset);
+    let mut list_field =
+        |index: u64| list.number(list_offset.checked_add(index * field_size)?, field_size);
+    let mut symbols = Vec::new();
+    for index in 0..header.function_count {
+        let start = list_field(2 * index)?;
+        let details_offset = details_base.checked_add(list_field(2 * index + 1)?)?;
+        let size = u32::try_from(list_field(2 * index + 2)?.checked_sub(start)?).ok()?;
+        let name_offset = details.number(details_offset.checked_add(field_size)?, 4)? as u32;
+        symbols.push(Symbol { start, size, name_offset });
+    }
+    let base = match header.version {
+        Version::Go1_18 => find_text_start(elf, file, &header, text, &symbols)?,
+        Version::Go1_2 | Version::Go1_16 => 0,
+    };
+    let rebase = |symbol: Symbol| BoundSymbol {
+        symbol: Symbol { start: symbol.start.wrapping_add(base), ..symbol },
+        binding: Binding::Global,
+    };
+    let names_offset = table_offset.checked_add(header.names_offset)?;
+    let names =
+        StringTable::InFile { offset: names_offset, size: file.size().checked_sub(names_offset)? };
+    Some(SymbolTable::new(symbols.into_iter().map(rebase).collect(), names))
 }
 
-fn parse(elf: &Elf, file: &dyn ReadAt, offset: u64, text: &Section) -> Option<Table> {
-    let head = elf::read(file, offset, 8, 8).ok()?;
-    let (version, pointer) = (version(&head)?, u64::from(head[7]));
-    let (mut list, mut details) = (Numbers::new(file, offset), Numbers::new(file, offset));
-    let mut word = |index: u64| list.at(8 + index * pointer, pointer);
-    let count = word(0).filter(|&count| count <= MOST_SYMBOLS as u64)?;
-    // Where the names and the list are, what the list's offsets count from, and the size of its fields.
-    let (names, entries, base, field) = match version {
-        2 => (0, 8 + pointer, 0, pointer),
-        16 => (word(2)?, word(6)?, word(6)?, pointer),
-        _ => (word(3)?, word(7)?, word(7)?, 4),
-    };
-    let stated_start = word(2);
-    let mut found = Vec::new();
-    for index in 0..count {
-        let mut value =
-            |place: u64| list.at(entries.checked_add((2 * index + place) * field)?, field);
-        let (start, function, end) = (value(0)?, value(1)?, value(2)?);
-        let name = details.at(base.checked_add(function)?.checked_add(field)?, 4)? as u32;
-        found.push((
-            Symbol { start, size: u32::try_from(end.checked_sub(start)?).ok()?, name },
-            Binding::Global,
-        ));
+/// Returns the address of `runtime.text`, from which functions' starts count since Go 1.18.
+fn find_text_start(
+    elf: &Elf,
+    file: &dyn ReadAt,
+    header: &Header,
+    text: &Section,
+    symbols: &[Symbol],
+) -> Option<u64> {
+    // The header has it only before Go 1.26, and only if no relocation fills it in.
+    let in_module = elf.section(".go.module").and_then(|module| {
+        BufferedReader::new(file, module.offset)
+            .number(MODULE_TEXT_WORD * header.pointer_size, header.pointer_size)
+    });
+    // Go's own linker puts it at the start of `.text`. An external one puts C code first, and then
+    // the entry point is no Go function.
+    let is_entry_in_table =
+        symbols.iter().any(|symbol| text.address.wrapping_add(symbol.start) == elf.entry);
+    let at_section_start =
+        (is_entry_in_table && elf.section(".init").is_none()).then_some(text.address);
+    [header.text_start, in_module, at_section_start]
+        .into_iter()
+        .flatten()
+        .find(|&address| text.contains(address))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::symbols::ElfSymbols;
+    use crate::testing::elf::{ElfBuilder, describe};
+    use object::elf::EM_X86_64;
+
+    const TEXT: u64 = 0x40_1000;
+    const NAMES: &[u8] = b"runtime.rt0\0main.main\0";
+    const NAME_OFFSETS: [u64; 2] = [0, 12];
+    /// The two functions' starts and the last one's end, from `runtime.text`.
+    const STARTS: [u64; 3] = [0, 0x40, 0x100];
+
+    fn numbers(size: usize, values: impl IntoIterator<Item = u64>) -> Vec<u8> {
+        values.into_iter().flat_map(|value| value.to_le_bytes().into_iter().take(size)).collect()
     }
-    if version >= 18 {
-        // Starts count from `runtime.text`, which the header has only if no relocation fills it in, and before Go 1.26.
-        let in_module =
-            || Numbers::new(file, elf.section(".go.module")?.offset).at(22 * pointer, pointer);
-        // An external linker puts C code first, and then the entry point is no Go function.
-        let starts_text =
-            found.iter().any(|(symbol, _)| text.address.wrapping_add(symbol.start) == elf.entry)
-                && elf.section(".init").is_none();
-        let candidates = [stated_start, in_module(), starts_text.then_some(text.address)];
-        let first = candidates.into_iter().flatten().find(|&address| text.contains(address))?;
-        found.iter_mut().for_each(|(symbol, _)| symbol.start = symbol.start.wrapping_add(first));
+
+    /// Returns a list of functions followed by their details, as Go's `debug/gosym` reads them.
+    fn functions(field_size: usize, base: u64, list_offset: u64, names_offset: u64) -> Vec<u8> {
+        let details = list_offset + 5 * field_size as u64;
+        let details_size = field_size as u64 + 4;
+        let starts = STARTS.map(|start| base + start);
+        let mut bytes =
+            numbers(field_size, [starts[0], details, starts[1], details + details_size, starts[2]]);
+        for (start, name_offset) in starts.into_iter().zip(NAME_OFFSETS) {
+            bytes.extend(numbers(field_size, [start]));
+            bytes.extend(numbers(4, [names_offset + name_offset]));
+        }
+        bytes
     }
-    let names = offset.checked_add(names)?;
-    Some(Table::new(found, Names::InFile { offset: names, size: file.size().checked_sub(names)? }))
+
+    fn magic(first_byte: u8) -> Vec<u8> {
+        vec![first_byte, 0xff, 0xff, 0xff, 0, 0, 1, 8]
+    }
+
+    fn go1_2_table() -> Vec<u8> {
+        [magic(0xfb), numbers(8, [2]), functions(8, TEXT, 16, 16 + 40 + 24), NAMES.into()].concat()
+    }
+
+    fn go1_16_table() -> Vec<u8> {
+        let list_offset = 64 + NAMES.len() as u64;
+        [
+            magic(0xfa),
+            numbers(8, [2, 0, 64, 0, 0, 0, list_offset]),
+            NAMES.into(),
+            functions(8, TEXT, 0, 0),
+        ]
+        .concat()
+    }
+
+    fn go1_20_table(text_start: u64) -> Vec<u8> {
+        let header = numbers(8, [2, 0, text_start, 72, 0, 0, 0, 72 + NAMES.len() as u64]);
+        [magic(0xf1), header, NAMES.into(), functions(4, 0, 0, 0)].concat()
+    }
+
+    fn binary() -> ElfBuilder {
+        ElfBuilder::new(EM_X86_64).code(".text", TEXT, &[0; 0x400])
+    }
+
+    /// Returns what the binary says about the edges of its two functions if they start at `start`.
+    fn lookups(binary: ElfBuilder, start: u64) -> Result<[String; 3], SymbolError> {
+        let file = binary.build();
+        let elf = Elf::parse(&file).unwrap();
+        let symbols = ElfSymbols::load(&elf, &file);
+        let found = [0x3f, 0x40, 0x100]
+            .map(|distance| describe(symbols.function_at(&elf, &file, start + distance)));
+        symbols.error().map_or(Ok(found), Err)
+    }
+
+    fn expected(start: u64) -> Result<[String; 3], SymbolError> {
+        let [first, second, end] = STARTS.map(|distance| start + distance);
+        Ok([
+            format!("{first:x}..{second:x} runtime.rt0"),
+            format!("{second:x}..{end:x} main.main"),
+            "-".into(),
+        ])
+    }
+
+    #[test]
+    fn each_layout_of_the_table_is_read() {
+        for table in [go1_2_table(), go1_16_table(), go1_20_table(TEXT)] {
+            assert_eq!(lookups(binary().data(".gopclntab", &table), TEXT), expected(TEXT));
+        }
+    }
+
+    #[test]
+    fn a_table_that_an_external_linker_has_merged_is_found_by_its_magic_number() {
+        let data = [vec![7; 70_000], go1_20_table(TEXT + 0x80)].concat();
+        let binary = binary().data(".go.buildinfo", b"go").data(".data.rel.ro", &data);
+        assert_eq!(lookups(binary, TEXT + 0x80), expected(TEXT + 0x80));
+    }
+
+    #[test]
+    fn a_header_without_the_start_of_the_text_takes_it_from_the_module_or_the_entry_point() {
+        let without_start = || binary().data(".gopclntab", &go1_20_table(0));
+        let module = numbers(8, (0..22).chain([TEXT + 0x80]));
+        assert_eq!(
+            lookups(without_start().data(".go.module", &module), TEXT + 0x80),
+            expected(TEXT + 0x80)
+        );
+        assert_eq!(lookups(without_start().entry(TEXT), TEXT), expected(TEXT));
+    }
+
+    #[test]
+    fn the_start_of_the_text_is_never_guessed_behind_c_code() {
+        let binary =
+            binary().code(".init", TEXT - 0x20, &[0; 0x20]).data(".gopclntab", &go1_20_table(0));
+        assert_eq!(lookups(binary.entry(TEXT), TEXT), Err(SymbolError::MALFORMED));
+    }
+
+    #[test]
+    fn a_forged_count_of_functions_is_refused() {
+        for count in [1 << 20, u64::MAX] {
+            let mut table = go1_20_table(TEXT);
+            table[8..16].copy_from_slice(&count.to_le_bytes());
+            assert_eq!(
+                lookups(binary().data(".gopclntab", &table), TEXT),
+                Err(SymbolError::MALFORMED)
+            );
+        }
+    }
 }

@@ -1,271 +1,274 @@
-//! The names of the kernel and its modules, from `/proc/kallsyms`.
+//! The functions of the running kernel and of its modules.
 
-use super::elf::{build_id_in, reason};
-use super::table::{Binding, MOST_SYMBOLS, Names, Symbol, Table};
-use super::{Image, ImageRef, Named, Source, bpf};
-use crate::format::entries::{Function, Unnamed};
+use super::kallsyms::{KallsymsBuilder, for_each_line};
+use super::table::SymbolTable;
+use super::{ResolvedSymbols, bpf};
+use crate::binaries::elf::build_id_in;
+use crate::binaries::{Image, ImageRef, SymbolResult};
+use crate::error::ResultExt;
+use crate::format::Function;
+use crate::format::records::{LoadSegment, SymbolError};
 use crate::track::Mapping;
+use crate::util::units;
 use std::fs::File;
 use std::io::Read;
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
+use std::sync::LazyLock;
 
-const PAGE: u64 = 4096;
+const MIN_PAGE_BYTES: u64 = 4096;
 
+/// A loaded kernel module.
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Module {
+    /// In brackets, as kallsyms has it.
     name: String,
     range: Range<u64>,
 }
 
-/// Sorted. Since Linux 6.4 a size includes data that lies elsewhere, so each range is cut at the next.
-fn modules() -> Vec<Module> {
-    let module = |line: &str| {
+impl Module {
+    /// Parses a line of `/proc/modules`, unless its address is hidden.
+    fn parse(line: &str) -> Option<Self> {
         let fields: Vec<&str> = line.split(' ').collect();
-        let start = crate::text::parse_number(fields.get(5)?).filter(|&start| start != 0)?;
-        Some(Module {
-            name: format!("[{}]", fields[0]),
-            range: start..start.checked_add(fields[1].parse().ok()?)?,
+        let [name, size, _users, _dependents, _state, address, ..] = fields[..] else {
+            return None;
+        };
+        let start = units::parse_number(address).filter(|&start| start != 0)?;
+        Some(Self {
+            name: format!("[{name}]"),
+            range: start..start.checked_add(size.parse().ok()?)?,
         })
-    };
-    let mut modules: Vec<Module> = std::fs::read_to_string("/proc/modules")
-        .unwrap_or_default()
-        .lines()
-        .filter_map(module)
-        .collect();
+    }
+}
+
+/// Returns the loaded modules, sorted by address.
+fn read_modules() -> Vec<Module> {
+    // A kernel without modules has no such file.
+    let lines = std::fs::read_to_string("/proc/modules").unwrap_or_default();
+    let mut modules: Vec<Module> = lines.lines().filter_map(Module::parse).collect();
     modules.sort_unstable_by_key(|module| module.range.start);
+    // Since Linux 6.4 a size includes data that lies elsewhere, so each range is cut at the next.
     for next in 1..modules.len() {
         modules[next - 1].range.end = modules[next - 1].range.end.min(modules[next].range.start);
     }
     modules
 }
 
-/// The kernel's code outside its own image, as it is now.
-pub fn kernel_mappings() -> Vec<Mapping<ImageRef>> {
-    let mapping = |Module { name, range: Range { start, end } }: Module| {
-        let image = Image::new(name.as_bytes(), Source::Kernel { module: Some(start) }, start);
-        Mapping { start, end, offset: start, image }
+/// Returns a mapping for each module and each BPF function that is loaded now.
+pub fn list_kernel_code() -> Vec<Mapping<ImageRef>> {
+    let to_mapping = |Module { name, range }: Module| {
+        Image::module_mapping(name.as_bytes(), range.start, range.end)
     };
-    modules().into_iter().map(mapping).chain(bpf::programs()).collect()
+    read_modules().into_iter().map(to_mapping).chain(bpf::list_programs()).collect()
 }
 
-struct Line<'a> {
-    address: u64,
-    kind: u8,
-    name: &'a [u8],
-    /// In brackets, or empty for the kernel itself.
-    module: &'a [u8],
+fn open_kallsyms() -> SymbolResult<File> {
+    Ok(File::open("/proc/kallsyms")?)
 }
 
-impl<'a> Line<'a> {
-    fn parse(line: &'a [u8]) -> Option<Self> {
-        let (digits, rest) = line.split_at(if line.get(16) == Some(&b' ') {
-            16
-        } else {
-            line.iter().position(|&byte| byte == b' ')?
-        });
-        let [b' ', kind, b' ', ref rest @ ..] = *rest.trim_ascii_end() else { return None };
-        // There are 100,000 lines and more, and the kernel's digits need no check.
-        let address = digits
-            .iter()
-            .fold(0, |address, digit| address << 4 | u64::from((digit & 15) + 9 * (digit >> 6)));
-        let tab =
-            rest.ends_with(b"]").then(|| rest.iter().rposition(|&byte| byte == b'\t')).flatten();
-        let (name, module) = tab.map_or((rest, &[][..]), |at| (&rest[..at], &rest[at + 1..]));
-        Some(Self { address, kind, name, module })
-    }
-}
-
-/// Symbols without sizes. Each function ends where the next symbol of any kind starts.
-#[derive(Default)]
-struct Collector {
-    found: Vec<(Symbol, Binding)>,
-    boundaries: Vec<u64>,
-    names: Vec<u8>,
-}
-
-impl Collector {
-    fn add(&mut self, line: &Line<'_>) {
-        self.boundaries.push(line.address);
-        // These mark padding, a section's start or Arm's mapping of code and data, and would hide real names.
-        let is_marker = [&b"__pfx_"[..], b"__cfi_", b"$", b".L"]
-            .iter()
-            .any(|start| line.name.starts_with(start))
-            || [&b"text_start"[..], b"text_end", b"_stext", b"_etext"]
-                .iter()
-                .any(|end| line.name.ends_with(end));
-        let binding = match line.kind {
-            _ if is_marker => return,
-            b'T' => Binding::Global,
-            b't' => Binding::Local,
-            b'W' | b'w' => Binding::Weak,
-            _ => return,
-        };
-        self.found.push((
-            Symbol { start: line.address, size: 0, name: self.names.len() as u32 },
-            binding,
-        ));
-        self.names.extend(line.name);
-        self.names.push(0);
-    }
-
-    /// `limit` gives how far the function at an address can reach at most.
-    fn finish(mut self, limit: impl Fn(u64, Option<u64>) -> u64) -> Table {
-        self.boundaries.sort_unstable();
-        let mut next = 0;
-        self.found.sort_unstable_by_key(|(symbol, _)| symbol.start);
-        for (symbol, _) in &mut self.found {
-            next += self.boundaries[next..]
-                .iter()
-                .take_while(|&&address| address <= symbol.start)
-                .count();
-            let end = limit(symbol.start, self.boundaries.get(next).copied());
-            symbol.size = end.saturating_sub(symbol.start).try_into().unwrap_or(0);
-        }
-        self.names.shrink_to_fit();
-        Table::new(self.found, Names::InMemory(self.names))
-    }
-}
-
-/// Visits lines for as long as `visit` gives true.
-fn each_line(mut lines: impl Read, mut visit: impl FnMut(&Line<'_>) -> bool) {
-    let (mut bytes, mut left) = (Vec::new(), MOST_SYMBOLS);
-    while matches!(lines.by_ref().take(1 << 16).read_to_end(&mut bytes), Ok(1..)) {
-        let mut start = 0;
-        for end in memchr::memchr_iter(b'\n', &bytes) {
-            left -= 1;
-            if left == 0 || Line::parse(&bytes[start..end]).is_some_and(|line| !visit(&line)) {
-                return;
-            }
-            start = end + 1;
-        }
-        bytes.drain(..start);
-    }
-}
-
-fn kallsyms() -> Named<impl Read> {
-    File::open("/proc/kallsyms").map_err(reason)
-}
-
-struct Core {
-    table: Table,
+/// The functions of the kernel's own image.
+struct CoreSymbols {
+    table: SymbolTable,
+    /// From `_stext` to `_etext`.
     text: Range<u64>,
 }
 
-impl Core {
-    /// The kernel makes each line on demand, which is slow, so this stops where its code ends.
-    fn parse(lines: impl Read) -> Named<Self> {
-        let (mut collector, mut text) = (Collector::default(), 0..0);
-        each_line(lines, |line| {
+impl CoreSymbols {
+    fn parse(kallsyms: impl Read) -> SymbolResult<Self> {
+        let mut builder = KallsymsBuilder::default();
+        let mut text = 0..0;
+        for_each_line(kallsyms, |line| {
+            builder.add(line);
             match line.name {
                 b"_stext" => text.start = line.address,
-                b"_etext" => text.end = line.address,
+                b"_etext" => {
+                    text.end = line.address;
+                    return ControlFlow::Break(());
+                }
                 _ => {}
             }
-            collector.add(line);
-            line.name != b"_etext"
+            ControlFlow::Continue(())
         });
         // Without CAP_SYSLOG, or at kptr_restrict=2, every address is zero.
         if text.is_empty() {
-            return Err(Unnamed::DENIED);
+            return Err(SymbolError::DENIED);
         }
-        Ok(Self { table: collector.finish(|start, next| next.unwrap_or(start)), text })
+        Ok(Self { table: builder.finish(|start, next| next.unwrap_or(start)), text })
     }
 }
 
-fn module_table(lines: impl Read, modules: &[Module]) -> Table {
-    let owner = |address: u64| {
-        modules
-            .get(modules.partition_point(|module| module.range.end <= address))
-            .filter(|module| module.range.contains(&address))
+/// Returns the table of the functions of all `modules`.
+fn parse_module_symbols(kallsyms: impl Read, modules: &[Module]) -> SymbolTable {
+    let module_at = |address: u64| {
+        let index = modules.partition_point(|module| module.range.end <= address);
+        modules.get(index).filter(|module| module.range.contains(&address))
     };
-    let mut collector = Collector::default();
-    each_line(lines, |line| {
+    let mut builder = KallsymsBuilder::default();
+    for_each_line(kallsyms, |line| {
         if !line.module.is_empty()
-            && owner(line.address).is_some_and(|module| module.name.as_bytes() == line.module)
+            && module_at(line.address).is_some_and(|module| module.name.as_bytes() == line.module)
         {
-            collector.add(line);
+            builder.add(line);
         }
-        true
+        ControlFlow::Continue(())
     });
-    // Only its page is sure to be the module's after its last symbol.
-    collector.finish(|start, next| {
-        next.filter(|&next| owner(next) == owner(start))
-            .unwrap_or((start | (PAGE - 1)).saturating_add(1))
+    builder.finish(|start, next| match next {
+        Some(next) if module_at(next) == module_at(start) => next,
+        // After a module's last symbol, only the rest of its page is sure to be that module's.
+        _ => (start | (MIN_PAGE_BYTES - 1)).saturating_add(1),
     })
 }
 
-/// Read when a sample first needs it, and kept.
+/// The symbols of the running kernel. Each table is read when a sample first needs it, and kept.
 #[derive(Default)]
-pub struct KernelNames {
-    core: Option<Named<Core>>,
+pub struct KernelSymbols {
+    core: Option<SymbolResult<CoreSymbols>>,
     modules: Vec<Module>,
-    module_table: Option<Table>,
+    module_table: Option<SymbolTable>,
 }
 
-impl KernelNames {
-    /// Both tables from one text, for the fuzzer and for tests.
-    pub fn parse(kallsyms: &[u8], modules: &[(&str, Range<u64>)]) -> Self {
-        let modules: Vec<Module> = modules
-            .iter()
-            .map(|(name, range)| Module { name: (*name).into(), range: range.clone() })
-            .collect();
-        Self {
-            core: Some(Core::parse(kallsyms)),
-            module_table: Some(module_table(kallsyms, &modules)),
-            modules,
-        }
+impl KernelSymbols {
+    /// Creates the symbols of a kernel with the given `/proc/kallsyms` and `/proc/modules`.
+    #[cfg(feature = "testing")]
+    pub fn parse(kallsyms: &[u8], modules: &str) -> Self {
+        let modules: Vec<Module> = modules.lines().filter_map(Module::parse).collect();
+        let module_table = Some(parse_module_symbols(kallsyms, &modules));
+        Self { core: Some(CoreSymbols::parse(kallsyms)), modules, module_table }
     }
 
-    pub fn build_id() -> Vec<u8> {
-        std::fs::read("/sys/kernel/notes")
-            .ok()
-            .and_then(|notes| build_id_in(&notes, 4))
-            .unwrap_or_default()
-    }
-
-    /// The address of a symbol at or before the start of the running kernel's code.
-    pub fn address_of(name: &[u8]) -> Option<u64> {
-        let (mut found, mut code_lines) = (None, 0);
-        each_line(kallsyms().ok()?, |line| {
-            found = (line.name == name).then_some(line.address);
-            code_lines += usize::from(line.kind == b'T');
-            found.is_none() && code_lines < 100
+    /// Returns the running kernel's build id, which is empty if it cannot be read.
+    pub fn build_id() -> &'static [u8] {
+        static BUILD_ID: LazyLock<Vec<u8>> = LazyLock::new(|| {
+            let notes =
+                std::fs::read("/sys/kernel/notes").ok_or_debug("cannot read /sys/kernel/notes");
+            notes.and_then(|notes| build_id_in(&notes, 4)).unwrap_or_default()
         });
-        found.filter(|&address| address != 0)
+        &BUILD_ID
     }
 
-    /// Where the kernel's own code is, once it is known.
-    pub fn text(&mut self) -> Named<Range<u64>> {
-        let core = self.core.get_or_insert_with(|| Core::parse(kallsyms()?));
-        core.as_ref().map(|core| core.text.clone()).map_err(|failure| *failure)
-    }
-
-    /// Reads the list of modules again. Gives whether it has changed.
-    pub fn refresh_modules(&mut self) -> bool {
-        let modules = modules();
-        let has_changed = modules != self.modules;
-        if has_changed {
-            (self.modules, self.module_table) = (modules, None);
-        }
-        has_changed
-    }
-
-    pub fn has_module(&self, name: &[u8], start: u64) -> bool {
-        self.modules
-            .iter()
-            .any(|module| module.name.as_bytes() == name && module.range.start == start)
-    }
-
-    pub fn function_at(&mut self, address: u64) -> Option<Function> {
-        let table = if self.text().ok()?.contains(&address) {
-            &self.core.as_ref()?.as_ref().ok()?.table
-        } else {
-            self.modules.iter().find(|module| module.range.contains(&address))?;
-            if self.module_table.is_none() {
-                self.module_table = Some(module_table(kallsyms().ok()?, &self.modules));
+    /// Returns the address of a symbol near the start of the running kernel's code, such as
+    /// `_text`.
+    pub fn address_of(name: &[u8]) -> Option<u64> {
+        const MAX_FUNCTIONS_TO_PASS: usize = 100;
+        let mut address = None;
+        let mut passed_functions = 0;
+        for_each_line(open_kallsyms().ok()?, |line| {
+            if line.name == name {
+                address = Some(line.address);
             }
-            self.module_table.as_ref()?
+            passed_functions += usize::from(line.kind == b'T');
+            if address.is_some() || passed_functions >= MAX_FUNCTIONS_TO_PASS {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
+        });
+        address.filter(|&address| address != 0)
+    }
+
+    /// Returns the addresses of the kernel's own code, or the reason why they are unknown.
+    pub fn text_range(&mut self) -> SymbolResult<Range<u64>> {
+        Ok(self.core()?.text.clone())
+    }
+
+    /// Returns the functions at the sorted `offsets` of the kernel's own binary.
+    ///
+    /// That binary also gets the addresses in a module that was not known when they were sampled.
+    pub fn symbolize_core(&mut self, offsets: &[u64]) -> SymbolResult<ResolvedSymbols> {
+        let text = self.text_range()?;
+        let has_new_modules = self.refresh_modules_for(offsets)?;
+        let load = LoadSegment { offset: 0, address: text.start, size: text.end - text.start };
+        let symbols =
+            ResolvedSymbols::of_binary(Self::build_id(), &[load], SymbolError::NO_FUNCTION);
+        Ok(self.add_functions(symbols, offsets).with_code_changed(has_new_modules))
+    }
+
+    /// Returns the functions at the sorted `offsets` of the module `name`, if it is still at
+    /// `start`.
+    pub fn symbolize_module(
+        &mut self,
+        name: &[u8],
+        start: u64,
+        offsets: &[u64],
+    ) -> SymbolResult<ResolvedSymbols> {
+        let has_new_modules = self.refresh_modules_for(offsets)?;
+        let is_loaded = self
+            .modules
+            .iter()
+            .any(|module| module.name.as_bytes() == name && module.range.start == start);
+        let symbols = if is_loaded {
+            self.add_functions(ResolvedSymbols::empty(SymbolError::NO_FUNCTION), offsets)
+        } else {
+            ResolvedSymbols::empty(SymbolError::CHANGED)
         };
-        table.function_at(address, &Vec::new())
+        Ok(symbols.with_code_changed(has_new_modules))
+    }
+
+    /// Returns the function at `address`, in the kernel's own code or in a module.
+    pub fn function_at(&mut self, address: u64) -> Option<Function> {
+        let no_file = Vec::new();
+        let core = self.core().ok()?;
+        if core.text.contains(&address) {
+            return core.table.function_at(address, &no_file);
+        }
+        if !self.modules.iter().any(|module| module.range.contains(&address)) {
+            return None;
+        }
+        if self.module_table.is_none() {
+            self.module_table = Some(parse_module_symbols(open_kallsyms().ok()?, &self.modules));
+        }
+        self.module_table.as_ref()?.function_at(address, &no_file)
+    }
+
+    fn core(&mut self) -> SymbolResult<&CoreSymbols> {
+        self.core
+            .get_or_insert_with(|| CoreSymbols::parse(open_kallsyms()?))
+            .as_ref()
+            .map_err(|error| *error)
+    }
+
+    fn add_functions(&mut self, symbols: ResolvedSymbols, offsets: &[u64]) -> ResolvedSymbols {
+        symbols.with_functions(offsets, |offset| self.function_at(!offset).map(Function::inverted))
+    }
+
+    /// Reads the list of modules again if one of `offsets` is outside the kernel's own code, and
+    /// returns whether the list has changed.
+    fn refresh_modules_for(&mut self, offsets: &[u64]) -> SymbolResult<bool> {
+        let text = self.text_range()?;
+        if offsets.iter().all(|offset| text.contains(&!offset)) {
+            return Ok(false);
+        }
+        let modules = read_modules();
+        if modules == self.modules {
+            return Ok(false);
+        }
+        self.modules = modules;
+        self.module_table = None;
+        Ok(true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::elf::describe;
+
+    #[test]
+    fn kernel_functions_end_with_their_text() {
+        let kallsyms = b"1000 T _stext\n1000 T first\n1040 t __pfx_last\n1050 t last\n\
+            1100 T _etext\n1800 D data\n5000 t mount\t[fs]\n5100 t unmount\t[fs]\n\
+            9000 t bpf_prog_1\t[bpf]\n";
+        let mut symbols = KernelSymbols::parse(kallsyms, "fs 12288 0 - Live 0x5000\n");
+        let in_core =
+            [0x103f, 0x1040, 0x10ff, 0x1100].map(|address| describe(symbols.function_at(address)));
+        assert_eq!(in_core, ["1000..1040 first", "-", "1050..1100 last", "-"]);
+        let outside =
+            [0x50ff, 0x5fff, 0x6000, 0x9000].map(|address| describe(symbols.function_at(address)));
+        assert_eq!(outside, ["5000..5100 mount", "5100..6000 unmount", "-", "-"]);
+    }
+
+    #[test]
+    fn hidden_addresses_are_a_denial() {
+        let mut symbols = KernelSymbols::parse(b"0 T _stext\n0 T hidden\n0 T _etext\n", "");
+        assert_eq!(symbols.text_range(), Err(SymbolError::DENIED));
     }
 }

@@ -1,43 +1,37 @@
-//! The binaries that addresses belong to: getting hold of them, naming their functions and unwinding through them.
+//! Finding the names of the functions at some offsets of a binary.
 //!
-//! Every file here may have been written by a container. Sizes are bounded, files are read with `pread` because a
-//! mapped one that is truncated raises SIGBUS, and whatever is wrong with one costs only its own names.
+//! While recording, workers give a [`SymbolRequest`] to the [`Symbolizer`], which answers with
+//! [`ResolvedSymbols`] from one of three sources:
+//!
+//! - [`ElfSymbols`]: a file's symbol tables, MiniDebugInfo, Go's table and PLT stubs.
+//! - [`KernelSymbols`]: the lines of `/proc/kallsyms`.
+//! - [`JitCode`]: a process's perf map.
+//!
+//! When a recording is read, [`DebugDirs`] adds names from the reader's debug files, and
+//! [`demangle`] makes them readable. Any read of a file here can hang, so none runs on the writer.
 
 mod bpf;
-mod cache;
-mod capture;
-mod cfi;
-mod debug_files;
+mod debug_dirs;
+mod debug_link;
 mod demangle;
-mod elf;
-mod elf_names;
+mod elf_symbols;
 mod go;
-mod image;
+mod jit;
+mod kallsyms;
 mod kernel;
-mod library;
 mod perf_map;
 mod plt;
+mod request;
+mod symbolizer;
 mod table;
-#[cfg(test)]
-mod tests;
-mod unwind;
 
-pub use capture::{Held, Holdings, Mapped};
-pub use cfi::Cfi;
-pub use debug_files::{DebugFolders, inode_and_build_id};
+pub use debug_dirs::DebugDirs;
+pub use debug_link::ElfFile;
 pub use demangle::demangle;
-pub use elf::Elf;
-pub use elf_names::ElfNames;
-pub use image::{Image, Source};
-pub use kernel::{KernelNames, kernel_mappings};
-pub use library::{Answer, Library, Subject};
-pub use perf_map::{JitCode, PerfMap};
-pub use unwind::{Unwinder, Unwound};
-
-/// The tracker's handle for a mapped binary.
-pub type ImageRef = std::sync::Arc<Image>;
-
-/// The outcome of getting hold of a file.
-pub type Capture = Named<std::sync::Arc<Held>>;
-
-type Named<T> = Result<T, crate::format::entries::Unnamed>;
+pub use elf_symbols::ElfSymbols;
+pub use jit::JitCode;
+pub use kernel::{KernelSymbols, list_kernel_code};
+#[cfg(feature = "testing")]
+pub use perf_map::PerfMap;
+pub use request::{ResolvedSymbols, SegmentBinary, SymbolRequest, SymbolResponse, SymbolSource};
+pub use symbolizer::Symbolizer;

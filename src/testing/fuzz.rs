@@ -1,159 +1,190 @@
-//! The bodies of the fuzz targets. The tests run them too, on seeded input. None may panic or hang.
+//! The bodies of the fuzz targets. None may panic or hang, whatever its input is.
+//!
+//! `tests/integration/fuzz_seeds.rs` runs each of them on its seeds, and on mutations of those.
 
 use super::stages::{Decoded, Encoding, MemoryRing};
-use crate::format::{FrameHeader, FrameKind};
-use crate::query::{self, Buckets, Filter, Frames, Inputs, Key, Profile, Tabulator};
-use crate::records::{Cursor, Header, Layout};
-use crate::symbols::{Cfi, Elf, ElfNames, KernelNames, PerfMap, demangle};
-use crate::view::dump::{DumpFormat, Dumper};
-use crate::view::{self, Zone};
+use crate::binaries::Elf;
+use crate::error::Result;
+use crate::format::{ChunkHeader, ChunkKind, Function, SegmentId};
+use crate::model::{MonotonicNs, TimeSpan, WallOffset};
+use crate::perf_data;
+use crate::query::{
+    self, ContainerList, Filter, Grouping, InTimeOrder, Key, RowOptions, StackDetail, TimeBuckets,
+    TimedRecord,
+};
+use crate::reader::{Inputs, ScanSummary, Segment};
+use crate::records::{Cursor, Header, SampleFields, SampleFormat, kind};
+use crate::symbols::{ElfSymbols, KernelSymbols, PerfMap, demangle};
+use crate::unwind::Cfi;
+use crate::view::{Zone, dump, losses};
 use std::sync::Arc;
 
-/// Kernel records under any layout, then through a ring, the tracker and the encoder.
+/// Decodes the kernel's records in any format, and passes them through a ring, the tracker and the
+/// encoder. The recording that results must be undamaged.
+///
+/// The input is eight bytes for a [`SampleFormat`], and then records with two-byte headers.
 pub fn records(data: &[u8]) {
+    const RING_BYTES: usize = 4096;
+    const RECORD_INTERVAL_NS: u64 = 1 << 26;
     let mut cursor = Cursor::new(data);
-    let Some([fields, read_format, branch_type, registers]) =
-        cursor.u32().zip(cursor.u32()).map(|(a, b)| [a, b & 0xff, b, b >> 20].map(u64::from))
-    else {
-        return;
-    };
-    let layout = Layout {
-        fields,
-        read_format,
-        branch_type,
-        user_registers: registers,
-        interrupt_registers: registers,
-        trailer: fields >> 31 != 0,
-        period: 1,
-    };
-    let mut ring = MemoryRing::new(4096);
-    ring.push(&cursor.rest()[..cursor.rest().len().min(4096) & !7]);
-    ring.drain(|body| _ = layout.sample(body));
+    let Some(format) = take_format(&mut cursor) else { return };
+
+    let mut ring = MemoryRing::new(RING_BYTES);
+    let whole_words = cursor.rest().len().min(RING_BYTES) / 8;
+    ring.push(&cursor.rest()[..8 * whole_words]);
+    ring.drain(|body| _ = format.decode_sample(body));
+
     let mut encoding = Encoding::new("fuzz", 0);
-    let (mut decoded, mut time) = (Decoded::default(), 0_u64);
-    while let Some((kind, body)) = cursor
-        .u16()
-        .and_then(|head| Some((head & 0xe01f, cursor.take_words((head >> 5 & 31).into())?)))
-    {
-        let header = Header { kind: (kind & 31).into(), misc: kind, size: 0 };
-        let _ = layout.sideband(header, body);
-        // Times come from the kernel's clock, which is far from the end of its range.
-        let mut body = body.to_vec();
-        let at = if header.kind == crate::records::kind::SAMPLE {
-            16
-        } else {
-            body.len().saturating_sub(8)
-        };
-        time += 1 << 26;
-        body.iter_mut().skip(at).zip(time.to_ne_bytes()).for_each(|(byte, value)| *byte = value);
-        let record = [Header::wrap(header.kind, header.misc, &body)];
+    let mut samples = Decoded::default();
+    let mut time = 0;
+    while let Some((header, body)) = take_record(&mut cursor) {
+        _ = format.decode_sideband(header, body);
+        time += RECORD_INTERVAL_NS;
+        let record = [with_time(header, body, time)];
         encoding.apply(&record);
-        decoded.decode(&record);
-        encoding.add(0, &decoded);
+        samples.decode(&record);
+        encoding.add(0, &samples);
     }
-    let bytes = [encoding.seal(time), encoding.close(time)].concat();
-    assert_eq!(read_all(bytes), Some(0), "the writer's own frames are whole");
+    let recording = [encoding.seal(time), encoding.close(time)].concat();
+    assert_undamaged(recording);
 }
 
-/// Runs the views over a stream, and gives the count of damaged parts.
-fn read_all(bytes: Vec<u8>) -> Option<usize> {
+/// Makes a format of the next eight bytes: four for its fields, and four that the rest share.
+fn take_format(cursor: &mut Cursor<'_>) -> Option<SampleFormat> {
+    let fields = u64::from(cursor.u32()?);
+    let other_bits = u64::from(cursor.u32()?);
+    Some(SampleFormat {
+        fields: SampleFields::from_bits_retain(fields),
+        read_format: other_bits & 0xff,
+        branch_sample_type: other_bits,
+        regs_user: other_bits >> 20,
+        regs_intr: other_bits >> 20,
+        sample_id_all: fields >> 31 != 0,
+        period: 1,
+    })
+}
+
+/// Returns the next record's header and body.
+///
+/// Its first two bytes have five bits for its kind, five for its size in words, and at the top the
+/// three flags of `misc` that matter. The kind's bits are also the CPU mode.
+fn take_record<'a>(cursor: &mut Cursor<'a>) -> Option<(Header, &'a [u8])> {
+    let bits = cursor.u16()?;
+    let body = cursor.take_words((bits >> 5 & 0x1f).into())?;
+    Some((Header { kind: (bits & 0x1f).into(), misc: bits & 0xe01f, size: 0 }, body))
+}
+
+/// Returns a record with `time` in place of its own. Real times come from the kernel's clock, which
+/// is far from the end of its range.
+fn with_time(header: Header, body: &[u8], time: u64) -> Vec<u8> {
+    const SAMPLE_TIME_OFFSET: usize = 16;
+    let offset = match header.kind {
+        kind::SAMPLE => SAMPLE_TIME_OFFSET,
+        _ => body.len().saturating_sub(size_of_val(&time)),
+    };
+    let mut body = body.to_vec();
+    for (byte, time_byte) in body.iter_mut().skip(offset).zip(time.to_ne_bytes()) {
+        *byte = time_byte;
+    }
+    Header::wrap(header.kind, header.misc, &body)
+}
+
+/// Runs each kind of query on a recording, and returns the summary of one of the scans.
+fn read_all(recording: Vec<u8>) -> Result<ScanSummary> {
     let mut inputs = Inputs::default();
-    inputs.add_source("fuzz".into(), Arc::new(bytes)).ok()?;
-    let (filter, zone) = (Filter::default(), Zone(jiff::tz::TimeZone::UTC));
-    let mut tabulator = Tabulator::new(Key::ALL, inputs.span().map(|span| Buckets::over(span, 10)));
-    let findings = query::scan(&inputs, &filter, &mut tabulator).ok()?;
-    tabulator.finish(findings.events.len());
-    view::missing_lines(&findings, &zone, 3);
-    query::scan(
-        &inputs,
-        &filter,
-        &mut Dumper::new(&mut std::io::sink(), DumpFormat::Jsonl, &filter, &zone),
-    )
-    .ok()?;
-    query::scan(&inputs, &filter, &mut view::containers::Census::new(&filter, &[])).ok()?;
-    let mut profile = Profile::new(&[Key::Comm, Key::Sym], Frames::ByAddress);
-    query::scan(&inputs, &filter, &mut profile).ok()?;
-    profile.finish(findings.events.len(), true, true);
-    Some(findings.damage.len())
+    inputs.add_reader("fuzz".into(), Arc::new(recording))?;
+    let filter = Filter::default();
+
+    let buckets = inputs.span().map(|span| TimeBuckets::covering(span, 10));
+    let grouping = Grouping { buckets, ..Grouping::new(Key::ALL, StackDetail::Leaf) };
+    let flat = query::aggregate(&inputs, &filter, grouping)?;
+    query::tabulate(&flat.profile, RowOptions::default());
+    losses::lines(&flat.summary, &Zone(jiff::tz::TimeZone::UTC), losses::MAX_LISTED_GAPS);
+
+    let grouping = Grouping::new(&[Key::Comm, Key::Sym], StackDetail::Functions);
+    let with_stacks = query::aggregate(&inputs, &filter, grouping)?;
+    query::tabulate(&with_stacks.profile, RowOptions { totals: true, call_trees: true });
+
+    let discard = |segment: &Segment, record: &TimedRecord| {
+        Ok(dump::write_json(&mut std::io::sink(), segment, record)?)
+    };
+    query::scan(&inputs, &filter, &mut InTimeOrder::new(&filter, discard))?;
+    query::scan(&inputs, &filter, &mut ContainerList::new(&filter, &[]))?;
+    Ok(flat.summary)
 }
 
-/// A stream as it is, and as payloads in frames whose checksums hold.
+/// Panics unless a recording that this crate has written is read without damage.
+fn assert_undamaged(recording: Vec<u8>) {
+    let summary = read_all(recording).expect("what was written is a recording");
+    assert!(summary.damage.is_empty(), "{:?}", summary.damage);
+}
+
+/// Reads the input as a recording. Then it reads it as the payloads of a definitions chunk and a
+/// data chunk with valid checksums, split where its first two bytes say.
 pub fn frames(data: &[u8]) {
-    read_all(data.into());
+    _ = read_all(data.into());
     let Some((split, payloads)) = data.split_first_chunk() else { return };
-    let (definitions, timeline) =
-        payloads.split_at(usize::from(u16::from_le_bytes(*split)).min(payloads.len()));
-    read_all(
-        [
-            frame(FrameKind::DEFINITIONS.0, 0, definitions),
-            frame(FrameKind::TIMELINE.0, 1, timeline),
-        ]
-        .concat(),
-    );
+    let split = usize::from(u16::from_le_bytes(*split)).min(payloads.len());
+    let definitions_chunk = frame(ChunkKind::DEFINITIONS.0, 0, &payloads[..split]);
+    let data_chunk = frame(ChunkKind::DATA.0, 1, &payloads[split..]);
+    _ = read_all([definitions_chunk, data_chunk].concat());
 }
 
-/// A perf.data, whose conversion must be a sound recording.
+/// Imports the input as a perf.data. If that succeeds, the recording must be undamaged.
 pub fn perf_data(data: &[u8]) {
-    let mut converted = Vec::new();
-    if matches!(
-        crate::convert::import::convert("fuzz", &[&data.to_vec()], &mut converted),
-        Ok(true)
-    ) {
-        assert_eq!(read_all(converted), Some(0), "the converter's own frames are whole");
+    let mut recording = Vec::new();
+    if let Ok(true) = perf_data::import("fuzz", &[&data.to_vec()], &mut recording) {
+        assert_undamaged(recording);
     }
 }
 
-/// An ELF file with all that is parsed out of one: tables, stubs, Go's functions and rules for unwinding.
+/// Parses the input as an ELF file, and looks up functions and unwind rules in its sections. That
+/// covers the symbol tables, the PLT, Go's table and the call frame information.
 pub fn elf(data: &[u8]) {
+    const MAX_SECTIONS: usize = 40;
     let file = data.to_vec();
     let Ok(elf) = Elf::parse(&file) else { return };
-    let (names, cfi, mut context) =
-        (ElfNames::load(&elf, &file), Cfi::load(&elf, &file), gimli::UnwindContext::new());
-    for section in elf.sections.iter().take(40) {
+    let symbols = ElfSymbols::load(&elf, &file);
+    let cfi = Cfi::load(&elf, &file);
+    let mut unwind_context = gimli::UnwindContext::new();
+    for section in elf.sections.iter().take(MAX_SECTIONS) {
         for distance in [0, 8, 16, 37, section.size / 2] {
             let address = section.address.wrapping_add(distance);
-            if let Some(function) = names.function_at(&elf, &file, address) {
-                assert!(
-                    address.wrapping_sub(function.start) < function.size,
-                    "a function covers its address"
-                );
+            if let Some(function) = symbols.function_at(&elf, &file, address) {
+                assert_covers(&function, address);
                 demangle(&function.name);
             }
-            cfi.rule_at(section.offset.wrapping_add(distance), &mut context);
+            cfi.rule_at(section.offset.wrapping_add(distance), &mut unwind_context);
         }
     }
 }
 
-/// A perf map that grows, `/proc/kallsyms` and a mangled name.
+/// Parses the input as a perf map that grows, as `/proc/kallsyms` and as a mangled name.
 pub fn symbol_lists(data: &[u8]) {
-    let (mut map, mut kernel) =
-        (PerfMap::default(), KernelNames::parse(data, &[("[m]", 0x2000..0x4000)]));
+    const MODULES: &str = "m 8192 0 - Live 0x2000\n";
+    let mut perf_map = PerfMap::default();
+    let mut kernel = KernelSymbols::parse(data, MODULES);
     for file in [data[..data.len() / 2].to_vec(), data.to_vec()] {
-        let _ = map.follow(&file);
+        _ = perf_map.refresh(&file);
         for address in [0, 1, 0x10, 0x1000, 0x2fff, u64::MAX] {
-            for function in
-                [map.function_at(address, &file), kernel.function_at(address)].into_iter().flatten()
-            {
-                assert!(
-                    address.wrapping_sub(function.start) < function.size,
-                    "a function covers its address"
-                );
+            let found = [perf_map.function_at(address, &file), kernel.function_at(address)];
+            for function in found.iter().flatten() {
+                assert_covers(function, address);
             }
         }
     }
     demangle(data);
 }
 
-/// A sound frame around any payload.
+fn assert_covers(function: &Function, address: u64) {
+    assert!(function.contains(address), "{function:?} was found for {address:#x}");
+}
+
+/// Returns a chunk with a valid header and checksum around any payload.
 pub fn frame(kind: u8, sequence: u32, payload: &[u8]) -> Vec<u8> {
-    let (size, mut bytes) = (payload.len() as u32, Vec::new());
-    FrameHeader {
-        stored_size: size,
-        payload_size: size,
-        payload_checksum: crc32fast::hash(payload),
-        ..FrameHeader::new(FrameKind(kind), 1, sequence, (0, 1 << 40), 0)
-    }
-    .write(&mut bytes);
-    bytes.extend(payload);
+    let span = TimeSpan::new(MonotonicNs::ZERO, MonotonicNs(1 << 40));
+    let header = ChunkHeader::new(ChunkKind(kind), SegmentId(1), sequence, span, WallOffset(0));
+    let mut bytes = Vec::new();
+    header.write_uncompressed(payload, &mut bytes);
     bytes
 }

@@ -1,49 +1,66 @@
-//! The real writer with its workers and disk thread, fed by any number of readers on rings in memory.
+//! The recorder's own writer, workers and I/O thread, fed by any number of rings in memory.
 
-use super::stages::transcriber;
-use super::synthetic::LAYOUT;
-use crate::clock;
-use crate::error::Result;
-use crate::host::{DataRoots, Hierarchy, Proc, Runtimes};
-use crate::ring::{Control, Drainer, Kick, MappedRing, Pools, Producer, SampleFormats};
-use crate::sink::{
-    Disk, FileOutput, Health, Intake, Message, Scout, Symbolizer, Writer, WriterSetup,
+use super::stages::{attributor_config, run_header};
+use super::synthetic::FORMAT;
+use crate::agent::{SharedStats, Writer, WriterConfig, WriterMessage, writer_channel};
+use crate::error::{Result, ResultExt};
+use crate::host::{Hierarchy, Procfs, RuntimeDirs, Runtimes};
+use crate::model::{CpuId, MonotonicNs};
+use crate::ring::{
+    CpuRings, Drainer, Producer, SampleDecoder, TickGrid, WatermarkSource, WriterLink,
 };
-use crossbeam_channel::Sender;
+use crate::sink::FileOutput;
+use crate::sys::{Waker, clock};
+use crate::util;
 use nix::time::{ClockId, clock_gettime};
 use std::path::Path;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-pub use crate::clock::now;
+const RING_BYTES: usize = 1 << 20;
 
-const RING_SIZE: usize = 1 << 20;
+/// Returns the time on the clock of the kernel's records.
+pub fn now() -> u64 {
+    clock::now().0
+}
 
-/// One CPU: the kernel's ends of its rings, and its reader.
+/// One CPU: the kernel's ends of its rings, and its reader. Dropping it sends its last records.
 pub struct Cpu {
     pub samples: Producer,
     pub sideband: Producer,
-    drainer: Drainer<Message>,
-    kick: Arc<Kick>,
-    control: Arc<Control>,
-    tick: u64,
+    drainer: Drainer<WriterMessage>,
+    waker: Arc<Waker>,
+    ticks: TickGrid,
+    next_tick: MonotonicNs,
 }
 
 impl Cpu {
-    /// Sleeps as a reader does, until `deadline` at most. Then `fill` writes what is older than the time that it
-    /// is given, and the rings are drained.
+    fn new(cpu: CpuId, link: WriterLink<WriterMessage>, ticks: TickGrid) -> nix::Result<Self> {
+        let (samples, sample_ring) = Producer::with_ring(RING_BYTES)?;
+        let (sideband, sideband_ring) = Producer::with_ring(RING_BYTES)?;
+        let waker = Arc::new(Waker::new()?);
+        let source = WatermarkSource::Reader(cpu);
+        link.send(WriterMessage::NewSource { source, since: clock::now(), waker: waker.clone() });
+        let rings = CpuRings { samples: sample_ring, sideband: sideband_ring };
+        let drainer = Drainer::new(cpu, rings, SampleDecoder::new(vec![FORMAT], Vec::new()), link);
+        Ok(Self { samples, sideband, drainer, waker, ticks, next_tick: MonotonicNs::ZERO })
+    }
+
+    /// Sleeps as a reader does, until `deadline` at most, and then drains the rings.
+    ///
+    /// In between, `fill` must write the samples that are older than the time that it is given.
     pub fn turn(&mut self, deadline: u64, fill: impl FnOnce(&mut Producer, u64)) {
-        let (kicked, []) = self.kick.wait([], deadline.min(self.tick));
+        let was_woken = self.waker.wait([], self.next_tick.min(MonotonicNs(deadline))).was_woken;
         let time = clock::now();
-        fill(&mut self.samples, time);
+        fill(&mut self.samples, time.0);
         self.drainer.drain();
-        if kicked || time >= self.tick {
-            self.drainer.deliver(time);
-            if kicked {
-                self.drainer.wake_writer();
+        if was_woken || time >= self.next_tick {
+            self.drainer.flush(time);
+            if was_woken {
+                self.drainer.sender().wake_writer();
             }
-            self.tick = self.control.next_tick(time);
+            self.next_tick = self.ticks.next_after(time);
         }
     }
 }
@@ -51,82 +68,72 @@ impl Cpu {
 impl Drop for Cpu {
     fn drop(&mut self) {
         self.drainer.drain();
-        self.drainer.deliver(u64::MAX);
+        self.drainer.flush(MonotonicNs::MAX);
     }
 }
 
+/// A running writer thread that records into a file.
 pub struct PipelineHarness {
-    to_writer: Sender<Message>,
-    health: Arc<Health>,
+    link: WriterLink<WriterMessage>,
+    stats: Arc<SharedStats>,
+    /// The thread returns its CPU time.
     writer: JoinHandle<Result<Duration>>,
 }
 
+/// The counts of a finished [`PipelineHarness`].
 pub struct Outcome {
+    /// The samples that were written.
     pub written: u64,
+    /// The samples that were dropped.
     pub lost: u64,
     pub bytes: u64,
     pub writer_cpu: Duration,
 }
 
 impl PipelineHarness {
-    pub fn start(cpus: u32, path: &Path) -> Result<(Self, Vec<Cpu>)> {
-        let proc = Arc::new(Proc::new(Path::new("/")));
-        let (scout, mailbox) = Scout::start(
-            proc.clone(),
-            Hierarchy::find(&proc).into(),
-            Runtimes::new(DataRoots::default())?,
-        )?;
-        let (health, control) = (Arc::<Health>::default(), Arc::<Control>::default());
-        let (pools, (to_writer, inbox)) = (
-            Arc::new(Pools::for_rings(cpus as usize, RING_SIZE).map_err(std::io::Error::from)?),
-            crossbeam_channel::unbounded(),
-        );
-        let cpu = |lane: u32| -> std::io::Result<Cpu> {
-            let ((sample_ring, samples), (sideband_ring, sideband)) =
-                (MappedRing::in_memory(RING_SIZE)?, MappedRing::in_memory(RING_SIZE)?);
-            let (kick, formats) =
-                (Arc::new(Kick::new()?), SampleFormats::new(vec![LAYOUT], Vec::new()));
-            let _ = to_writer.send(Message::Lane { lane, since: clock::now(), kick: kick.clone() });
-            let drainer = Drainer::new(
-                lane,
-                [sample_ring, sideband_ring],
-                formats,
-                pools.clone(),
-                to_writer.clone(),
-            );
-            Ok(Cpu { samples, sideband, drainer, kick, control: control.clone(), tick: 0 })
+    /// Starts to record into `path`, and returns the harness with `cpu_count` CPUs to feed it.
+    pub fn start(cpu_count: u32, path: &Path) -> Result<(Self, Vec<Cpu>)> {
+        let (link, inbox) =
+            writer_channel(cpu_count as usize, RING_BYTES).context("cannot make a channel")?;
+        let ticks = TickGrid::new(clock::now());
+        let mut cpus = Vec::new();
+        for cpu in (0..cpu_count).map(CpuId) {
+            cpus.push(Cpu::new(cpu, link.clone(), ticks).context("cannot make a CPU's rings")?);
+        }
+        link.send(WriterMessage::Start(clock::now()));
+
+        let procfs = Arc::new(Procfs::new(Path::new("/")));
+        let stats = Arc::new(SharedStats::new(clock::now()));
+        let config = WriterConfig {
+            run: run_header("rig", clock::wall_offset()),
+            attribution: attributor_config(),
+            ticks,
+            hierarchy: Arc::new(Hierarchy::find(&procfs)),
+            procfs,
+            runtimes: Runtimes::new(&RuntimeDirs::default())?,
+            output: Box::new(FileOutput::create(path)?),
+            stats: stats.clone(),
+            failure_waker: Arc::new(Waker::new().context("cannot make a waker")?),
         };
-        let cpus = (0..cpus).map(cpu).collect::<std::io::Result<_>>()?;
-        let _ = to_writer.send(Message::Start { time: clock::now() });
-        let io = WriterSetup {
-            inbox,
-            mailbox,
-            symbolizer: Symbolizer::new(scout.library.clone()),
-            intake: Intake::new(scout),
-            disk: Disk::start(Box::new(FileOutput::create(path)?), health.clone(), || ())?,
-            pools,
-            control,
-            health: health.clone(),
-            placement_is_provisional: false,
-        };
-        let writer = std::thread::spawn(move || {
-            crate::sys::raise_thread_priority();
-            Writer::new(io, transcriber("rig")).run()?;
-            Ok(clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID)
-                .map_or(Duration::ZERO, Duration::from))
-        });
-        Ok((Self { to_writer, health, writer }, cpus))
+        let writer = Writer::new(inbox, config)?;
+        let writer = util::spawn("nsr-writer", move || {
+            writer.run()?;
+            clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID)
+                .map(Duration::from)
+                .context("cannot read the writer's CPU time")
+        })?;
+        Ok((Self { link, stats, writer }, cpus))
     }
 
-    /// The CPUs must have been dropped.
+    /// Ends the recording. The CPUs must have been dropped.
     pub fn stop(self) -> Result<Outcome> {
-        let _ = self.to_writer.send(Message::Stop { time: clock::now() });
+        self.link.send_now(WriterMessage::Stop(clock::now()));
         let writer_cpu = self.writer.join().expect("the writer does not panic")?;
-        let totals = self.health.totals();
+        let stats = self.stats.snapshot();
         Ok(Outcome {
-            written: totals.samples,
-            lost: totals.lost_samples(),
-            bytes: totals.bytes,
+            written: stats.output.samples,
+            lost: stats.pipeline.missing.lost_samples(),
+            bytes: stats.output.bytes,
             writer_cpu,
         })
     }

@@ -10,6 +10,8 @@
 
 #![allow(missing_docs)]
 
+#[cfg(test)]
+pub(crate) mod elf;
 pub mod fuzz;
 pub mod harness;
 pub mod stages;

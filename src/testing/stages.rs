@@ -1,116 +1,151 @@
-//! Each stage of the pipeline on its own.
+//! The stages of the recorder one at a time, without threads or a host.
 
-use super::synthetic::LAYOUT;
-use crate::format::entries::{EventInfo, Origin};
-use crate::records::{Event, Header, SampleBatch, kind};
-use crate::ring::{MappedRing, Producer, Ring, SIDEBAND_LAYOUT};
-use crate::sink::{Transcriber, change_of};
-use crate::symbols::Image;
-use crate::track::Timed;
+use super::synthetic::FORMAT;
+use crate::attributed::SampleRun;
+use crate::binaries::Image;
+use crate::events::SIDEBAND_FORMAT;
+use crate::format::records::{CallGraphKind, EventInfo, SegmentHeader};
+use crate::format::{RunId, SegmentId};
+use crate::model::{CpuId, EventId, MonotonicNs, WallOffset};
+use crate::pipeline::{AttributorConfig, Stages, to_tracker_event};
+use crate::records::{Header, RecordBody, SampleBatch, kind};
+use crate::ring::{MappedRing, Producer, Ring};
+use crate::sink::RunHeader;
+use crate::track::TimedEvent;
+use crate::unwind::Unwinder;
+use crate::util;
+use perf_event_open_sys::bindings::PERF_TYPE_SOFTWARE;
 use std::collections::VecDeque;
+use std::sync::Arc;
 
-pub struct MemoryRing(Ring<MappedRing>, Producer);
+/// Both ends of a ring in memory.
+pub struct MemoryRing {
+    ring: Ring<MappedRing>,
+    producer: Producer,
+}
 
 impl MemoryRing {
+    /// Creates a ring of `size` bytes, which must be a power of two.
     pub fn new(size: usize) -> Self {
-        let (ring, producer) = MappedRing::in_memory(size).expect("memory for a ring");
-        Self(Ring::new(ring), producer)
+        let (producer, memory) = Producer::with_ring(size).expect("there is memory for a ring");
+        Self { ring: Ring::new(memory), producer }
     }
 
+    /// Appends records, or returns false if they do not fit.
     pub fn push(&mut self, records: &[u8]) -> bool {
-        self.1.push(records)
+        self.producer.push(records)
     }
 
-    /// Gives whether all were records.
+    /// Visits the body of each record, and returns whether the ring held nothing but records.
     pub fn drain(&mut self, mut visit: impl FnMut(&[u8])) -> bool {
-        self.0.drain(|_, body, _| visit(body))
+        self.ring.drain(|record| visit(record.body))
     }
 }
 
-/// Samples after decoding.
+/// A batch of decoded samples.
 #[derive(Default)]
-pub struct Decoded(SampleBatch);
+pub struct Decoded(Arc<SampleBatch>);
 
 impl Decoded {
-    /// Replaces its samples with those of `records`, and gives their count.
+    /// Replaces its samples with those of `records`, and returns their count.
     pub fn decode(&mut self, records: &[Vec<u8>]) -> usize {
-        self.0.clear();
-        for (header, body) in records
-            .iter()
-            .filter_map(|record| Some((Header::parse(record)?, &record[Header::SIZE..])))
-        {
-            if let Some(sample) = LAYOUT.sample(body).filter(|_| header.kind == kind::SAMPLE) {
-                self.0.push(0, header.misc, &sample);
+        let batch = Arc::make_mut(&mut self.0);
+        batch.clear();
+        for record in records {
+            if let Some(header) = Header::parse(record)
+                && header.kind == kind::SAMPLE
+                && let Some(sample) = FORMAT.decode_sample(&record[Header::SIZE..])
+            {
+                batch.push(EventId(0), header.misc, &sample);
             }
         }
-        self.0.stamps.len()
+        batch.times().len()
     }
 }
 
-pub(super) fn transcriber(host: &str) -> Transcriber {
-    let origin = Origin {
-        run: 1,
+/// Returns the header of a run on `host` with one event, whose samples have [`FORMAT`].
+pub(crate) fn run_header(host: &str, wall_offset: WallOffset) -> RunHeader {
+    let segment_header = SegmentHeader {
+        run: RunId(1),
         host: host.into(),
         writer: "nsrecord".into(),
         has_wall_clock: true,
-        ..Origin::default()
+        ..SegmentHeader::default()
     };
     let event = EventInfo {
         name: "cpu-clock".into(),
-        perf_type: EventInfo::SOFTWARE,
+        perf_type: PERF_TYPE_SOFTWARE,
         frequency: 99,
-        period: LAYOUT.period,
-        call_graph: 1,
+        period: FORMAT.period,
+        call_graph: CallGraphKind::FRAME_POINTER,
         ..EventInfo::default()
     };
-    Transcriber::new(origin, vec![event], None, Vec::new(), false)
+    RunHeader {
+        segment_header,
+        events: vec![event],
+        first_segment: SegmentId(util::random()),
+        wall_offset,
+    }
 }
 
-/// The writer's work, without its threads or the host.
-pub struct Encoding(Transcriber);
+/// Returns the settings of a recording of the whole host.
+pub(crate) fn attributor_config() -> AttributorConfig {
+    AttributorConfig { attributes_reaped_tasks: true, ..AttributorConfig::default() }
+}
+
+/// The recorder's attribution and encoding. The caller orders the records, and says when to seal.
+pub struct Encoding(Stages);
 
 impl Encoding {
-    /// Times count from `wall_offset` in Unix time.
+    /// Begins a recording of `host`, whose time 0 is the Unix time `wall_offset`.
     pub fn new(host: &str, wall_offset: i64) -> Self {
-        let mut transcriber = transcriber(host);
-        transcriber.encoder.set_wall_offset(wall_offset);
-        transcriber.begin_segment(0);
-        Self(transcriber)
+        let run = run_header(host, WallOffset(wall_offset));
+        let mut stages = Stages::new(run, attributor_config(), Unwinder::new(Arc::default(), None));
+        stages.begin_segment(MonotonicNs::ZERO);
+        Self(stages)
     }
 
-    /// Applies records other than samples, in the order given.
+    /// Applies the sideband records among `records`, in the order given.
     pub fn apply(&mut self, records: &[Vec<u8>]) {
-        for record in records.iter().filter_map(|record| {
-            SIDEBAND_LAYOUT.sideband(Header::parse(record)?, &record[Header::SIZE..])
-        }) {
-            if let Event::Cgroup { id } = record.event {
-                self.0.learn_cgroup(id, record.bytes, Some(record.time));
-            } else if let Some(change) =
-                change_of(record, Some(0), |pid, _, line| Image::mapping(pid, line))
-            {
-                self.0.change(Timed::new(record.time, change), &VecDeque::new());
+        for bytes in records {
+            let Some(header) = Header::parse(bytes) else { continue };
+            let Some(record) = SIDEBAND_FORMAT.decode_sideband(header, &bytes[Header::SIZE..])
+            else {
+                continue;
+            };
+            if let RecordBody::Cgroup { key } = record.body {
+                self.0.add_cgroup(key, record.bytes, Some(record.time));
+            }
+            let event = to_tracker_event(record, Some(CpuId(0)), |task, raw| {
+                Image::user_mapping(task.pid, raw)
+            });
+            if let Some(event) = event {
+                self.0.apply_event(TimedEvent::new(record.time, event), &VecDeque::new());
             }
         }
     }
 
+    /// Adds `samples` as those of `cpu`.
     pub fn add(&mut self, cpu: u32, samples: &Decoded) {
-        self.0.samples(Some(cpu), &samples.0.stamps, &samples.0);
+        let all = 0..samples.0.times().len();
+        self.0.write_callchain_samples(SampleRun::new(Some(CpuId(cpu)), samples.0.clone(), all));
     }
 
+    /// Sets the wall clock for everything that is not sealed yet.
     pub fn set_wall_offset(&mut self, wall_offset: i64) {
-        self.0.encoder.set_wall_offset(wall_offset);
+        self.0.segments().set_wall_offset(WallOffset(wall_offset));
     }
 
-    /// The frames of what was added.
+    /// Returns the chunks of what was added since the last seal.
     pub fn seal(&mut self, time: u64) -> Vec<u8> {
-        self.0.evict(time);
-        self.0.encoder.seal(time).bytes
+        self.0.evict(MonotonicNs(time));
+        self.0.segments().seal(MonotonicNs(time)).bytes
     }
 
-    /// The segment's last frames. What is added afterwards goes into a new one.
+    /// Returns the segment's last chunks. What is added afterwards goes into a new segment.
     pub fn close(&mut self, time: u64) -> Vec<u8> {
-        let bytes = self.0.encoder.close(time).bytes;
-        self.0.begin_segment(time);
-        bytes
+        let chunks = self.0.segments().close_segment(MonotonicNs(time));
+        self.0.begin_segment(MonotonicNs(time));
+        chunks.bytes
     }
 }

@@ -3,23 +3,29 @@
 //! Each function returns one whole record. [`SyntheticHost`] returns those of many processes, with
 //! samples that a seeded [`Rng`] chooses.
 
-use crate::records::{Header, Layout, bytes_of, context, field, kind, misc, pair};
+use crate::records::{
+    Header, SampleFields, SampleFormat, bytes_of, callchain_marker, kind, misc, pack_u32s,
+};
 
 /// The sample fields that the recorder asks for with one clock event and frame-pointer stacks.
-pub const LAYOUT: Layout = Layout {
-    fields: field::IP | field::TID | field::TIME | field::CALLCHAIN | field::CGROUP,
+pub const FORMAT: SampleFormat = SampleFormat {
+    fields: SampleFields::IP
+        .union(SampleFields::TID)
+        .union(SampleFields::TIME)
+        .union(SampleFields::CALLCHAIN)
+        .union(SampleFields::CGROUP),
     read_format: 0,
-    branch_type: 0,
-    user_registers: 0,
-    interrupt_registers: 0,
-    trailer: false,
+    branch_sample_type: 0,
+    regs_user: 0,
+    regs_intr: 0,
+    sample_id_all: false,
     period: 10_101_010,
 };
 
-/// Returns a sample in user code, in [`LAYOUT`]. `stack` is innermost first.
+/// Returns a sample in user code, in [`FORMAT`]. `stack` is innermost first.
 pub fn sample(time: u64, pid: u32, cgroup: u64, stack: &[u64]) -> Vec<u8> {
     let chain_length = stack.len() as u64 + 1;
-    let head = [stack[0], pair(pid, pid), time, chain_length, context::USER];
+    let head = [stack[0], pack_u32s(pid, pid), time, chain_length, callchain_marker::USER];
     let words = head.into_iter().chain(stack.iter().copied()).chain([cgroup]);
     Header::wrap(kind::SAMPLE, misc::USER, &bytes_of(words))
 }
@@ -39,34 +45,40 @@ fn sideband(kind: u32, misc: u16, words: &[u64], text: Option<&str>, trailer: Tr
         body.push(0);
         body.resize(body.len().next_multiple_of(8), 0);
     }
-    body.extend(bytes_of([pair(trailer.pid, trailer.pid), trailer.time]));
+    body.extend(bytes_of([pack_u32s(trailer.pid, trailer.pid), trailer.time]));
     Header::wrap(kind, misc, &body)
 }
 
 /// Returns the record of `parent` forking the process `pid`.
 pub fn fork(time: u64, pid: u32, parent: u32) -> Vec<u8> {
-    let words = [pair(pid, parent), pair(pid, parent), time];
+    let words = [pack_u32s(pid, parent), pack_u32s(pid, parent), time];
     sideband(kind::FORK, 0, &words, None, Trailer { pid: parent, time })
 }
 
 /// Returns the record of the exit of the process `pid`, whose parent is init.
 pub fn exit(time: u64, pid: u32) -> Vec<u8> {
-    sideband(kind::EXIT, 0, &[pair(pid, 1), pair(pid, 1), time], None, Trailer { pid, time })
+    sideband(
+        kind::EXIT,
+        0,
+        &[pack_u32s(pid, 1), pack_u32s(pid, 1), time],
+        None,
+        Trailer { pid, time },
+    )
 }
 
 /// Returns the record of an exec, after which the process has the name `comm`.
 pub fn exec(time: u64, pid: u32, comm: &str) -> Vec<u8> {
-    sideband(kind::COMM, misc::COMM_EXEC, &[pair(pid, pid)], Some(comm), Trailer { pid, time })
+    sideband(kind::COMM, misc::COMM_EXEC, &[pack_u32s(pid, pid)], Some(comm), Trailer { pid, time })
 }
 
 /// Returns the record of an executable mapping of the first `size` bytes of the file at `path`.
 pub fn map(time: u64, pid: u32, start: u64, size: u64, path: &str) -> Vec<u8> {
     let offset = 0;
-    let device = pair(8, 1);
+    let device = pack_u32s(8, 1);
     let inode = 42;
     let generation = 0;
-    let mode = pair((libc::PROT_READ | libc::PROT_EXEC) as u32, libc::MAP_PRIVATE as u32);
-    let words = [pair(pid, pid), start, size, offset, device, inode, generation, mode];
+    let mode = pack_u32s((libc::PROT_READ | libc::PROT_EXEC) as u32, libc::MAP_PRIVATE as u32);
+    let words = [pack_u32s(pid, pid), start, size, offset, device, inode, generation, mode];
     sideband(kind::MMAP2, misc::USER, &words, Some(path), Trailer { pid, time })
 }
 
@@ -80,7 +92,7 @@ pub fn cgroup(time: u64, id: u64, path: &str) -> Vec<u8> {
 /// `running_pid` is the parent after a fork, and `pid` itself after `unshare` or `setns`.
 pub fn namespaces(time: u64, pid: u32, running_pid: u32, inodes: &[u64]) -> Vec<u8> {
     const DEVICE: u64 = 4;
-    let mut words = vec![pair(pid, pid), inodes.len() as u64];
+    let mut words = vec![pack_u32s(pid, pid), inodes.len() as u64];
     for &inode in inodes {
         words.extend([DEVICE, inode]);
     }

@@ -1,134 +1,162 @@
-//! Cgroups by the id that samples carry. Ids are never reused, so they need no ordering against samples.
+//! The cgroups that are known, by the key that samples carry.
+//!
+//! The kernel never reuses a cgroup's id, so changes to this table need no ordering against
+//! samples.
 
-use crate::clock::SECOND;
-use crate::format::entries::Container;
+use crate::model::{CgroupKey, ContainerMetadata, MonotonicNs, Pid};
 use foldhash::HashMap;
 use std::collections::VecDeque;
+use std::time::Duration;
 
-pub const ROOT_CGROUP: u64 = 1;
-/// Tasks that are exiting keep their cgroup's id for a while after its removal.
-const GRACE: u64 = 5 * SECOND;
-/// Reached only where removals cannot be seen. An evicted cgroup is looked up again when it is next sampled.
-const MOST_CGROUPS: usize = 100_000;
-/// Marks the keys of cgroups that are known by their path in /proc alone.
-const FROM_PROC: u64 = 1 << 63;
+/// How long a cgroup is kept after its removal. Exiting tasks still carry its id.
+const GRACE_PERIOD: Duration = Duration::from_secs(5);
+/// Reached only where removals cannot be seen. An evicted cgroup is looked up again when it is
+/// next sampled.
+const MAX_CGROUPS: usize = 100_000;
+/// Above this many cgroups from /proc, those that have not been used lately are evicted.
+const MAX_PROC_CGROUPS: usize = MAX_CGROUPS / 20;
 
+/// What is known about one cgroup.
 #[derive(Debug, Default)]
 pub struct Cgroup {
+    /// The path from the root of the hierarchy.
     pub path: Option<Box<[u8]>>,
-    /// Zero if there is none, or it is unknown.
-    pub parent: u64,
-    pub created: Option<u64>,
-    pub removed: Option<u64>,
-    pub container: Option<Box<Container>>,
+    pub parent: Option<CgroupKey>,
+    /// `None` if it is older than the recording.
+    pub created: Option<MonotonicNs>,
+    pub removed: Option<MonotonicNs>,
+    /// The container whose root it is.
+    pub container: Option<Box<ContainerMetadata>>,
     /// A process that was seen in it.
-    pub resident: Option<u32>,
-    last_placed: u64,
+    pub member_pid: Option<Pid>,
+    /// For a cgroup from /proc, when a sample was last attributed to it.
+    last_used: MonotonicNs,
 }
 
+struct Removal {
+    time: MonotonicNs,
+    key: CgroupKey,
+}
+
+/// The table of all known cgroups.
 #[derive(Default)]
 pub struct Cgroups {
-    by_key: HashMap<u64, Cgroup>,
-    /// The newest cgroup at each path.
-    by_path: HashMap<Box<[u8]>, u64>,
-    from_proc: HashMap<Box<[u8]>, u64>,
-    removed: VecDeque<(u64, u64)>,
-    serial: u64,
+    by_key: HashMap<CgroupKey, Cgroup>,
+    /// The newest cgroup with a kernel's id at each path.
+    by_path: HashMap<Box<[u8]>, CgroupKey>,
+    /// The cgroups that are known only by their path in /proc.
+    by_proc_path: HashMap<Box<[u8]>, CgroupKey>,
+    /// Oldest first.
+    removals: VecDeque<Removal>,
+    last_proc_serial: u64,
 }
 
 fn parent_path(path: &[u8]) -> Option<&[u8]> {
-    let slash = path.iter().rposition(|&byte| byte == b'/').filter(|_| path.len() > 1)?;
+    if path.len() <= 1 {
+        return None;
+    }
+    let slash = path.iter().rposition(|&byte| byte == b'/')?;
     Some(&path[..slash.max(1)])
 }
 
 impl Cgroups {
-    pub fn kernel_id(key: u64) -> u64 {
-        if key & FROM_PROC == 0 { key } else { 0 }
-    }
-
-    pub fn get(&self, key: u64) -> Option<&Cgroup> {
+    /// Returns the cgroup with this key.
+    pub fn get(&self, key: CgroupKey) -> Option<&Cgroup> {
         self.by_key.get(&key)
     }
 
-    pub fn get_mut(&mut self, key: u64) -> Option<&mut Cgroup> {
-        self.by_key.get_mut(&key)
+    /// Returns all cgroups with their keys, in no order.
+    pub fn iter(&self) -> impl Iterator<Item = (CgroupKey, &Cgroup)> {
+        self.by_key.iter().map(|(&key, cgroup)| (key, cgroup))
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (u64, &Cgroup)> {
-        self.by_key.iter().map(|(key, cgroup)| (*key, cgroup))
-    }
-
-    /// Gives whether this is news.
-    pub fn learn(&mut self, id: u64, path: Option<&[u8]>, created: Option<u64>) -> bool {
-        let parent = path
-            .and_then(parent_path)
-            .and_then(|parent| self.by_path.get(parent))
-            .copied()
-            .unwrap_or(0);
-        let is_new = !self.by_key.contains_key(&id);
-        let cgroup = self.by_key.entry(id).or_default();
+    /// Adds a cgroup, or fills in what it lacks. Returns whether it or its path is new.
+    pub fn upsert(
+        &mut self,
+        key: CgroupKey,
+        path: Option<&[u8]>,
+        created: Option<MonotonicNs>,
+    ) -> bool {
+        let is_new = !self.by_key.contains_key(&key);
+        let cgroup = self.by_key.entry(key).or_default();
         cgroup.created = cgroup.created.or(created);
         let Some(path) = path.filter(|_| cgroup.path.is_none()) else { return is_new };
-        // A parent is older than its child, and ids grow. Anything else is another cgroup at that path.
-        (cgroup.path, cgroup.parent) = (Some(path.into()), if parent < id { parent } else { 0 });
+        cgroup.path = Some(path.into());
+        // A parent is older than its child, and ids grow. A newer cgroup at that path is another.
+        let at_parent_path = parent_path(path).and_then(|parent| self.by_path.get(parent));
+        cgroup.parent = at_parent_path.copied().filter(|&parent| parent < key);
         let newest = self.by_path.entry(path.into()).or_default();
-        *newest = id.max(*newest);
+        *newest = key.max(*newest);
         true
     }
 
-    /// The key for a path from `/proc/PID/cgroup`.
-    pub fn place(&mut self, path: &[u8], time: u64) -> u64 {
-        let key = self.from_proc.get(path).copied().unwrap_or_else(|| {
-            self.serial += 1;
-            self.from_proc.insert(path.into(), FROM_PROC | self.serial);
-            FROM_PROC | self.serial
+    /// Returns the key for a path from `/proc/PID/cgroup`, to which a sample is attributed at
+    /// `time`.
+    pub fn key_for_proc_path(&mut self, path: &[u8], time: MonotonicNs) -> CgroupKey {
+        let key = self.by_proc_path.get(path).copied().unwrap_or_else(|| {
+            self.last_proc_serial += 1;
+            let key = CgroupKey::from_proc(self.last_proc_serial);
+            self.by_proc_path.insert(path.into(), key);
+            key
         });
-        self.by_key
-            .entry(key)
-            .or_insert_with(|| Cgroup { path: Some(path.into()), ..Cgroup::default() })
-            .last_placed = time;
+        let new_cgroup = || Cgroup { path: Some(path.into()), ..Cgroup::default() };
+        self.by_key.entry(key).or_insert_with(new_cgroup).last_used = time;
         key
     }
 
-    pub fn remove(&mut self, id: u64, time: u64) {
-        if let Some(cgroup) = self.by_key.get_mut(&id).filter(|cgroup| cgroup.removed.is_none()) {
+    /// Sets the container whose root a cgroup is, if the cgroup is known.
+    pub fn set_container(&mut self, key: CgroupKey, container: Box<ContainerMetadata>) {
+        if let Some(cgroup) = self.by_key.get_mut(&key) {
+            cgroup.container = Some(container);
+        }
+    }
+
+    /// Sets a process that was seen in a cgroup, if the cgroup is known.
+    pub fn set_member(&mut self, key: CgroupKey, pid: Pid) {
+        if let Some(cgroup) = self.by_key.get_mut(&key) {
+            cgroup.member_pid = Some(pid);
+        }
+    }
+
+    /// Marks a cgroup as removed at `time`. It stays in the table for a grace period.
+    pub fn mark_removed(&mut self, key: CgroupKey, time: MonotonicNs) {
+        if let Some(cgroup) = self.by_key.get_mut(&key).filter(|cgroup| cgroup.removed.is_none()) {
             cgroup.removed = Some(time);
-            self.removed.push_back((time, id));
+            self.removals.push_back(Removal { time, key });
         }
     }
 
-    pub fn evict(&mut self, time: u64) {
-        while let Some((_, id)) = self.removed.pop_front_if(|(removed, _)| *removed + GRACE < time)
+    /// Forgets the cgroups whose grace period is over at `time`, and more if the table is full.
+    pub fn evict(&mut self, time: MonotonicNs) {
+        while let Some(removal) =
+            self.removals.pop_front_if(|removal| removal.time + GRACE_PERIOD < time)
         {
-            self.forget(id);
+            self.forget(removal.key);
         }
-        if self.by_key.len() > MOST_CGROUPS || self.from_proc.len() > MOST_CGROUPS / 20 {
-            let is_stale = |key: u64, cgroup: &Cgroup| {
-                if key & FROM_PROC == 0 {
-                    self.by_key.len() > MOST_CGROUPS && key != ROOT_CGROUP
-                } else {
-                    cgroup.last_placed + GRACE < time
-                }
-            };
-            let mut stale: Vec<u64> = self
-                .iter()
-                .filter(|(key, cgroup)| is_stale(*key, cgroup))
-                .map(|(key, _)| key)
-                .collect();
-            stale.sort_unstable();
-            stale.truncate(MOST_CGROUPS / 2);
-            stale.into_iter().for_each(|key| self.forget(key));
+        let is_full = self.by_key.len() > MAX_CGROUPS;
+        if !is_full && self.by_proc_path.len() <= MAX_PROC_CGROUPS {
+            return;
+        }
+        let is_evictable = |key: CgroupKey, cgroup: &Cgroup| match key.kernel_id() {
+            Some(_) => is_full && key != CgroupKey::ROOT,
+            None => cgroup.last_used + GRACE_PERIOD < time,
+        };
+        let mut keys: Vec<CgroupKey> = self
+            .iter()
+            .filter(|&(key, cgroup)| is_evictable(key, cgroup))
+            .map(|(key, _)| key)
+            .collect();
+        keys.sort_unstable();
+        for key in keys.into_iter().take(MAX_CGROUPS / 2) {
+            self.forget(key);
         }
     }
 
-    fn forget(&mut self, key: u64) {
-        let paths = if key & FROM_PROC == 0 { &mut self.by_path } else { &mut self.from_proc };
-        if let Some(path) = self
-            .by_key
-            .remove(&key)
-            .and_then(|cgroup| cgroup.path)
-            .filter(|path| paths.get(path) == Some(&key))
-        {
+    fn forget(&mut self, key: CgroupKey) {
+        let Some(path) = self.by_key.remove(&key).and_then(|cgroup| cgroup.path) else { return };
+        let paths =
+            if key.kernel_id().is_some() { &mut self.by_path } else { &mut self.by_proc_path };
+        if paths.get(&path) == Some(&key) {
             paths.remove(&path);
         }
     }

@@ -1,42 +1,49 @@
-//! Questions about a record that only the records after it can answer.
+//! What only the events after a record can tell about it.
 
-use super::{Change, Timed};
+use super::{TimedEvent, TrackerEvent};
+use crate::model::{MonotonicNs, Pid, TaskId};
 use std::collections::VecDeque;
 
-const MOST_LOOKAHEAD: usize = 4096;
+const MAX_LOOKAHEAD_EVENTS: usize = 4096;
 
-/// Whether the process maps something before its pid is reused.
-pub fn maps_soon<I>(pid: u32, later: &VecDeque<Timed<I>>) -> bool {
-    let verdict = |timed: &Timed<I>| match timed.change {
-        Change::Map { pid: other, .. } if other == pid => Some(true),
-        Change::Fork { tid, .. } if tid == pid => Some(false),
-        _ => None,
-    };
-    later.iter().take(MOST_LOOKAHEAD).find_map(verdict).unwrap_or(false)
+/// Returns whether the process maps something in `later` before its pid is reused.
+pub fn has_upcoming_mmap<I>(pid: Pid, later: &VecDeque<TimedEvent<I>>) -> bool {
+    for timed in later.iter().take(MAX_LOOKAHEAD_EVENTS) {
+        match timed.event {
+            TrackerEvent::Mmap { pid: other, .. } if other == pid => return true,
+            TrackerEvent::Fork { task, .. } if task.tid == pid.leader() => return false,
+            _ => {}
+        }
+    }
+    false
 }
 
-/// What a thread did between a record and the moment that /proc was read for it.
+/// What a thread did between a record and the reading of /proc that the record caused.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Since {
-    pub moved: bool,
+pub struct LaterEvents {
+    /// Also set if there were too many events to tell.
+    pub changed_namespaces: bool,
     pub executed: bool,
 }
 
-impl Since {
-    pub fn of<I>(pid: u32, tid: u32, until: u64, later: &VecDeque<Timed<I>>) -> Self {
-        let mut since = Self::default();
+impl LaterEvents {
+    /// Looks for `task` in those of `later` that are not after `until`.
+    pub fn find<I>(task: TaskId, until: MonotonicNs, later: &VecDeque<TimedEvent<I>>) -> Self {
+        let mut found = Self::default();
         for (index, timed) in later.iter().take_while(|timed| timed.time <= until).enumerate() {
-            match timed.change {
-                Change::Namespaces { tid: other, .. } if other == tid => since.moved = true,
-                Change::Comm { pid: other, exec: true, .. } if other == pid => {
-                    since.executed = true
+            match timed.event {
+                TrackerEvent::Namespaces { task: other, .. } if other.tid == task.tid => {
+                    found.changed_namespaces = true;
                 }
-                _ => since.moved = index >= MOST_LOOKAHEAD,
+                TrackerEvent::Comm { task: other, is_exec: true, .. } if other.pid == task.pid => {
+                    found.executed = true;
+                }
+                _ => found.changed_namespaces = index >= MAX_LOOKAHEAD_EVENTS,
             }
-            if since.moved {
+            if found.changed_namespaces {
                 break;
             }
         }
-        since
+        found
     }
 }

@@ -1,10 +1,11 @@
 //! The executable mappings of an address space.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 /// The kernel's default `vm.max_map_count`. Beyond it, new mappings stay unknown.
-const MOST_MAPPINGS: usize = 65_530;
+const MAX_MAPPINGS: usize = 65_530;
 
+/// A range of addresses that holds a part of an image.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mapping<I> {
     pub start: u64,
@@ -14,56 +15,73 @@ pub struct Mapping<I> {
     pub image: I,
 }
 
-/// Sorted and without overlaps. A clone shares the list until either side changes it, as a fork does.
+impl<I> Mapping<I> {
+    /// Returns whether `address` is in its range.
+    #[inline]
+    pub fn contains(&self, address: u64) -> bool {
+        (self.start..self.end).contains(&address)
+    }
+
+    /// Returns the offset in the image of the byte at `address`.
+    #[inline]
+    pub fn offset_of(&self, address: u64) -> u64 {
+        address.wrapping_sub(self.start).wrapping_add(self.offset)
+    }
+}
+
+/// A sorted list of mappings that do not overlap.
+///
+/// A clone is cheap, and shares the list until either side changes it. So a forked child and a
+/// sample each keep the mappings as they were.
 #[derive(Clone, Debug)]
-pub struct Maps<I>(Rc<Vec<Mapping<I>>>);
+pub struct Maps<I>(Arc<Vec<Mapping<I>>>);
 
 impl<I> Default for Maps<I> {
     fn default() -> Self {
-        Self(Rc::default())
+        Self(Arc::default())
     }
 }
 
 impl<I: Clone> Maps<I> {
+    /// Returns the mapping that contains `address`.
     #[inline]
     pub fn find(&self, address: u64) -> Option<&Mapping<I>> {
-        self.0
-            .get(self.0.partition_point(|mapping| mapping.end <= address))
-            .filter(|mapping| mapping.start <= address)
+        let index = self.0.partition_point(|mapping| mapping.end <= address);
+        self.0.get(index).filter(|mapping| mapping.start <= address)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Mapping<I>> {
-        self.0.iter()
+    /// Returns whether there are no mappings.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
-    /// Adds a mapping over whatever was there. The kernel reports no `munmap`, so this is how old ones go.
+    /// Adds a mapping in place of whatever was in its range.
+    ///
+    /// The kernel reports no `munmap`, so this is the only way in which a process's mappings go.
     pub fn insert(&mut self, mapping: Mapping<I>) {
-        let at = self.make_room(mapping.start, mapping.end);
-        if mapping.start < mapping.end && self.0.len() < MOST_MAPPINGS {
-            Rc::make_mut(&mut self.0).insert(at, mapping);
+        self.remove(mapping.start, mapping.end);
+        if mapping.start < mapping.end && self.0.len() < MAX_MAPPINGS {
+            let index = self.0.partition_point(|other| other.end <= mapping.start);
+            Arc::make_mut(&mut self.0).insert(index, mapping);
         }
     }
 
+    /// Unmaps the range from `start` to `end`. A mapping that reaches beyond it is cut.
     pub fn remove(&mut self, start: u64, end: u64) {
-        self.make_room(start, end);
-    }
-
-    /// Clears a range, and gives the index at which it would be.
-    fn make_room(&mut self, start: u64, end: u64) -> usize {
         let first = self.0.partition_point(|mapping| mapping.end <= start);
-        let last = self.0.partition_point(|mapping| mapping.start < end);
-        if first >= last || start >= end {
-            return first;
+        let after_last = self.0.partition_point(|mapping| mapping.start < end);
+        if first >= after_last || start >= end {
+            return;
         }
-        let (low, high) = (&self.0[first], &self.0[last - 1]);
-        let below = (low.start < start).then(|| Mapping { end: start, ..low.clone() });
-        let above = (high.end > end).then(|| Mapping {
+        let lowest = &self.0[first];
+        let highest = &self.0[after_last - 1];
+        let rest_below = (lowest.start < start).then(|| Mapping { end: start, ..lowest.clone() });
+        let rest_above = (highest.end > end).then(|| Mapping {
             start: end,
-            offset: high.offset.wrapping_add(end - high.start),
-            ..high.clone()
+            offset: highest.offset_of(end),
+            ..highest.clone()
         });
-        let at = first + usize::from(below.is_some());
-        Rc::make_mut(&mut self.0).splice(first..last, below.into_iter().chain(above));
-        at
+        Arc::make_mut(&mut self.0)
+            .splice(first..after_last, rest_below.into_iter().chain(rest_above));
     }
 }

@@ -1,22 +1,30 @@
-//! Time order, and who was where: tasks, namespaces, cgroups and mappings. Pure: it is told, and never looks.
+//! What each thread was at each instant: its comm, namespaces and mappings. Also the cgroups.
 //!
-//! A pid, a path and a namespace inode are all reused, so none of them is an identity here.
+//! The [`Tracker`] is given [`TimedEvent`]s in time order, and keeps a [`Task`] for each thread and
+//! a [`Process`] with its [`Maps`] for each process. [`Cgroups`] is a table of its own, because a
+//! sample carries its cgroup's id. A type parameter `I` is the caller's handle for a mapped image.
+//!
+//! This module does no I/O: the caller passes in whatever it has read from /proc. The kernel reuses
+//! pids, paths and namespace inodes, so none of them is used as an identity.
 
 mod cgroups;
-mod change;
-mod classify;
+mod event;
 mod lookahead;
 mod maps;
+mod namespace_changes;
 mod namespaces;
-mod order;
-mod tasks;
+mod snapshots;
+mod task;
 #[cfg(test)]
 mod tests;
+mod tracker;
 
-pub use cgroups::{Cgroups, ROOT_CGROUP};
-pub use change::{Change, Facts, Inquiry, ProcessSnapshot, Sighting, ThreadSnapshot, Timed};
-pub use classify::{Class, Kind, classify, is_engine_id};
+pub use cgroups::Cgroups;
+pub use event::{
+    ObservedNamespace, PendingProcInfo, ProcThreadInfo, ProcessSnapshot, ThreadSnapshot,
+    TimedEvent, TrackerEvent,
+};
 pub use maps::{Mapping, Maps};
 pub use namespaces::NamespaceSet;
-pub use order::{Next, Sequencer};
-pub use tasks::{Noted, Task, Tracker};
+pub use task::{AddressSpace, Process, Task, TaskState};
+pub use tracker::{TaskTransition, Tracker, TrackerConfig};

@@ -1,282 +1,202 @@
-//! `nsrecord containers`: who ran when, and whose a namespace or a cgroup id is.
+//! The output of `nsrecord containers`: [`ContainerRun`]s as text, a [`ContainersJson`] or CSV.
 
-use super::grid::{Align, Grid, write_csv};
+use super::losses::SummaryJson;
+use super::table::{ColumnKind, Table};
 use super::times::rfc3339;
-use super::{ABSENT, Style, TableFormat, Zone, missing, write_json};
-use crate::error::Result;
-use crate::format::entries::{Context, Namespace};
-use crate::query::{
-    self, Filter, Findings, Hit, Identity, Key, NamespacePattern, Segment, Visitor,
-};
-use foldhash::HashMap;
-use serde_json::{Map, Value, json};
-use std::io::Write;
-use std::rc::Rc;
+use super::{ABSENT, Style, Zone, csv, json};
+use crate::model::UnixNs;
+use crate::query::ContainerRun;
+use crate::reader::ScanSummary;
+use crate::util::text;
+use indexmap::IndexMap;
+use serde::Serialize;
+use std::io::{self, Write};
 
-/// One run of a container. A restart gets a new cgroup, and so a new entry.
-#[derive(Default)]
-struct Entry {
-    identity: Rc<Identity>,
-    host: String,
-    cgroup: query::Value,
-    kernel_id: Option<u64>,
-    labels: Vec<(String, String)>,
-    started: Option<i64>,
-    ended: Option<i64>,
-    /// Kinds and labels of the set that has most namespaces of its own. A runtime passes through others as it starts one.
-    namespaces: Vec<(String, String)>,
-    own_namespaces: usize,
-    samples: u64,
-    is_wanted: bool,
+const NAMESPACES_PER_LINE: usize = 4;
+
+/// Writes a few lines for each container, since one line with all of it would fit no terminal.
+pub fn write_text(
+    out: &mut dyn Write,
+    runs: &[ContainerRun],
+    zone: &Zone,
+    style: Style,
+) -> io::Result<()> {
+    for (index, run) in runs.iter().enumerate() {
+        if index > 0 {
+            writeln!(out)?;
+        }
+        render_details(run, zone).write(out, style)?;
+    }
+    Ok(())
 }
 
-pub struct Census<'a> {
-    filter: &'a Filter,
-    /// Names, ids, inodes and cgroup ids, of which a container must have one.
-    asked: &'a [String],
-    entries: Vec<Entry>,
-    /// By boot, container id and cgroup id.
-    places: HashMap<(String, query::Value, Option<u64>), usize>,
-    /// The entry of each of the segment's contexts.
-    of_context: Vec<Option<usize>>,
-}
+/// Returns a table of two columns, with the container's name in the line of titles.
+fn render_details(run: &ContainerRun, zone: &Zone) -> Table {
+    let names = &*run.names;
+    let mut table = Table::default();
+    table.add_column("container", ColumnKind::FixedText);
+    let name = names.container.as_deref().unwrap_or(ABSENT);
+    table.add_column(text::printable(name), ColumnKind::Text);
 
-impl<'a> Census<'a> {
-    pub fn new(filter: &'a Filter, asked: &'a [String]) -> Self {
-        Self {
-            filter,
-            asked,
-            entries: Vec::new(),
-            places: HashMap::default(),
-            of_context: Vec::new(),
-        }
+    let id = names.container_id.as_deref().unwrap_or(ABSENT);
+    let runtime = names.runtime.as_deref().unwrap_or("runtime unknown");
+    table.add_row(["id", &format!("{id} ({runtime})")]);
+    if let Some(image) = &names.image {
+        table.add_row(["image", image]);
     }
-
-    fn is_asked(&self, segment: &Segment, context: &Context) -> bool {
-        let has_inode = |pattern: NamespacePattern| {
-            segment
-                .namespaces(context.namespaces)
-                .iter()
-                .any(|member| pattern.matches(member.kind, member.inode, segment.ordinal(member)))
-        };
-        let answers = |word: &String| {
-            [Key::Container, Key::Pod, Key::Cgroup]
-                .into_iter()
-                .any(|key| query::names(word, key, segment, context))
-                || word.parse().is_ok_and(has_inode)
-        };
-        (self.asked.is_empty() || self.asked.iter().any(answers))
-            && self.filter.wants_context(segment, context)
+    if let Some(uid) = &names.pod_uid {
+        let namespace = names.pod_namespace.as_deref().unwrap_or(ABSENT);
+        let pod = names.pod.as_deref().unwrap_or(ABSENT);
+        table.add_row(["pod", &format!("{namespace}/{pod} ({uid})")]);
     }
-
-    fn enter(&mut self, segment: &Segment, context: &Context) -> Option<usize> {
-        let identity =
-            Some(segment.identity(context)).filter(|identity| identity.container.is_some())?;
-        let top = segment.dictionary.cgroups.get(identity.top);
-        let kernel_id = top.map(|cgroup| cgroup.kernel_id).filter(|&id| id != 0);
-        let index = *self
-            .places
-            .entry((segment.origin.boot_id.clone(), identity.container_id.clone(), kernel_id))
-            .or_insert(self.entries.len());
-        if index == self.entries.len() {
-            self.entries.push(Entry {
-                host: segment.origin.host.clone(),
-                cgroup: segment.cgroup_path(top.map_or(context.cgroup, |top| top.id)),
-                kernel_id,
-                ..Entry::default()
-            });
-        }
-        let entry = &mut self.entries[index];
-        entry.started =
-            entry.started.or(top.and_then(|cgroup| cgroup.created).map(|time| segment.wall(time)));
-        entry.ended = entry.ended.or(segment
-            .dictionary
-            .removals
-            .get(&identity.top)
-            .map(|&time| segment.wall(time)));
-        if let Some(container) =
-            segment.dictionary.containers.get(&identity.top).filter(|_| entry.labels.is_empty())
-        {
-            entry.labels = container.labels.clone();
-        }
-        entry.identity = identity;
-        Some(index)
+    let cgroup = run.cgroup_path.as_deref().unwrap_or(ABSENT);
+    // Only a container that has a cgroup of its own has a known lifetime.
+    if let Some(cgroup_id) = run.kernel_cgroup_id {
+        let format = |time: UnixNs| zone.format(time, "%F %T");
+        let started = run.started.map_or("before the recording".into(), format);
+        let ended = run.ended.map_or("after the recording".into(), format);
+        table.add_row(["lifetime", &format!("{started} to {ended}")]);
+        table.add_row(["cgroup", &format!("{cgroup} (id {cgroup_id})")]);
+    } else {
+        table.add_row(["cgroup", cgroup]);
     }
-
-    fn listed(&self) -> Vec<&Entry> {
-        let lived_then = |entry: &&Entry| {
-            self.filter
-                .window
-                .clip((entry.started.unwrap_or(i64::MIN), entry.ended.unwrap_or(i64::MAX)))
-                .is_some()
-        };
-        let mut entries: Vec<&Entry> =
-            self.entries.iter().filter(|entry| entry.is_wanted).filter(lived_then).collect();
-        entries.sort_by_key(|entry| (entry.started, &entry.identity.container));
-        entries
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.listed().is_empty()
-    }
-
-    pub fn write(
-        &self,
-        out: &mut dyn Write,
-        format: TableFormat,
-        findings: &Findings,
-        zone: &Zone,
-        style: Style,
-    ) -> Result<()> {
-        let entries = self.listed();
-        match format {
-            TableFormat::Json => {
-                let mut document = Map::from_iter([(
-                    "containers".to_owned(),
-                    entries.iter().map(|entry| Value::from(entry.fields())).collect(),
-                )]);
-                document.extend(missing::json(findings));
-                write_json(out, &document)?;
-            }
-            TableFormat::Csv => {
-                write_csv(out, Entry::default().fields().keys())?;
-                entries.iter().try_for_each(|entry| {
-                    write_csv(out, entry.fields().values().map(|value| plain(value, "")))
-                })?;
-            }
-            TableFormat::Text => {
-                for (index, entry) in entries.iter().enumerate() {
-                    write!(out, "{}", if index == 0 { "" } else { "\n" })?;
-                    entry.card(zone).write(out, style)?;
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
-fn plain(value: &Value, absent: &str) -> String {
-    match value {
-        Value::Null => absent.into(),
-        Value::String(text) => text.clone(),
-        Value::Object(pairs) => pairs
+    for (index, namespaces) in run.namespaces.chunks(NAMESPACES_PER_LINE).enumerate() {
+        let words: Vec<String> = namespaces
             .iter()
-            .map(|(name, value)| format!("{name}={}", plain(value, absent)))
-            .collect::<Vec<_>>()
-            .join(" "),
-        other => other.to_string(),
-    }
-}
-
-impl Entry {
-    fn fields(&self) -> Map<String, Value> {
-        let pairs = |pairs: &[(String, String)]| {
-            pairs.iter().map(|(name, value)| (name.clone(), json!(value))).collect::<Map<_, _>>()
-        };
-        let Identity {
-            container, container_id, image, runtime, pod, pod_uid, pod_namespace, ..
-        } = &*self.identity;
-        let fields = json!({
-            "container": container, "container_id": container_id, "image": image, "runtime": runtime, "pod": pod, "pod_uid": pod_uid, "namespace": pod_namespace,
-            "host": self.host, "started": self.started.map(rfc3339), "ended": self.ended.map(rfc3339), "cgroup": self.cgroup, "kernel_cgroup_id": self.kernel_id,
-            "namespaces": pairs(&self.namespaces), "labels": pairs(&self.labels), "samples": self.samples,
-        });
-        if let Value::Object(fields) = fields { fields } else { Map::new() }
-    }
-
-    /// A few lines for each container, since one line of all this would fit no terminal.
-    fn card(&self, zone: &Zone) -> Grid {
-        let fields = self.fields();
-        let field = |name: &str| plain(&fields[name], ABSENT);
-        let at = |time: Option<i64>, otherwise: &str| {
-            time.map_or_else(|| otherwise.into(), |time| zone.format(time, "%F %T"))
-        };
-        let mut grid = Grid::default();
-        grid.column("container", Align::Fixed);
-        grid.column(crate::text::printable(&field("container")), Align::Left);
-        let mut line = |title: &str, text: String| grid.row([title.into(), text]);
-        line(
-            "id",
-            format!("{} ({})", field("container_id"), plain(&fields["runtime"], "runtime unknown")),
-        );
-        self.identity.image.iter().for_each(|image| line("image", image.to_string()));
-        self.identity.pod_uid.iter().for_each(|uid| {
-            line("pod", format!("{}/{} ({uid})", field("namespace"), field("pod")))
-        });
-        if self.kernel_id.is_some() {
-            line(
-                "lifetime",
-                format!(
-                    "{} to {}",
-                    at(self.started, "before the recording"),
-                    at(self.ended, "after the recording")
-                ),
-            );
-        }
-        line(
-            "cgroup",
-            field("cgroup") + &self.kernel_id.map_or_else(String::new, |id| format!(" (id {id})")),
-        );
-        for (index, members) in self.namespaces.chunks(4).enumerate() {
-            line(
-                if index == 0 { "namespaces" } else { "" },
-                members
-                    .iter()
-                    .map(|(kind, label)| format!("{kind}:{label}"))
-                    .collect::<Vec<_>>()
-                    .join(" "),
-            );
-        }
-        line("samples", field("samples"));
-        grid
-    }
-}
-
-impl Visitor for Census<'_> {
-    fn begin_segment(&mut self, segment: &Segment) -> Result<()> {
-        // A cgroup stands for a context without a task, so that a container is listed even if none of it was sampled.
-        for cgroup in segment.dictionary.cgroups.items() {
-            let context = Context { cgroup: cgroup.id, ..Context::default() };
-            if let Some(index) = self.enter(segment, &context) {
-                self.entries[index].is_wanted |= self.is_asked(segment, &context);
-            }
-        }
-        let contexts = segment.dictionary.contexts.items();
-        self.of_context = contexts.iter().map(|context| self.enter(segment, context)).collect();
-        let placed: Vec<(&Context, usize)> = contexts
-            .iter()
-            .zip(&self.of_context)
-            .filter_map(|(context, index)| Some((context, (*index)?)))
+            .map(|namespace| format!("{}:{}", namespace.kind, namespace.label))
             .collect();
-        for &(context, index) in &placed {
-            let (entry, own) =
-                (&mut self.entries[index], segment.own_namespaces(context.namespaces).count());
-            if own >= entry.own_namespaces && !segment.namespaces(context.namespaces).is_empty() {
-                entry.own_namespaces = own;
-                entry.namespaces = segment
-                    .namespaces(context.namespaces)
-                    .iter()
-                    .map(|member| {
-                        (Namespace::kind_name(member.kind), segment.namespace_label(member))
-                    })
-                    .collect();
-            }
+        table.add_row([if index == 0 { "namespaces" } else { "" }, &words.join(" ")]);
+    }
+    table.add_row(["samples", &run.samples.to_string()]);
+    table
+}
+
+/// The document of `containers --format json`.
+#[derive(Serialize)]
+struct ContainersJson<'a> {
+    containers: Vec<ContainerJson<'a>>,
+    #[serde(flatten)]
+    summary: SummaryJson<'a>,
+}
+
+/// One run of a container. CSV has the same fields as its columns.
+#[derive(Serialize)]
+struct ContainerJson<'a> {
+    container: Option<&'a str>,
+    container_id: Option<&'a str>,
+    image: Option<&'a str>,
+    runtime: Option<&'a str>,
+    pod: Option<&'a str>,
+    pod_uid: Option<&'a str>,
+    /// The pod's Kubernetes namespace.
+    namespace: Option<&'a str>,
+    host: &'a str,
+    started: Option<String>,
+    ended: Option<String>,
+    cgroup: Option<&'a str>,
+    kernel_cgroup_id: Option<u64>,
+    /// The inodes of its Linux namespaces, by their kinds.
+    namespaces: IndexMap<String, &'a str>,
+    labels: IndexMap<String, &'a str>,
+    samples: u64,
+}
+
+const CSV_TITLES: [&str; 15] = [
+    "container",
+    "container_id",
+    "image",
+    "runtime",
+    "pod",
+    "pod_uid",
+    "namespace",
+    "host",
+    "started",
+    "ended",
+    "cgroup",
+    "kernel_cgroup_id",
+    "namespaces",
+    "labels",
+    "samples",
+];
+
+impl<'a> ContainerJson<'a> {
+    fn new(run: &'a ContainerRun) -> Self {
+        let names = &*run.names;
+        let namespaces =
+            run.namespaces.iter().map(|namespace| (namespace.kind.to_string(), &*namespace.label));
+        Self {
+            container: names.container.as_deref(),
+            container_id: names.container_id.as_deref(),
+            image: names.image.as_deref(),
+            runtime: names.runtime.as_deref(),
+            pod: names.pod.as_deref(),
+            pod_uid: names.pod_uid.as_deref(),
+            namespace: names.pod_namespace.as_deref(),
+            host: &run.host,
+            started: run.started.map(rfc3339),
+            ended: run.ended.map(rfc3339),
+            cgroup: run.cgroup_path.as_deref(),
+            kernel_cgroup_id: run.kernel_cgroup_id,
+            namespaces: namespaces.collect(),
+            labels: run.labels.iter().map(|label| (label.key.clone(), &*label.value)).collect(),
+            samples: run.samples,
         }
-        for (context, index) in placed {
-            let is_inside = self.entries[index].own_namespaces == 0
-                || segment.own_namespaces(context.namespaces).count() * 2
-                    > self.entries[index].own_namespaces;
-            self.entries[index].is_wanted |= is_inside && self.is_asked(segment, context);
-        }
-        Ok(())
     }
 
-    fn sample(&mut self, segment: &Segment, hit: &Hit<'_>) -> Result<()> {
-        if let Some(index) =
-            segment.dictionary.contexts.index(hit.row.context).and_then(|at| self.of_context[at])
-        {
-            self.entries[index].samples += 1;
-        }
-        Ok(())
+    /// Returns its cells under [`CSV_TITLES`].
+    fn csv_cells(self) -> [String; CSV_TITLES.len()] {
+        [
+            csv::optional(self.container),
+            csv::optional(self.container_id),
+            csv::optional(self.image),
+            csv::optional(self.runtime),
+            csv::optional(self.pod),
+            csv::optional(self.pod_uid),
+            csv::optional(self.namespace),
+            self.host.into(),
+            csv::optional(self.started),
+            csv::optional(self.ended),
+            csv::optional(self.cgroup),
+            csv::optional(self.kernel_cgroup_id),
+            assignments(&self.namespaces),
+            assignments(&self.labels),
+            self.samples.to_string(),
+        ]
+    }
+}
+
+/// Returns a map as `name=value name=value`.
+fn assignments(map: &IndexMap<String, &str>) -> String {
+    let words: Vec<String> = map.iter().map(|(name, value)| format!("{name}={value}")).collect();
+    words.join(" ")
+}
+
+/// Writes the containers as one line of JSON.
+pub fn write_json(
+    out: &mut dyn Write,
+    runs: &[ContainerRun],
+    summary: &ScanSummary,
+) -> io::Result<()> {
+    let containers = runs.iter().map(ContainerJson::new).collect();
+    json::write_line(out, &ContainersJson { containers, summary: SummaryJson::new(summary) })
+}
+
+/// Writes a line of titles, and one line of CSV for each container.
+pub fn write_csv(out: &mut dyn Write, runs: &[ContainerRun]) -> io::Result<()> {
+    csv::write_line(out, CSV_TITLES)?;
+    for run in runs {
+        csv::write_line(out, ContainerJson::new(run).csv_cells())?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_csv_columns_are_the_json_fields() {
+        let json = serde_json::to_value(ContainerJson::new(&ContainerRun::default())).unwrap();
+        assert!(json.as_object().unwrap().keys().eq(CSV_TITLES), "{json}");
     }
 }

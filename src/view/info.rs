@@ -1,196 +1,247 @@
-//! `nsrecord info`: what a recording is and what it lacks.
+//! The output of `nsrecord info`: what a recording is and lacks, as text or an [`InfoJson`].
 
-use super::report::percent;
-use super::{Zone, damage_warnings, missing, write_json};
-use crate::error::Result;
-use crate::format::entries::{Origin, Unnamed, call_graph};
-use crate::query::{Findings, Hit, Segment, Visitor};
-use crate::text;
-use foldhash::HashMap;
-use serde_json::{Value, json};
+use super::losses::{self, EventCountsJson, SummaryJson};
+use super::{ABSENT, Zone, json};
+use crate::format::records::{CallGraphKind, SegmentHeader, SymbolError};
+use crate::model::CpuId;
+use crate::query::SymbolCoverage;
+use crate::reader::{EventSummary, ScanSummary};
+use crate::util::{text, units};
+use serde::Serialize;
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::Write;
+use std::io::{self, Write};
 
-/// Reads every sample, which is what checks them, and counts those without a function.
-#[derive(Default)]
-pub struct Survey {
-    /// The samples of each reason and binary.
-    unnamed: BTreeMap<Unnamed, BTreeMap<String, u64>>,
-    /// The same for the segment, by a location in the binary.
-    in_segment: HashMap<(Unnamed, u32), (u32, u64)>,
+const MAX_LISTED_RUNS: usize = 20;
+const MAX_LISTED_GAPS: usize = 50;
+const MAX_LISTED_BINARIES: usize = 3;
+
+/// The samples that have no function name for one reason.
+struct Unnamed<'a> {
+    error: SymbolError,
+    samples: u64,
+    /// The samples by the file name of their binary, or by [`ABSENT`] if that is unknown.
+    binaries: BTreeMap<&'a str, u64>,
 }
 
-impl Visitor for Survey {
-    const WANTS_TASKS: bool = true;
-
-    fn sample(&mut self, segment: &Segment, hit: &Hit<'_>) -> Result<()> {
-        let leaf = segment.leaf(hit.row.stack);
-        if let Err(reason) = segment.function(leaf) {
-            let binary = segment.location(leaf).map_or(0, |location| location.binary);
-            self.in_segment.entry((reason, binary)).or_insert((leaf, 0)).1 += 1;
+fn list_unnamed(coverage: &SymbolCoverage) -> Vec<Unnamed<'_>> {
+    let mut list = Vec::new();
+    for (&error, samples_by_binary) in coverage.unnamed() {
+        let mut binaries = BTreeMap::new();
+        for (binary, samples) in samples_by_binary {
+            *binaries.entry(binary.as_deref().unwrap_or(ABSENT)).or_default() += samples;
         }
-        Ok(())
+        list.push(Unnamed { error, samples: binaries.values().sum(), binaries });
     }
-
-    fn end_segment(&mut self, segment: &Segment) -> Result<()> {
-        for ((reason, _), (location, count)) in self.in_segment.drain() {
-            let dso = segment.dso(location).as_deref().unwrap_or(super::ABSENT).to_owned();
-            *self.unnamed.entry(reason).or_default().entry(dso).or_default() += count;
-        }
-        Ok(())
-    }
+    list
 }
 
-fn stacks(mode: u8) -> &'static str {
-    match mode {
-        call_graph::FRAME_POINTER => "fp",
-        call_graph::DWARF => "dwarf",
+/// Returns the value of `--call-graph` that records such stacks.
+fn call_graph_name(kind: CallGraphKind) -> &'static str {
+    match kind {
+        CallGraphKind::FRAME_POINTER => "fp",
+        CallGraphKind::DWARF => "dwarf",
         _ => "none",
     }
 }
 
-impl Survey {
-    fn named(&self, findings: &Findings) -> u64 {
-        findings.samples() - self.unnamed.values().flat_map(BTreeMap::values).sum::<u64>()
-    }
+/// Writes one titled section for each aspect of the recording.
+pub fn write_text(
+    out: &mut dyn Write,
+    summary: &ScanSummary,
+    coverage: &SymbolCoverage,
+    zone: &Zone,
+) -> io::Result<()> {
+    let hosts = distinct_run_lines(summary, |run| {
+        format!("{}, Linux {} on {}", run.host, run.kernel, run.machine)
+    });
+    let targets = distinct_run_lines(summary, |run| {
+        format!("{}, CPUs {}, by {}", run.target, units::cpu_list(&run.cpus), run.writer)
+    });
+    let time = summary.span().map(|span| {
+        format!("{} ({} recorded)", zone.format_span(span), units::duration(summary.duration()))
+    });
+    let mut damage = losses::damage_warnings(summary);
+    damage.extend(summary.unfinished_files.iter().map(|name| losses::unfinished_warning(name)));
 
-    fn symbol_lines(&self, findings: &Findings) -> Vec<String> {
-        let share = |count: u64| format!("{:.1}%", percent(count, findings.samples()));
-        let reasons = self.unnamed.iter().map(|(reason, binaries)| {
-            let mut names: Vec<&str> =
-                binaries.keys().map(String::as_str).filter(|&name| name != super::ABSENT).collect();
-            names.sort_by_key(|&name| std::cmp::Reverse(binaries[name]));
-            let more = if names.len() > 3 { ", …" } else { "" };
-            let places = if names.is_empty() {
-                String::new()
-            } else {
-                format!(": {}{more}", names[..names.len().min(3)].join(", "))
-            };
-            format!("{} because {}{places}", share(binaries.values().sum()), reason.describe())
-        });
-        let head = format!("{} of the samples resolved to a function", share(self.named(findings)));
-        let hints = findings.events.iter().filter_map(missing::stacks_hint).take(1);
-        std::iter::once(head)
-            .chain(reasons.map(|line| format!("unknown: {line}")))
-            .chain(hints)
-            .filter(|_| findings.samples() > 0)
-            .collect()
-    }
+    write_section(out, "Host", hosts)?;
+    write_section(out, "Target", targets)?;
+    write_section(out, "Time", or_none(Vec::from_iter(time)))?;
+    write_section(out, "Size", vec![size_line(summary)])?;
+    write_section(out, "Events", or_none(summary.events.iter().map(event_line).collect()))?;
+    write_section(out, "Symbols", or_none(symbol_lines(summary, coverage)))?;
+    write_section(out, "Missing", or_none(losses::lines(summary, zone, MAX_LISTED_GAPS)))?;
+    write_section(out, "Damage", or_none(damage))
+}
 
-    pub fn text(&self, out: &mut dyn Write, findings: &Findings, zone: &Zone) -> Result<()> {
-        let mut section = |title: &str, lines: Vec<String>| {
-            lines.iter().enumerate().try_for_each(|(index, line)| {
-                writeln!(out, "{:<9}{}", if index == 0 { title } else { "" }, text::printable(line))
-            })
-        };
-        let distinct = |line: fn(&Origin) -> String| -> Vec<String> {
-            findings
-                .origins
-                .iter()
-                .map(line)
-                .collect::<BTreeSet<_>>()
-                .into_iter()
-                .take(20)
-                .collect()
-        };
-        let or_none =
-            |lines: Vec<String>| if lines.is_empty() { vec!["none".into()] } else { lines };
-        section(
-            "Host",
-            distinct(|origin| {
-                format!("{}, Linux {} on {}", origin.host, origin.kernel, origin.machine)
-            }),
-        )?;
-        section(
-            "Target",
-            distinct(|origin| {
-                format!(
-                    "{}, CPUs {}, by {}",
-                    origin.target,
-                    text::cpu_list(&origin.cpus),
-                    origin.writer
-                )
-            }),
-        )?;
-        section(
-            "Time",
-            or_none(
-                findings
-                    .span()
-                    .map(|span| {
-                        format!(
-                            "{} ({} recorded)",
-                            zone.span(span),
-                            text::duration(findings.duration())
-                        )
-                    })
-                    .into_iter()
-                    .collect(),
-            ),
-        )?;
-        let per_sample = Some(findings.samples())
-            .filter(|&samples| samples > 0)
-            .map_or_else(String::new, |samples| {
-                format!(", {:.1} bytes a sample", findings.bytes as f64 / samples as f64)
-            });
-        section(
-            "Size",
-            vec![format!(
-                "{} in {} and {}{per_sample}",
-                text::size(findings.bytes),
-                text::counted(findings.files, "file"),
-                text::counted(findings.segments, "segment")
-            )],
-        )?;
-        let events = findings.events.iter().map(|event| {
-            let rate = if event.frequency > 0 {
-                format!("{} Hz", event.frequency)
-            } else {
-                format!("period {}", event.period)
-            };
-            format!(
-                "{}: {}, {} lost ({rate}, call graph {})",
-                event.name,
-                text::counted(event.samples, "sample"),
-                text::count(event.lost_samples()),
-                stacks(event.call_graph)
-            )
-        });
-        section("Events", or_none(events.collect()))?;
-        section("Symbols", or_none(self.symbol_lines(findings)))?;
-        section("Missing", or_none(missing::lines(findings, zone, 50)))?;
-        let unfinished = findings.unfinished.iter().map(|name| missing::unfinished_warning(name));
-        Ok(section(
-            "Damage",
-            or_none(damage_warnings(findings).into_iter().chain(unfinished).collect()),
-        )?)
+/// Writes `lines` indented, with `title` in front of the first. Without lines it writes nothing.
+fn write_section(out: &mut dyn Write, title: &str, lines: Vec<String>) -> io::Result<()> {
+    for (index, line) in lines.iter().enumerate() {
+        let margin = if index == 0 { title } else { "" };
+        writeln!(out, "{margin:<9}{}", text::printable(line))?;
     }
+    Ok(())
+}
 
-    pub fn json(&self, out: &mut dyn Write, findings: &Findings) -> Result<()> {
-        let runs = findings.origins.iter().map(|origin| {
-            json!({"host": origin.host, "kernel": origin.kernel, "machine": origin.machine, "boot_id": origin.boot_id, "writer": origin.writer, "target": origin.target, "cpus": origin.cpus})
-        });
-        let events = findings.events.iter().map(|event| {
-            let mut fields = missing::event_json(event);
-            (fields["frequency"], fields["period"]) = (event.frequency.into(), event.period.into());
-            fields["call_graph"] = stacks(event.call_graph).into();
-            fields
-        });
-        let unknown = self.unnamed.iter().map(|(reason, binaries)| {
-            json!({"reason": reason.label(), "samples": binaries.values().sum::<u64>(), "binaries": binaries})
-        });
-        let named = self.named(findings);
-        let symbols = json!({"resolved": named, "percent": percent(named, findings.samples()), "unknown": unknown.collect::<Value>()});
-        let mut document = missing::json(findings);
-        let fields: [(&str, Value); 6] = [
-            ("runs", runs.collect()),
-            ("events", events.collect()),
-            ("symbols", symbols),
-            ("files", findings.files.into()),
-            ("segments", findings.segments.into()),
-            ("bytes", findings.bytes.into()),
-        ];
-        document.extend(fields.map(|(name, value)| (name.to_owned(), value)));
-        Ok(write_json(out, &document)?)
+fn or_none(lines: Vec<String>) -> Vec<String> {
+    if lines.is_empty() { vec!["none".into()] } else { lines }
+}
+
+/// Returns the distinct lines that `describe` makes of the recorder's runs, sorted.
+fn distinct_run_lines(
+    summary: &ScanSummary,
+    describe: impl Fn(&SegmentHeader) -> String,
+) -> Vec<String> {
+    let lines: BTreeSet<String> = summary.runs.iter().map(describe).collect();
+    lines.into_iter().take(MAX_LISTED_RUNS).collect()
+}
+
+fn size_line(summary: &ScanSummary) -> String {
+    let mut line = format!(
+        "{} in {} and {}",
+        units::size(summary.bytes),
+        units::counted(summary.files, "file"),
+        units::counted(summary.segments, "segment")
+    );
+    if summary.samples() > 0 {
+        line += &format!(", {:.1} bytes a sample", summary.bytes as f64 / summary.samples() as f64);
     }
+    line
+}
+
+fn event_line(event: &EventSummary) -> String {
+    let rate = match event.frequency {
+        0 => format!("period {}", event.period),
+        frequency => format!("{frequency} Hz"),
+    };
+    format!(
+        "{}: {}, {} lost ({rate}, call graph {})",
+        event.name,
+        units::counted(event.samples, "sample"),
+        units::count(event.lost_samples()),
+        call_graph_name(event.call_graph)
+    )
+}
+
+/// Returns the share of samples that have a function name, and the reasons for the rest.
+fn symbol_lines(summary: &ScanSummary, coverage: &SymbolCoverage) -> Vec<String> {
+    let total = summary.samples();
+    if total == 0 {
+        return Vec::new();
+    }
+    let share = |samples: u64| format!("{:.1}%", units::percent(samples, total));
+    let named = total - coverage.unnamed_samples();
+    let mut lines = vec![format!("{} of the samples resolved to a function", share(named))];
+    for Unnamed { error, samples, binaries } in list_unnamed(coverage) {
+        let examples = busiest_binaries(&binaries);
+        lines.push(format!("unknown: {} because {}{examples}", share(samples), error.describe()));
+    }
+    lines.extend(summary.events.iter().find_map(losses::stacks_hint));
+    lines
+}
+
+/// Returns a colon and the names of the binaries with the most samples, or nothing without names.
+fn busiest_binaries(binaries: &BTreeMap<&str, u64>) -> String {
+    let mut names: Vec<&str> = binaries.keys().copied().filter(|&name| name != ABSENT).collect();
+    if names.is_empty() {
+        return String::new();
+    }
+    names.sort_by_key(|name| Reverse(binaries[name]));
+    if names.len() > MAX_LISTED_BINARIES {
+        names.truncate(MAX_LISTED_BINARIES);
+        names.push("…");
+    }
+    format!(": {}", names.join(", "))
+}
+
+/// The document of `info --format json`.
+#[derive(Serialize)]
+struct InfoJson<'a> {
+    #[serde(flatten)]
+    summary: SummaryJson<'a>,
+    runs: Vec<RunJson<'a>>,
+    events: Vec<EventJson<'a>>,
+    symbols: SymbolsJson<'a>,
+    files: u64,
+    segments: u64,
+    bytes: u64,
+}
+
+/// One run of the recorder.
+#[derive(Serialize)]
+struct RunJson<'a> {
+    host: &'a str,
+    kernel: &'a str,
+    machine: &'a str,
+    boot_id: &'a str,
+    writer: &'a str,
+    target: &'a str,
+    cpus: &'a [CpuId],
+}
+
+#[derive(Serialize)]
+struct EventJson<'a> {
+    #[serde(flatten)]
+    counts: EventCountsJson<'a>,
+    frequency: u64,
+    period: u64,
+    call_graph: &'static str,
+}
+
+/// How many samples have a function name, and why the others have none.
+#[derive(Serialize)]
+struct SymbolsJson<'a> {
+    resolved: u64,
+    percent: f64,
+    unknown: Vec<UnnamedJson<'a>>,
+}
+
+#[derive(Serialize)]
+struct UnnamedJson<'a> {
+    reason: &'static str,
+    samples: u64,
+    binaries: BTreeMap<&'a str, u64>,
+}
+
+/// Writes the same facts as one line of JSON.
+pub fn write_json(
+    out: &mut dyn Write,
+    summary: &ScanSummary,
+    coverage: &SymbolCoverage,
+) -> io::Result<()> {
+    let runs = summary.runs.iter().map(|run| RunJson {
+        host: &run.host,
+        kernel: &run.kernel,
+        machine: &run.machine,
+        boot_id: &run.boot_id,
+        writer: &run.writer,
+        target: &run.target,
+        cpus: &run.cpus,
+    });
+    let events = summary.events.iter().map(|event| EventJson {
+        counts: EventCountsJson::new(event),
+        frequency: event.frequency,
+        period: event.period,
+        call_graph: call_graph_name(event.call_graph),
+    });
+    let unknown = list_unnamed(coverage).into_iter().map(|unnamed| UnnamedJson {
+        reason: unnamed.error.label(),
+        samples: unnamed.samples,
+        binaries: unnamed.binaries,
+    });
+    let resolved = summary.samples() - coverage.unnamed_samples();
+    let document = InfoJson {
+        summary: SummaryJson::new(summary),
+        runs: runs.collect(),
+        events: events.collect(),
+        symbols: SymbolsJson {
+            resolved,
+            percent: units::percent(resolved, summary.samples()),
+            unknown: unknown.collect(),
+        },
+        files: summary.files,
+        segments: summary.segments,
+        bytes: summary.bytes,
+    };
+    json::write_line(out, &document)
 }

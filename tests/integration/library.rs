@@ -57,3 +57,19 @@ fn an_error_states_its_cause_and_its_remedy() {
     let error: Box<dyn std::error::Error + Send + Sync> = error.into();
     assert_contains(&error.to_string(), &["cannot read", "No such file", "nsrecord -a"]);
 }
+
+/// Programs can rely on these traits without naming them, so losing one would break them.
+#[test]
+fn the_public_types_keep_their_auto_traits() {
+    use std::panic::{RefUnwindSafe, UnwindSafe};
+    fn crosses_threads<T: Send + Sync + Unpin>() {}
+    fn crosses_panics<T: Clone + UnwindSafe + RefUnwindSafe>() {}
+    crosses_threads::<nsrecord::Error>();
+    crosses_threads::<nsrecord::RecordOptions>();
+    crosses_threads::<nsrecord::Recorder>();
+    crosses_threads::<nsrecord::Summary>();
+    crosses_threads::<Recording>();
+    crosses_panics::<nsrecord::Error>();
+    crosses_panics::<nsrecord::RecordOptions>();
+    crosses_panics::<nsrecord::Summary>();
+}

@@ -1,0 +1,150 @@
+//! The writer thread, which drives the [`Pipeline`] with real messages, workers and time.
+
+use super::SharedStats;
+use super::writer_channel::WriterInbox;
+use super::writer_services::{Workers, WriterServices};
+use crate::binaries::{BinaryRegistry, Vdso};
+use crate::error::Result;
+use crate::format::records::CallGraphKind;
+use crate::host::{Hierarchy, Procfs, Runtimes};
+use crate::pipeline::{AttributorConfig, Pipeline, REORDER_WINDOW, Stages};
+use crate::ring::TickGrid;
+use crate::sink::{IoThread, Output, RunHeader};
+use crate::sys::{self, Waker, clock};
+use crate::unwind::{UnwindTables, Unwinder};
+use crate::workers::{HostScanner, Prefetcher, SymbolWorkers};
+use std::sync::Arc;
+
+/// With more events than this waiting, the readers are asked to flush before their tick.
+const MAX_WAITING_EVENTS: usize = 8192;
+/// About what an event takes in memory, with what it points to.
+const EVENT_BYTES: usize = 200;
+
+/// All that a [`Writer`] is made of, other than its inbox.
+pub struct WriterConfig {
+    pub run: RunHeader,
+    pub attribution: AttributorConfig,
+    pub ticks: TickGrid,
+    pub procfs: Arc<Procfs>,
+    pub hierarchy: Arc<Hierarchy>,
+    pub runtimes: Runtimes,
+    pub output: Box<dyn Output>,
+    pub stats: Arc<SharedStats>,
+    /// Woken when the output has failed for good.
+    pub failure_waker: Arc<Waker>,
+}
+
+/// The pipeline with its services. [`Writer::run`] is the body of the writer thread.
+pub struct Writer {
+    pipeline: Pipeline,
+    services: WriterServices,
+}
+
+impl Writer {
+    /// Starts the I/O thread and the cgroup watcher, and connects them and the workers to a
+    /// pipeline.
+    pub fn new(inbox: WriterInbox, config: WriterConfig) -> Result<Self> {
+        let WriterConfig {
+            run,
+            attribution,
+            ticks,
+            procfs,
+            hierarchy,
+            runtimes,
+            output,
+            stats,
+            failure_waker,
+        } = config;
+
+        let rotation = output.rotation();
+        let output_stats = stats.clone();
+        let io_thread = IoThread::start(output, move |output| {
+            output_stats.publish_output(output);
+            if output.failure.is_some() {
+                failure_waker.wake();
+            }
+        })?;
+
+        let registry = Arc::new(BinaryRegistry::new(procfs.clone()));
+        let unwind_tables = Arc::new(UnwindTables::default());
+        let (result_sender, scan_results) = crossbeam_channel::unbounded();
+        let scanner = HostScanner::start(
+            procfs.clone(),
+            registry.clone(),
+            hierarchy,
+            runtimes,
+            result_sender,
+        )?;
+        let workers = Workers {
+            prefetcher: Prefetcher::new(procfs, registry.clone(), scanner.clone()),
+            scanner,
+            scan_results,
+            symbols: SymbolWorkers::new(registry, unwind_tables.clone()),
+            io_thread,
+        };
+
+        let copies_stacks = run.events.iter().any(|event| event.call_graph == CallGraphKind::DWARF);
+        let vdso = if copies_stacks { Vdso::get() } else { None };
+        let services = WriterServices::new(inbox, workers, stats, attribution.cgroup_source);
+        let stages = Stages::new(run, attribution, Unwinder::new(unwind_tables, vdso));
+        Ok(Self { pipeline: Pipeline::new(stages, ticks, rotation), services })
+    }
+
+    /// Returns the scanner whose results it takes.
+    pub fn scanner(&self) -> Arc<HostScanner> {
+        self.services.scanner().clone()
+    }
+
+    /// Runs until it has been told to stop or all senders are gone, and all is written.
+    pub fn run(mut self) -> Result<()> {
+        sys::raise_thread_priority();
+        while self.pipeline.stop_time().is_none() {
+            let wake_at = self.pipeline.next_flush(clock::now());
+            if !self.services.await_messages(wake_at) {
+                break;
+            }
+            self.pass_inputs();
+            if self.pipeline.stop_time().is_none() {
+                self.pipeline.advance(clock::now(), &mut self.services);
+                // More may have arrived while the pipeline waited for workers.
+                self.pass_inputs();
+                self.flush_readers_if_full();
+            }
+        }
+        self.finish()
+    }
+
+    /// Gives the pipeline all that has been received.
+    fn pass_inputs(&mut self) {
+        for input in self.services.take_inputs() {
+            self.pipeline.on_input(input);
+        }
+        self.services.set_cgroup_source(self.pipeline.cgroup_source());
+    }
+
+    /// When much is waiting, asks the sources that hold it up for a watermark before their tick.
+    fn flush_readers_if_full(&mut self) {
+        let waiting_events = self.pipeline.waiting_events();
+        let budget = self.services.budget();
+        budget.set_writer_bytes(waiting_events * EVENT_BYTES);
+        if budget.should_flush() || waiting_events > MAX_WAITING_EVENTS {
+            self.pipeline.request_flush(clock::now(), |source| self.services.wake(source));
+        }
+    }
+
+    fn finish(mut self) -> Result<()> {
+        let stop_time = self.pipeline.stop_time().unwrap_or_else(clock::now);
+        // The workers get a moment for the last records, and then for the last samples' cgroups.
+        self.services.await_prefetch(REORDER_WINDOW);
+        self.drain();
+        self.services.resolve_last_cgroups(self.pipeline.take_lookups());
+        self.drain();
+        let stats = self.pipeline.finish(stop_time, &mut self.services);
+        self.services.finish(stats)
+    }
+
+    fn drain(&mut self) {
+        self.pass_inputs();
+        self.pipeline.drain(clock::now(), &mut self.services);
+    }
+}

@@ -1,0 +1,167 @@
+//! What a mapping holds: a file, the vDSO, JIT code, or a part of the kernel.
+
+use super::{PerfMapLocation, PinResult};
+use crate::format::BinaryKey;
+use crate::format::records::{BinaryKind, KERNEL_PATH};
+use crate::model::Pid;
+use crate::records::RawMapping;
+use crate::track::Mapping;
+use crate::util::text;
+use std::hash::{BuildHasher, Hash, RandomState};
+use std::sync::{Arc, LazyLock, OnceLock};
+
+/// The paths of memory that belongs to no file. Shared anonymous memory has an inode all the same,
+/// and .NET maps its code from a memfd.
+const ANONYMOUS_PREFIXES: [&[u8]; 7] = [
+    b"//anon",
+    b"[anon",
+    b"[heap]",
+    b"[stack",
+    b"/dev/zero",
+    b"/anon_hugepage",
+    b"/memfd:doublemapper",
+];
+
+/// The handle by which the tracker's mappings refer to an image.
+pub type ImageRef = Arc<Image>;
+
+/// The kinds of [`Image`], each with what is needed to find its names.
+#[derive(Debug)]
+pub enum ImageKind {
+    /// A file on this host. A worker sets the result of pinning it soon after it is mapped.
+    File(OnceLock<PinResult>),
+    /// The vDSO of a 64-bit process, which is the same as the recorder's.
+    Vdso,
+    /// Anonymous code that the process `pid` mapped. A forked child shares the image, but has a
+    /// perf map of its own.
+    Jit { pid: Pid, perf_map: OnceLock<Arc<PerfMapLocation>> },
+    /// The kernel's own code.
+    Kernel,
+    /// The kernel module that is loaded at `start`.
+    Module { start: u64 },
+    /// Code that the kernel has generated, such as a BPF program. It is one function, whose name is
+    /// the image's path.
+    Generated { start: u64, size: u64 },
+    /// A file of another time or host, which is known only by its build id. That may be empty.
+    Recorded { build_id: Vec<u8> },
+}
+
+/// The code behind one or more mappings.
+#[derive(Debug)]
+pub struct Image {
+    /// A file's path as its process sees it, or a name such as `[jit]`.
+    pub path: Box<[u8]>,
+    pub kind: ImageKind,
+    path_hash: u64,
+    /// What tells it from other images with this path, unless its file has been pinned.
+    fallback_hash: u64,
+}
+
+/// An image's hashes and the result of pinning its file, all as they were at one moment.
+#[derive(Clone, Copy)]
+pub struct ImageState<'a> {
+    path_hash: u64,
+    /// A number that is equal only for images with the same code.
+    pub content_hash: u64,
+    /// `None` unless it is a file, and a worker has tried to pin it.
+    pub pin_result: Option<&'a PinResult>,
+}
+
+impl ImageState<'_> {
+    /// Returns the key of the image's binary in the encoder.
+    #[inline]
+    pub fn binary_key(&self) -> BinaryKey {
+        BinaryKey::Image { path_hash: self.path_hash, content_hash: self.content_hash }
+    }
+}
+
+/// Returns a hash with a random key. Paths come from containers, which must not be able to make
+/// two of them collide.
+pub fn keyed_hash(value: impl Hash) -> u64 {
+    static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    KEY.hash_one(value)
+}
+
+impl Image {
+    /// Creates an image. Two with the same `path` and `distinction` are one binary in a recording.
+    pub fn new(path: &[u8], kind: ImageKind, distinction: impl Hash) -> ImageRef {
+        Arc::new(Self {
+            path: path.into(),
+            kind,
+            path_hash: keyed_hash(path),
+            fallback_hash: keyed_hash(distinction),
+        })
+    }
+
+    /// Creates the image of the kernel's own code.
+    pub fn kernel() -> ImageRef {
+        Self::new(KERNEL_PATH, ImageKind::Kernel, ())
+    }
+
+    /// Returns the mapping of a kernel module, whose `name` is in brackets.
+    pub fn module_mapping(name: &[u8], start: u64, end: u64) -> Mapping<ImageRef> {
+        Mapping {
+            start,
+            end,
+            offset: start,
+            image: Self::new(name, ImageKind::Module { start }, start),
+        }
+    }
+
+    /// Returns the mapping of one function that the kernel has generated.
+    pub fn generated_mapping(name: &[u8], start: u64, size: u64) -> Mapping<ImageRef> {
+        let image = Self::new(name, ImageKind::Generated { start, size }, [start, size]);
+        Mapping { start, end: start.saturating_add(size), offset: start, image }
+    }
+
+    /// Returns a mapping of the process `pid`. If it is of a file, that is not pinned yet.
+    pub fn user_mapping(pid: Pid, raw: RawMapping<'_>) -> Mapping<ImageRef> {
+        let RawMapping { start, end, offset, file, path } = raw;
+        if path.is_empty() || ANONYMOUS_PREFIXES.iter().any(|prefix| path.starts_with(prefix)) {
+            let image = Self::new(b"[jit]", ImageKind::Jit { pid, perf_map: OnceLock::new() }, ());
+            return Mapping { start, end, offset: start, image };
+        }
+        // A 32-bit process has another vDSO than the recorder.
+        let is_64_bit = start >> 32 != 0;
+        let image = match path {
+            b"[vdso]" if is_64_bit => Self::new(path, ImageKind::Vdso, "the recorder's"),
+            [b'[', ..] => Self::new(path, ImageKind::Recorded { build_id: Vec::new() }, ()),
+            _ => Self::new(path, ImageKind::File(OnceLock::new()), file),
+        };
+        Mapping { start, end, offset, image }
+    }
+
+    /// Returns the kind of binary that it is in a recording.
+    pub fn binary_kind(&self) -> BinaryKind {
+        match self.kind {
+            ImageKind::File(_) | ImageKind::Vdso | ImageKind::Recorded { .. } => BinaryKind::FILE,
+            ImageKind::Jit { .. } => BinaryKind::JIT,
+            ImageKind::Kernel | ImageKind::Module { .. } | ImageKind::Generated { .. } => {
+                BinaryKind::KERNEL
+            }
+        }
+    }
+
+    /// Returns its present state. A worker may pin its file at any moment, which changes that.
+    #[inline]
+    pub fn state(&self) -> ImageState<'_> {
+        let pin_result = match &self.kind {
+            ImageKind::File(pin_result) => pin_result.get(),
+            _ => None,
+        };
+        let content_hash = match pin_result {
+            Some(Ok(binary)) => binary.content_hash(),
+            _ => self.fallback_hash,
+        };
+        ImageState { path_hash: self.path_hash, content_hash, pin_result }
+    }
+
+    /// Sets the result of pinning its file. It has no effect on other kinds, or a second time.
+    pub fn set_pin_result(&self, result: PinResult) {
+        let ImageKind::File(slot) = &self.kind else { return };
+        if let Err(error) = &result {
+            log::debug!("cannot pin {}: {}", text::from_bytes(&self.path), error.describe());
+        }
+        slot.get_or_init(|| result);
+    }
+}

@@ -1,0 +1,46 @@
+//! `nsrecord containers`: lists which containers ran when, or finds the one that has some id.
+
+use super::input::InputArgs;
+use super::no_match;
+use super::stdout::{TableFormat, with_stdout};
+use crate::error::Result;
+use crate::query::{self, ContainerList, Key};
+use crate::view::{Style, containers};
+use std::process::ExitCode;
+
+/// The flags of `nsrecord containers`.
+#[derive(clap::Args, Debug)]
+pub struct ContainersArgs {
+    /// Only those with one of these names, id prefixes, namespace inodes (4026532301,
+    /// net:4026532301) or cgroup ids (5120, 7/0xf00000d0)
+    // The id shows in the completion script for zsh.
+    #[arg(id = "asked", value_name = "WHAT")]
+    patterns: Vec<String>,
+    #[arg(long, value_enum, default_value = "text")]
+    format: TableFormat,
+    #[command(flatten)]
+    input: InputArgs,
+}
+
+impl ContainersArgs {
+    /// Runs the command.
+    pub fn run(self) -> Result<ExitCode> {
+        let context = self.input.open()?;
+        let mut list = ContainerList::new(&context.filter, &self.patterns);
+        let summary = query::scan(&context.inputs, &context.filter, &mut list)?;
+        let runs = list.finish();
+        context.warn_of_damage(&summary);
+        if runs.is_empty() {
+            let complaint = "no container matches";
+            log::warn!("{}", no_match::explain(&context, complaint, Some(Key::Container))?);
+        }
+        context.warn_of_losses(&summary);
+        let style = Style::of_stdout();
+        with_stdout(|out| match self.format {
+            TableFormat::Text => Ok(containers::write_text(out, &runs, &context.zone, style)?),
+            TableFormat::Json => Ok(containers::write_json(out, &runs, &summary)?),
+            TableFormat::Csv => Ok(containers::write_csv(out, &runs)?),
+        })?;
+        Ok(ExitCode::SUCCESS)
+    }
+}

@@ -1,0 +1,91 @@
+//! The warning for a filter that matches nothing. It lists what the recording does hold.
+
+use super::input::QueryContext;
+use crate::error::Result;
+use crate::model::UnixNs;
+use crate::query::{self, Aggregated, Filter, Grouping, Key, RowOptions, StackDetail};
+use crate::util::{text, units};
+use indexmap::IndexSet;
+
+const MAX_LISTED_VALUES: usize = 12;
+
+/// Returns `complaint`, the time that the recording spans, and the values that it has for each key
+/// that the filter tests and for `extra_key`. That takes a second scan, with only the time window.
+pub fn explain(context: &QueryContext, complaint: &str, extra_key: Option<Key>) -> Result<String> {
+    let QueryContext { inputs, filter, zone } = context;
+    let keys = tested_keys(filter, extra_key);
+    let window_only = Filter { window: filter.window, ..Filter::default() };
+    let Aggregated { profile, summary } =
+        query::aggregate(inputs, &window_only, Grouping::new(&keys, StackDetail::Leaf))?;
+
+    let mut lines = vec![match inputs.span() {
+        Some(span) => format!("{complaint}. The recording spans {}.", zone.format_span(span)),
+        None => format!("{complaint}. The recording is empty."),
+    }];
+    if filter.window.is_bounded() {
+        let since = match filter.window.since {
+            UnixNs::MIN => "its start".into(),
+            time => zone.format(time, "%F %T %Z"),
+        };
+        let until = match filter.window.until {
+            UnixNs::MAX => "its end".into(),
+            time => zone.format(time, "%F %T %Z"),
+        };
+        let samples = units::counted(summary.samples(), "sample");
+        lines.push(format!("From {since} to {until} it holds {samples}."));
+    }
+    if summary.samples() > 0 {
+        if !filter.events.is_empty() {
+            let names = summary.events.iter().map(|event| &*event.name);
+            lines.push(format!("event: {}", list_distinct(names)));
+        }
+        let tables = query::tabulate(&profile, RowOptions::default());
+        for (index, key) in keys.iter().enumerate() {
+            let rows = tables.iter().flat_map(|table| &table.rows);
+            let values = rows.filter_map(|row| row.values[index].as_deref());
+            lines.push(format!("{}: {}", key.name(), list_distinct(values)));
+        }
+    }
+    Ok(lines.join("\n"))
+}
+
+/// Returns the keys whose values `filter` tests, and `extra_key`.
+fn tested_keys(filter: &Filter, extra_key: Option<Key>) -> Vec<Key> {
+    let mut keys: Vec<Key> = filter.names.iter().map(|names| names.key).collect();
+    keys.extend(extra_key);
+    if filter.cpus.is_some() {
+        keys.push(Key::Cpu);
+    }
+    if !filter.namespaces.is_empty() {
+        keys.push(Key::Namespaces);
+    }
+    keys.dedup();
+    keys
+}
+
+/// Returns the first few distinct `values` with commas between them, and how many more there are.
+fn list_distinct<'a>(values: impl Iterator<Item = &'a str>) -> String {
+    let distinct: IndexSet<&str> = values.collect();
+    if distinct.is_empty() {
+        return "none".into();
+    }
+    let listed: Vec<_> =
+        distinct.iter().take(MAX_LISTED_VALUES).map(|value| text::printable(value)).collect();
+    match distinct.len() - listed.len() {
+        0 => listed.join(", "),
+        unlisted => format!("{} and {unlisted} more", listed.join(", ")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_has_each_value_once_and_counts_those_that_it_leaves_out() {
+        assert_eq!(list_distinct(std::iter::empty()), "none");
+        assert_eq!(list_distinct("b a b".split(' ')), "b, a");
+        let many = list_distinct("a b c d e f g h i j k l m n a".split(' '));
+        assert!(many.ends_with("k, l and 2 more"), "{many}");
+    }
+}

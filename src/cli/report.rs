@@ -1,0 +1,149 @@
+//! `nsrecord report`: adds the samples up by some keys, and prints one table for each event.
+
+use super::input::{InputArgs, QueryContext};
+use super::stdout::{TableFormat, with_stdout};
+use crate::error::{Error, Result};
+use crate::query::{self, Aggregated, Grouping, Key, RowOptions, StackDetail, TimeBuckets};
+use crate::view::Style;
+use crate::view::report::{self, Columns, Report};
+use std::process::ExitCode;
+
+/// The limits of the length of a sparkline. Between them, it takes a third of the terminal.
+const MIN_TIMELINE_BUCKETS: usize = 10;
+const MAX_TIMELINE_BUCKETS: usize = 60;
+
+/// The flags of `nsrecord report`.
+#[derive(clap::Args, Debug)]
+#[command(after_help = keys_help())]
+pub struct ReportArgs {
+    /// The keys to group by, with commas
+    #[arg(short = 's', long = "sort", value_name = "KEYS", default_value = "workload,comm,sym")]
+    keys: Vec<String>,
+    #[arg(long, value_enum, default_value = "text")]
+    format: TableFormat,
+    /// Add the column of sample counts, as the key `sample` does
+    #[arg(short = 'n', long)]
+    show_nr_samples: bool,
+    /// Give each row a sparkline, and the time of its peak
+    #[arg(long)]
+    timeline: bool,
+    /// Add each function's total, which includes what it called
+    #[arg(long, conflicts_with = "timeline", overrides_with = "no_children")]
+    children: bool,
+    /// Show only each function's own share, which is the default
+    #[arg(long)]
+    no_children: bool,
+    /// Show who called each row's function and what it called. This implies --children
+    #[arg(short = 'g', long, conflicts_with = "timeline")]
+    call_graph: bool,
+    /// Always on; accepted as in perf
+    #[arg(long)]
+    stdio: bool,
+    #[command(flatten)]
+    input: InputArgs,
+}
+
+impl ReportArgs {
+    /// Runs the command.
+    pub fn run(self) -> Result<ExitCode> {
+        let columns = parse_columns(&self.keys)?;
+        let columns = Columns { samples: columns.samples || self.show_nr_samples, ..columns };
+        let options = RowOptions {
+            totals: self.children || (self.call_graph && !self.no_children),
+            call_trees: self.call_graph,
+        };
+        if options.call_trees && self.format == TableFormat::Csv {
+            return Err(Error::usage("CSV cannot hold a call tree")
+                .with_remedy("Use --format json, or `export --format folded`."));
+        }
+
+        let context = self.input.open()?;
+        let style = Style::of_stdout();
+        let buckets = if self.timeline { timeline_buckets(&context, style) } else { None };
+        let needs_stacks = options.totals || options.call_trees;
+        let stack_detail = if needs_stacks { StackDetail::Functions } else { StackDetail::Leaf };
+        let grouping = Grouping { keys: columns.keys.clone(), stack_detail, buckets };
+        let Aggregated { profile, summary } =
+            query::aggregate(&context.inputs, &context.filter, grouping)?;
+        context.warn_of_damage_or_no_match(&summary)?;
+        profile.warn_of_overflow();
+        if self.format == TableFormat::Csv {
+            context.warn_of_losses(&summary);
+        }
+
+        let tables = query::tabulate(&profile, options);
+        drop(profile);
+        let report =
+            Report { columns: &columns, options, buckets, summary: &summary, tables: &tables };
+        with_stdout(|out| match self.format {
+            TableFormat::Text => Ok(report::write_text(out, &report, &context.zone, style)?),
+            TableFormat::Json => Ok(report::write_json(out, &report)?),
+            TableFormat::Csv => Ok(report::write_csv(out, &report)?),
+        })?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// Returns the list of sort keys at the end of `--help`.
+fn keys_help() -> String {
+    let line = |name: &str, meaning: &str| format!("\n  {name:<14}{meaning}");
+    let mut help = String::from("Sort keys:");
+    for key in Key::ALL {
+        help += &line(key.name(), key.meaning());
+    }
+    help += &line("sample", "Adds the column of sample counts");
+    help += &line("period", "Adds the column of summed periods");
+    help
+}
+
+/// Parses the values of `-s`, each of which is a list with commas.
+fn parse_columns(lists: &[String]) -> Result<Columns> {
+    let mut keys = Vec::new();
+    let mut samples = false;
+    let mut period = false;
+    for name in lists.iter().flat_map(|list| list.split(',')).map(str::trim) {
+        match name {
+            "sample" | "samples" => samples = true,
+            "period" => period = true,
+            // perf takes `overhead` as a key. Here that column is always shown.
+            "overhead" | "" => {}
+            _ => {
+                let key: Key = name.parse()?;
+                if !keys.contains(&key) {
+                    keys.push(key);
+                }
+            }
+        }
+    }
+    if keys.is_empty() && !samples && !period {
+        return Err(Error::usage("-s needs at least one key"));
+    }
+    // Without the address, all code that has no name would be one row.
+    if keys.contains(&Key::Sym) && !keys.contains(&Key::Address) {
+        keys.push(Key::Address);
+    }
+    Ok(Columns { keys, samples, period })
+}
+
+/// Returns the time axis for `--timeline`, or `None` if nothing was recorded in the window.
+fn timeline_buckets(context: &QueryContext, style: Style) -> Option<TimeBuckets> {
+    let span = context.filter.window.clip(context.inputs.span()?)?;
+    let max_count = match style.width {
+        Some(width) => (width / 3).clamp(MIN_TIMELINE_BUCKETS, MAX_TIMELINE_BUCKETS),
+        None => MAX_TIMELINE_BUCKETS,
+    };
+    Some(TimeBuckets::covering(span, max_count))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sort_keys_come_once_and_sym_brings_the_address() {
+        let columns = parse_columns(&["overhead, sym,,comm".into(), "sym,period".into()]).unwrap();
+        let keys = vec![Key::Sym, Key::Comm, Key::Address];
+        assert_eq!(columns, Columns { keys, samples: false, period: true });
+        assert!(parse_columns(&["overhead".into()]).is_err());
+    }
+}

@@ -1,0 +1,92 @@
+//! `perf_event_open`, and the calls on an open event.
+
+use crate::error::ResultExt;
+use crate::model::{CpuId, Tid};
+use crate::sys;
+use nix::errno::Errno;
+use perf_event_open_sys::bindings::{self, perf_event_attr};
+use perf_event_open_sys::{ioctls, perf_event_open};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+/// The tasks that one event watches on its CPU.
+#[derive(Clone, Copy)]
+pub enum Target<'a> {
+    AllTasks,
+    /// Those in the cgroup with this directory, and in its descendants.
+    Cgroup(BorrowedFd<'a>),
+    Thread(Tid),
+}
+
+/// An open perf event on one CPU.
+#[derive(Debug)]
+pub struct PerfEvent(OwnedFd);
+
+/// What reading an event returns.
+#[derive(Clone, Copy, Debug)]
+pub struct Counts {
+    pub time_enabled: Duration,
+    /// How many of its records did not fit in the ring. Zero before Linux 6.0.
+    pub lost: u64,
+}
+
+impl PerfEvent {
+    /// Opens an event with attributes from [`attr`](super::attr).
+    pub fn open(mut attr: perf_event_attr, target: Target<'_>, cpu: CpuId) -> nix::Result<Self> {
+        let mut flags = bindings::PERF_FLAG_FD_CLOEXEC;
+        let pid = match target {
+            Target::AllTasks => -1,
+            Target::Thread(tid) => tid.0 as i32,
+            Target::Cgroup(dir) => {
+                flags |= bindings::PERF_FLAG_PID_CGROUP;
+                dir.as_raw_fd()
+            }
+        };
+        let no_group = -1;
+        // SAFETY: `attr` is a complete struct with its size set, and outlives the call. The result
+        // is a new descriptor.
+        let fd = unsafe {
+            sys::own_new_fd(
+                perf_event_open(&mut attr, pid, cpu.0 as i32, no_group, flags.into()).into(),
+            )
+        }?;
+        Ok(Self(fd))
+    }
+
+    /// Enables or disables it.
+    pub fn set_enabled(&self, enabled: bool) -> nix::Result<()> {
+        let request = if enabled { ioctls::ENABLE } else { ioctls::DISABLE };
+        // SAFETY: the descriptor is an open event, and neither request takes a pointer.
+        Errno::result(unsafe { request(self.0.as_raw_fd(), 0) }).map(drop)
+    }
+
+    /// Sends its records to the ring that `owner` has mapped.
+    pub fn set_output(&self, owner: &Self) -> nix::Result<()> {
+        // SAFETY: both descriptors are open events, and the request takes no pointer.
+        Errno::result(unsafe { ioctls::SET_OUTPUT(self.0.as_raw_fd(), owner.0.as_raw_fd()) })
+            .map(drop)
+    }
+
+    /// Returns the number that its samples carry as `PERF_SAMPLE_IDENTIFIER`.
+    pub fn identifier(&self) -> nix::Result<u64> {
+        let mut identifier = 0;
+        // SAFETY: the request writes one u64, and `identifier` is one.
+        Errno::result(unsafe { ioctls::ID(self.0.as_raw_fd(), &mut identifier) })?;
+        Ok(identifier)
+    }
+
+    /// Returns its counts, which are zero if it cannot be read.
+    pub fn counts(&self) -> Counts {
+        let mut words = [[0; 8]; 3];
+        nix::unistd::read(&self.0, words.as_flattened_mut())
+            .ok_or_debug("cannot read a perf event");
+        let [_value, time_enabled, lost] = words.map(u64::from_ne_bytes);
+        Counts { time_enabled: Duration::from_nanos(time_enabled), lost }
+    }
+}
+
+impl AsFd for PerfEvent {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

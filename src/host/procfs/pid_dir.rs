@@ -1,0 +1,116 @@
+//! The files in `/proc/PID`.
+
+use super::parse::{self, NamespaceIds, Stat};
+use crate::error::ResultExt;
+use crate::model::Tid;
+use crate::records::RawMapping;
+use crate::sys;
+use nix::dir::Dir;
+use nix::fcntl::{OFlag, openat};
+use nix::sys::stat::Mode;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+/// The directory of a process or thread in /proc.
+///
+/// It keeps leading to that task, even after another has been given the same number.
+pub struct PidDir(OwnedFd);
+
+/// Opens the file `name` in `dir` for reading.
+pub(super) fn open_in(dir: impl AsFd, name: &str) -> io::Result<File> {
+    Ok(openat(dir, name, OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty())?.into())
+}
+
+/// Returns the names in the directory `name` of `dir` that are numbers.
+pub(super) fn numbered_entries(dir: impl AsFd, name: &str) -> Vec<u32> {
+    let flags = OFlag::O_RDONLY | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC;
+    let Some(mut entries) =
+        Dir::openat(dir, name, flags, Mode::empty()).ok_or_debug("cannot list tasks")
+    else {
+        return Vec::new();
+    };
+    let entries = entries.iter().map_while(Result::ok);
+    entries.filter_map(|entry| entry.file_name().to_str().ok()?.parse().ok()).collect()
+}
+
+impl PidDir {
+    /// Opens the directory at `path`.
+    pub fn open(path: &Path) -> io::Result<Self> {
+        sys::pin(path).map(Self)
+    }
+
+    /// Returns the name of the link to the file that is mapped at exactly this range.
+    pub fn map_files_link(start: u64, end: u64) -> String {
+        format!("map_files/{start:x}-{end:x}")
+    }
+
+    /// Returns the tids of the process's threads.
+    pub fn tids(&self) -> Vec<Tid> {
+        numbered_entries(self, "task").into_iter().map(Tid).collect()
+    }
+
+    /// Opens the directory of one of the process's threads.
+    pub fn open_thread(&self, tid: Tid) -> Option<Self> {
+        sys::pin_at(self, &format!("task/{tid}"))
+            .ok_or_debug(format_args!("cannot open thread {tid}"))
+            .map(Self)
+    }
+
+    /// Reads `stat`.
+    pub fn stat(&self) -> Option<Stat> {
+        Stat::parse(self.read_small("stat", &mut [0; 1024])?)
+    }
+
+    /// Reads the thread's command name.
+    pub fn comm(&self) -> Option<Box<[u8]>> {
+        let mut buffer = [0; 64];
+        let line = self.read_small("comm", &mut buffer)?;
+        Some(line.strip_suffix(b"\n").unwrap_or(line).into())
+    }
+
+    /// Reads the pid that the process has in its own namespace, and the user that it makes files
+    /// as.
+    pub fn namespace_ids(&self) -> Option<NamespaceIds> {
+        NamespaceIds::parse(&self.read_bounded("status", 1 << 20)?)
+    }
+
+    /// Reads the path of the thread's cgroup, in the hierarchy that the service manager uses.
+    pub fn cgroup_path(&self) -> Option<Box<[u8]>> {
+        Some(parse::managed_cgroup(&self.read_bounded("cgroup", 1 << 16)?).into())
+    }
+
+    /// Visits the process's executable mappings. None is kept, so a huge process costs no memory.
+    pub fn for_each_mapping(&self, mut visit: impl FnMut(RawMapping<'_>)) -> io::Result<()> {
+        let mut lines = BufReader::new(open_in(self, "maps")?);
+        let mut line = Vec::new();
+        while lines.read_until(b'\n', &mut line)? > 0 {
+            if let Some(mapping) = parse::executable_mapping(&line) {
+                visit(mapping);
+            }
+            line.clear();
+        }
+        Ok(())
+    }
+
+    /// Reads a file that is so small that the kernel returns all of it at once.
+    fn read_small<'a>(&self, name: &str, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+        let size = open_in(self, name)
+            .and_then(|mut file| file.read(buffer))
+            .ok_or_debug(format_args!("cannot read a task's {name}"))?;
+        Some(&buffer[..size])
+    }
+
+    fn read_bounded(&self, name: &str, max_bytes: u64) -> Option<Vec<u8>> {
+        open_in(self, name)
+            .and_then(|file| sys::read_bounded(file, max_bytes))
+            .ok_or_debug(format_args!("cannot read a task's {name}"))
+    }
+}
+
+impl AsFd for PidDir {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

@@ -1,0 +1,37 @@
+//! The values that the recording half and the reading half both use. Nothing here does I/O.
+//!
+//! - [`MonotonicNs`] and [`UnixNs`] are the two kinds of time. A [`WallOffset`] converts between
+//!   them, and a [`TimeSpan`] is a range of either.
+//! - [`Pid`], [`Tid`], [`CpuId`], [`EventId`] and [`CgroupKey`] are numbers that must not be mixed.
+//! - A [`Loss`] and a [`Gap`] say what a recording lacks, and a [`Cause`] says why.
+//! - [`Namespace`], [`ContainerMetadata`] and [`ParsedCgroupPath`] say where a task runs.
+
+mod cgroup_path;
+mod container;
+mod ids;
+mod loss;
+mod namespace;
+mod time;
+
+pub use cgroup_path::{ParsedCgroupPath, WorkloadKind, is_at_or_below, is_engine_id};
+pub use container::{ContainerMetadata, Label};
+pub(crate) use ids::id_types;
+pub use ids::{
+    AddressSpaceId, CgroupKey, CpuId, EventId, NamespaceSetKey, Pid, TaskId, TaskVersion, Tid,
+};
+pub(crate) use loss::code_type;
+pub use loss::{Cause, Gap, Loss};
+pub use namespace::{Namespace, NamespaceKind};
+pub use time::{MonotonicNs, TimeSpan, UnixNs, WallOffset, nanos};
+
+/// What is known about the outer end of a stack.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum StackEnd {
+    /// A chain of frame pointers ended, which does not tell whether frames are missing.
+    #[default]
+    Unknown,
+    /// The outermost frame was reached.
+    Complete,
+    /// Frames are known to be missing.
+    Truncated,
+}

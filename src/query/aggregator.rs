@@ -1,0 +1,300 @@
+//! [`Aggregator`], the visitor that adds samples up to a [`Profile`].
+//!
+//! Its job is to turn a segment's ids into the profile's indices. That takes strings and hashing,
+//! so it is done once for each context, location and stack of a segment, and kept in an
+//! [`IdCache`]. A sample then costs a few array lookups and at most one hash of integers.
+
+#[cfg(feature = "export")]
+use super::Weight;
+#[cfg(feature = "export")]
+use super::profile::{BinaryIdentity, FrameLocation};
+use super::profile::{CodeIndex, EntryKey, Frame, FrameIndex, Node, NodeIndex, TaskIndex};
+use super::profile_builder::{EntryIndex, ProfileBuilder};
+use super::{Filter, Grouping, Key, Profile, SampleRef, StackDetail, Visitor, scan};
+use crate::error::Result;
+#[cfg(feature = "export")]
+use crate::format::records::BinaryKind;
+use crate::format::{ContextId, LocationId, StackId};
+use crate::model::{CpuId, EventId};
+#[cfg(feature = "export")]
+use crate::reader::EventIndex;
+use crate::reader::{IdCache, Inputs, MAX_STACK_DEPTH, ScanSummary, Segment, TaskOrCgroup};
+#[cfg(feature = "export")]
+use crate::util::text;
+use std::sync::Arc;
+
+/// Beyond this many nodes, a new stack is counted under its outer frames that are known already.
+const MAX_NODES: usize = 2 << 20;
+/// The name of the frame that stands for the missing outer frames of a stack.
+const INCOMPLETE_MARKER: &str = "[incomplete]";
+/// The name of the frame that stands for the inner frames that [`MAX_NODES`] left out.
+const OVERFLOW_MARKER: &str = "[too many stacks]";
+
+/// The result of [`aggregate`]. The profile's events are those of the summary, in the same order.
+pub struct Aggregated {
+    pub profile: Profile,
+    pub summary: ScanSummary,
+}
+
+/// Scans `inputs`, and adds up the samples that `filter` accepts.
+pub fn aggregate(inputs: &Inputs, filter: &Filter, grouping: Grouping) -> Result<Aggregated> {
+    let mut aggregator = Aggregator::new(grouping);
+    let summary = scan(inputs, filter, &mut aggregator)?;
+    Ok(Aggregated { profile: aggregator.finish(summary.event_names()), summary })
+}
+
+/// The ids of a segment that decide which entry a sample belongs to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct SampleIds {
+    event: EventId,
+    cpu: Option<CpuId>,
+    context: ContextId,
+    stack: StackId,
+}
+
+/// The previous sample. Consecutive samples of a CPU often belong to the same entry.
+#[derive(Clone, Copy)]
+struct LastSample {
+    ids: SampleIds,
+    entry: EntryIndex,
+}
+
+/// A [`Visitor`] that builds a [`Profile`].
+pub struct Aggregator {
+    builder: ProfileBuilder,
+    groups_by_cpu: bool,
+    /// False if all stacks count as empty, since the grouping keeps nothing of them.
+    groups_by_stack: bool,
+
+    // The rest is valid for the current segment only.
+    tasks: IdCache<ContextId, TaskIndex>,
+    /// For [`StackDetail::Leaf`]: the stack that consists of one location.
+    leaves: IdCache<LocationId, NodeIndex>,
+    frames: IdCache<LocationId, FrameIndex>,
+    stacks: IdCache<StackId, NodeIndex>,
+    /// The same stacks below the [`INCOMPLETE_MARKER`].
+    marked_stacks: IdCache<StackId, NodeIndex>,
+    last_sample: Option<LastSample>,
+}
+
+impl Aggregator {
+    /// Creates an aggregator that has seen no sample.
+    pub fn new(grouping: Grouping) -> Self {
+        Self {
+            groups_by_cpu: grouping.keys.contains(&Key::Cpu),
+            groups_by_stack: grouping.stack_detail != StackDetail::Leaf || grouping.has_frame_key(),
+            builder: ProfileBuilder::new(grouping),
+            tasks: IdCache::default(),
+            leaves: IdCache::default(),
+            frames: IdCache::default(),
+            stacks: IdCache::default(),
+            marked_stacks: IdCache::default(),
+            last_sample: None,
+        }
+    }
+
+    /// Returns the profile. `events` has the name for each `EventIndex` of the samples.
+    pub fn finish(self, events: Vec<Arc<str>>) -> Profile {
+        self.builder.finish(events)
+    }
+
+    /// Returns the number of its nodes and entries, which is what its memory follows.
+    #[cfg(feature = "export")]
+    pub fn size(&self) -> usize {
+        self.builder.node_count() + self.builder.entry_count()
+    }
+
+    /// Appends samples that the caller has already added up, as an entry of their own.
+    ///
+    /// It is not joined with an equal entry, has no CPU and no timeline, and its stack gets no
+    /// marker. [`Visitor::begin_segment`] must have been called for `segment`.
+    #[cfg(feature = "export")]
+    pub fn append_entry(
+        &mut self,
+        segment: &Segment,
+        event: EventIndex,
+        context: ContextId,
+        stack: StackId,
+        weight: Weight,
+    ) {
+        let task = self.task(segment, context);
+        let stack = self.full_stack(segment, stack, false);
+        let entry = self.builder.append_entry(EntryKey { event, task, cpu: None, stack });
+        self.builder.add_weight(entry, weight);
+    }
+
+    #[inline]
+    fn find_entry(&mut self, segment: &Segment, sample: &SampleRef<'_>) -> EntryIndex {
+        let task = self.task(segment, sample.encoded.context);
+        let stack = if !self.groups_by_stack {
+            NodeIndex::ROOT
+        } else if self.builder.grouping().stack_detail == StackDetail::Leaf {
+            self.leaf_stack(segment, segment.leaf(sample.encoded.stack))
+        } else {
+            self.full_stack(segment, sample.encoded.stack, sample.has_incomplete_stack)
+        };
+        let cpu = if self.groups_by_cpu { sample.cpu } else { None };
+        self.builder.entry(EntryKey { event: sample.event_index, task, cpu, stack })
+    }
+
+    #[inline]
+    fn task(&mut self, segment: &Segment, context: ContextId) -> TaskIndex {
+        self.tasks.get_or_insert_with(segment, context, || {
+            intern_task(&mut self.builder, segment, context)
+        })
+    }
+
+    /// Returns the stack whose only frame is at `location`.
+    #[inline]
+    fn leaf_stack(&mut self, segment: &Segment, location: LocationId) -> NodeIndex {
+        self.leaves.get_or_insert_with(segment, location, || {
+            let frame = intern_frame(&mut self.builder, segment, location);
+            self.builder.node(Node { caller: NodeIndex::ROOT, frame })
+        })
+    }
+
+    /// Returns a stack with all its frames, below the [`INCOMPLETE_MARKER`] if it `is_marked`.
+    fn full_stack(&mut self, segment: &Segment, stack: StackId, is_marked: bool) -> NodeIndex {
+        let known_stacks = if is_marked { &mut self.marked_stacks } else { &mut self.stacks };
+
+        // Walk outwards, to the first caller that is known or to the end of the stack.
+        let mut new_stacks = Vec::new();
+        let mut current = stack;
+        let mut caller = loop {
+            if let Some(known) = known_stacks.get(segment, current)
+                && new_stacks.len() < MAX_STACK_DEPTH
+            {
+                break known;
+            }
+            match segment.stack_node(current) {
+                Some(node) if new_stacks.len() < MAX_STACK_DEPTH => {
+                    new_stacks.push(current);
+                    current = node.caller;
+                }
+                _ if is_marked => {
+                    break intern_marker(&mut self.builder, NodeIndex::ROOT, INCOMPLETE_MARKER);
+                }
+                _ => break NodeIndex::ROOT,
+            }
+        };
+
+        // Walk back inwards, and add a node for each frame.
+        for &new_stack in new_stacks.iter().rev() {
+            let location = segment.leaf(new_stack);
+            let frame = self.frames.get_or_insert_with(segment, location, || {
+                intern_frame(&mut self.builder, segment, location)
+            });
+            let node = Node { caller, frame };
+            if self.builder.node_count() >= MAX_NODES && !self.builder.has_node(node) {
+                self.builder.set_overflowed();
+                return intern_marker(&mut self.builder, caller, OVERFLOW_MARKER);
+            }
+            caller = self.builder.node(node);
+            known_stacks.insert(segment, new_stack, caller);
+        }
+        caller
+    }
+}
+
+impl Visitor for Aggregator {
+    fn begin_segment(&mut self, segment: &Segment) -> Result<()> {
+        self.last_sample = None;
+        self.tasks.reset(segment);
+        if self.builder.grouping().stack_detail != StackDetail::Leaf {
+            self.frames.reset(segment);
+            self.stacks.reset(segment);
+            self.marked_stacks.reset(segment);
+        } else if self.groups_by_stack {
+            self.leaves.reset(segment);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn on_sample(&mut self, segment: &Segment, sample: &SampleRef<'_>) -> Result<()> {
+        let ids = SampleIds {
+            event: sample.event,
+            cpu: sample.cpu,
+            context: sample.encoded.context,
+            stack: if self.groups_by_stack { sample.encoded.stack } else { StackId::default() },
+        };
+        let entry = match self.last_sample {
+            Some(last) if last.ids == ids => last.entry,
+            _ => self.find_entry(segment, sample),
+        };
+        self.last_sample = Some(LastSample { ids, entry });
+        self.builder.add_sample(entry, sample.wall_time, sample.encoded.period);
+        Ok(())
+    }
+}
+
+/// Returns the profile's task for one of the segment's contexts.
+fn intern_task(builder: &mut ProfileBuilder, segment: &Segment, context: ContextId) -> TaskIndex {
+    let task = TaskOrCgroup::Task(segment.context(context));
+    let values = builder.grouping().keys.iter().map(|key| key.task_value(segment, task)).collect();
+    builder.task(values)
+}
+
+/// Returns the profile's frame for one of the segment's locations.
+fn intern_frame(
+    builder: &mut ProfileBuilder,
+    segment: &Segment,
+    location: LocationId,
+) -> FrameIndex {
+    let mut code = CodeIndex::UNKNOWN;
+    if builder.grouping().has_frame_key() {
+        let keys = builder.grouping().keys.iter();
+        code = builder.code(keys.map(|key| key.frame_value(segment, location)).collect());
+    }
+    let unnamed = Frame { code, name: None, location: None };
+    builder.frame(match builder.grouping().stack_detail {
+        StackDetail::Leaf => unnamed,
+        StackDetail::Functions => Frame { name: Some(segment.frame_name(location)), ..unnamed },
+        #[cfg(feature = "export")]
+        StackDetail::ByBinary => Frame { name: Some(name_by_binary(segment, location)), ..unnamed },
+        #[cfg(feature = "export")]
+        StackDetail::Locations => Frame {
+            name: segment.function_name(location),
+            location: Some(Box::new(frame_location(segment, location))),
+            ..unnamed
+        },
+    })
+}
+
+/// Returns the stack that has a marker frame called `name` below `caller`.
+fn intern_marker(builder: &mut ProfileBuilder, caller: NodeIndex, name: &str) -> NodeIndex {
+    let marker = Frame { code: CodeIndex::UNKNOWN, name: Some(name.into()), location: None };
+    let frame = builder.frame(marker);
+    builder.node(Node { caller, frame })
+}
+
+/// Returns a frame's name for [`StackDetail::ByBinary`].
+#[cfg(feature = "export")]
+fn name_by_binary(segment: &Segment, location: LocationId) -> Arc<str> {
+    let Some(binary) = segment.binary_at(location) else { return "[unknown]".into() };
+    let suffix = match binary.kind {
+        BinaryKind::KERNEL => "_[k]",
+        BinaryKind::JIT => "_[j]",
+        _ => "",
+    };
+    match segment.function_name(location) {
+        Some(function) => format!("{function}{suffix}").into(),
+        None => {
+            let dso = segment.dso(location).unwrap_or_default();
+            format!("[{}]{suffix}", dso.trim_matches(['[', ']'])).into()
+        }
+    }
+}
+
+/// Returns a frame's binary and offset for [`StackDetail::Locations`].
+#[cfg(feature = "export")]
+fn frame_location(segment: &Segment, location: LocationId) -> FrameLocation {
+    let binary = segment.binary_at(location).map(|binary| {
+        let build_id = segment.binary_details(binary.id).map(|details| &details.build_id[..]);
+        BinaryIdentity {
+            path: text::from_bytes(&binary.path).into(),
+            build_id: text::hex(build_id.unwrap_or_default()).into(),
+        }
+    });
+    FrameLocation { binary, offset: segment.offset(location).unwrap_or(0) }
+}

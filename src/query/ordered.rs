@@ -1,0 +1,161 @@
+//! Visiting everything in a recording in time order.
+//!
+//! [`InTimeOrder`] holds each [`Record`] back until no earlier one can come. It sorts within a
+//! segment only, because ids mean nothing outside it.
+
+use super::{Filter, OwnedSample, SampleRef, Visitor};
+use crate::error::Result;
+use crate::format::{CgroupId, ChunkHeader, TimelineEvent};
+use crate::model::{MonotonicNs, Pid, WallOffset};
+use crate::reader::{Segment, TaskOrCgroup};
+use crate::util::ReorderBuffer;
+use foldhash::HashSet;
+
+/// A test of task events against a filter.
+///
+/// A task event names no cgroup. So it passes if the filter accepts any context of its process in
+/// the segment.
+#[derive(Default)]
+pub struct TaskEventFilter {
+    /// `None` if all processes pass.
+    pids: Option<HashSet<Pid>>,
+}
+
+impl TaskEventFilter {
+    /// Creates the test for the task events of one segment.
+    pub fn new(filter: &Filter, segment: &Segment) -> Self {
+        if !filter.has_task_filter() {
+            return Self { pids: None };
+        }
+        let pids = segment
+            .contexts()
+            .iter()
+            .filter(|task| filter.matches(segment, TaskOrCgroup::Task(task)))
+            .filter_map(|task| task.pid);
+        Self { pids: Some(pids.collect()) }
+    }
+
+    /// Returns whether `event` passes. Losses and gaps always do.
+    pub fn matches(&self, event: &TimelineEvent) -> bool {
+        match (event, &self.pids) {
+            (TimelineEvent::Task(entry), Some(pids)) => pids.contains(&entry.task.pid),
+            _ => true,
+        }
+    }
+}
+
+/// Something in a segment that has a time.
+pub enum Record {
+    /// The start of the segment.
+    Segment,
+    /// The creation of a cgroup. One that is older than the segment comes at the segment's start.
+    Cgroup(CgroupId),
+    CgroupRemoved(CgroupId),
+    Event(TimelineEvent),
+    Sample(OwnedSample),
+}
+
+/// A [`Record`] with its time.
+pub struct TimedRecord {
+    pub time: MonotonicNs,
+    /// What converts `time` and the record's other times to the wall clock.
+    pub wall_offset: WallOffset,
+    pub record: Record,
+}
+
+/// A [`Record`] in the reorder buffer, which holds its time.
+struct WaitingRecord {
+    wall_offset: WallOffset,
+    record: Record,
+}
+
+/// A [`Visitor`] that passes the records of each segment to a function, in time order.
+pub struct InTimeOrder<'a, F> {
+    filter: &'a Filter,
+    consume: F,
+    task_event_filter: TaskEventFilter,
+    /// That of the current chunk, or of the segment before its first chunk.
+    wall_offset: WallOffset,
+    waiting: ReorderBuffer<WaitingRecord>,
+}
+
+impl<'a, F: FnMut(&Segment, &TimedRecord) -> Result<()>> InTimeOrder<'a, F> {
+    /// Creates it for a scan with `filter`.
+    pub fn new(filter: &'a Filter, consume: F) -> Self {
+        Self {
+            filter,
+            consume,
+            task_event_filter: TaskEventFilter::default(),
+            wall_offset: WallOffset::default(),
+            waiting: ReorderBuffer::default(),
+        }
+    }
+
+    fn push(&mut self, time: MonotonicNs, record: Record) {
+        self.waiting.push(time, WaitingRecord { wall_offset: self.wall_offset, record });
+    }
+
+    /// Adds a record from the segment's definitions, whose times the scan does not test.
+    fn push_definition(&mut self, segment: &Segment, time: MonotonicNs, record: Record) {
+        let time = time.max(segment.start());
+        if self.filter.window.contains(segment.to_unix(time)) {
+            self.push(time, record);
+        }
+    }
+
+    /// Passes on the records that are older than `watermark`.
+    fn release(&mut self, segment: &Segment, watermark: MonotonicNs) -> Result<()> {
+        while let Some(oldest) = self.waiting.pop_before(watermark) {
+            let WaitingRecord { wall_offset, record } = oldest.item;
+            (self.consume)(segment, &TimedRecord { time: oldest.time, wall_offset, record })?;
+        }
+        Ok(())
+    }
+}
+
+impl<F: FnMut(&Segment, &TimedRecord) -> Result<()>> Visitor for InTimeOrder<'_, F> {
+    const WANTS_TASK_EVENTS: bool = true;
+
+    fn begin_segment(&mut self, segment: &Segment) -> Result<()> {
+        self.task_event_filter = TaskEventFilter::new(self.filter, segment);
+        self.wall_offset = segment.wall_offset();
+        self.push_definition(segment, segment.start(), Record::Segment);
+        for cgroup in segment.cgroups() {
+            if !self.filter.matches(segment, TaskOrCgroup::Cgroup(cgroup.id)) {
+                continue;
+            }
+            let created = cgroup.created.unwrap_or(segment.start());
+            self.push_definition(segment, created, Record::Cgroup(cgroup.id));
+            if let Some(removed) = segment.removal_time(cgroup.id) {
+                self.push_definition(segment, removed, Record::CgroupRemoved(cgroup.id));
+            }
+        }
+        Ok(())
+    }
+
+    fn begin_chunk(
+        &mut self,
+        segment: &Segment,
+        header: &ChunkHeader,
+        watermark: MonotonicNs,
+    ) -> Result<bool> {
+        self.wall_offset = header.wall_offset;
+        self.release(segment, watermark)?;
+        Ok(true)
+    }
+
+    fn on_event(&mut self, event: &TimelineEvent) {
+        if self.task_event_filter.matches(event) {
+            self.push(event.time(), Record::Event(*event));
+        }
+    }
+
+    fn on_sample(&mut self, _segment: &Segment, sample: &SampleRef<'_>) -> Result<()> {
+        self.push(sample.encoded.time, Record::Sample(sample.into()));
+        Ok(())
+    }
+
+    fn end_segment(&mut self, segment: &Segment) -> Result<()> {
+        self.release(segment, MonotonicNs::MAX)
+    }
+}

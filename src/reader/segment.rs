@@ -1,0 +1,418 @@
+//! [`Segment`], which answers what the ids in one segment's samples stand for.
+//!
+//! Damage can take any definition. So every lookup has an answer for an id that is not defined:
+//! `None`, an empty list, or a placeholder.
+
+use super::WorkloadLabels;
+use super::id_cache::IndexedId;
+use super::inode_reuse::InodeReuse;
+use super::symbols::{self, SymbolCache};
+use super::tracepoint::{TracepointFields, TracepointFormat};
+#[cfg(feature = "export")]
+use crate::format::Function;
+#[cfg(feature = "export")]
+use crate::format::records::BinaryDetails;
+use crate::format::records::{
+    Binary, BinaryKind, Cgroup, EventInfo, SegmentHeader, SymbolError, TaskContext,
+};
+use crate::format::{
+    BinaryId, CgroupId, CommId, ContextId, Dictionary, FunctionIndex, Location, LocationId,
+    NamespaceSetId, RunId, SegmentId, SegmentIndex, StackId, StackNode,
+};
+use crate::model::{
+    ContainerMetadata, EventId, MonotonicNs, Namespace, NamespaceKind, UnixNs, WallOffset,
+};
+use crate::util::text;
+use foldhash::HashMap;
+use std::cell::OnceCell;
+use std::sync::Arc;
+
+/// The most frames of one stack that are read. Only a forged file has deeper stacks.
+pub const MAX_STACK_DEPTH: usize = 1024;
+
+/// The task of a sample whose context is not defined.
+static UNKNOWN_TASK: TaskContext = TaskContext {
+    id: ContextId(0),
+    pid: None,
+    tid_delta: None,
+    comm: CommId(0),
+    namespaces: NamespaceSetId(0),
+    cgroup: CgroupId::UNKNOWN,
+    is_kernel_thread: false,
+};
+
+/// Something that has labels, and that a filter can match.
+///
+/// A cgroup is asked about by itself where it matters even if none of its tasks was sampled.
+#[derive(Clone, Copy, Debug)]
+pub enum TaskOrCgroup<'a> {
+    Task(&'a TaskContext),
+    Cgroup(CgroupId),
+}
+
+impl<'a> TaskOrCgroup<'a> {
+    /// Returns the task, if it is one.
+    pub fn task(self) -> Option<&'a TaskContext> {
+        match self {
+            Self::Task(task) => Some(task),
+            Self::Cgroup(_) => None,
+        }
+    }
+
+    /// Returns the task's cgroup, or the cgroup itself.
+    pub fn cgroup(self) -> CgroupId {
+        match self {
+            Self::Task(task) => task.cgroup,
+            Self::Cgroup(id) => id,
+        }
+    }
+}
+
+/// The definitions of one segment, with the names that are worked out from them on first use.
+pub struct Segment {
+    id: SegmentId,
+    header: SegmentHeader,
+    start: MonotonicNs,
+    wall_offset: WallOffset,
+    dictionary: Dictionary,
+    namespace_ordinals: HashMap<Namespace, u32>,
+    /// Indexed like `Dictionary::cgroups`.
+    cgroup_labels: Vec<OnceCell<Arc<WorkloadLabels>>>,
+    tracepoint_formats: OnceCell<HashMap<EventId, TracepointFormat>>,
+    symbols: SymbolCache,
+}
+
+// The segment itself, and its events.
+impl Segment {
+    pub(super) fn new(
+        index: &SegmentIndex,
+        dictionary: Dictionary,
+        inode_reuse: &mut InodeReuse,
+    ) -> Self {
+        let header = dictionary.header.clone().unwrap_or_else(|| SegmentHeader {
+            run: RunId(index.id().0),
+            has_wall_clock: true,
+            ..SegmentHeader::default()
+        });
+        let end = index.last().span.to;
+        Self {
+            id: index.id(),
+            start: index.first().span.from,
+            wall_offset: index.first().wall_offset,
+            namespace_ordinals: number_namespaces(&dictionary, &header, end, inode_reuse),
+            cgroup_labels: vec![OnceCell::new(); dictionary.cgroups.entries().len()],
+            tracepoint_formats: OnceCell::new(),
+            symbols: SymbolCache::new(&dictionary),
+            header,
+            dictionary,
+        }
+    }
+
+    /// Returns the id that its chunks carry.
+    pub fn id(&self) -> SegmentId {
+        self.id
+    }
+
+    /// Returns the host and the run that it is from. See [`SegmentHeader::is_missing`].
+    pub fn header(&self) -> &SegmentHeader {
+        &self.header
+    }
+
+    /// Returns the time at which it starts.
+    pub fn start(&self) -> MonotonicNs {
+        self.start
+    }
+
+    /// Returns the wall offset at its start. A later chunk has another if the clock was set.
+    pub fn wall_offset(&self) -> WallOffset {
+        self.wall_offset
+    }
+
+    /// Returns a time in one of its definitions on the wall clock.
+    pub fn to_unix(&self, time: MonotonicNs) -> UnixNs {
+        time.to_unix(self.wall_offset)
+    }
+
+    /// Returns the events that were sampled.
+    pub fn events(&self) -> &[EventInfo] {
+        self.dictionary.events.entries()
+    }
+
+    /// Returns the event with this id.
+    pub fn event(&self, id: EventId) -> Option<&EventInfo> {
+        self.dictionary.events.get(id)
+    }
+
+    /// Returns an event's name, or `[unknown event N]`.
+    pub fn event_name(&self, id: EventId) -> Arc<str> {
+        match self.event(id) {
+            Some(event) => event.name.as_str().into(),
+            None => format!("[unknown event {id}]").into(),
+        }
+    }
+
+    /// Returns whether an event's samples have more than their innermost frame.
+    pub fn has_stacks(&self, id: EventId) -> bool {
+        self.event(id).is_some_and(EventInfo::has_stacks)
+    }
+
+    /// Returns the fields in a sample's payload, or `None` if its event is no tracepoint.
+    pub fn tracepoint_fields(&self, id: EventId, payload: &[u8]) -> Option<TracepointFields<'_>> {
+        let formats = self.tracepoint_formats.get_or_init(|| {
+            self.events()
+                .iter()
+                .filter_map(|event| Some((event.id, TracepointFormat::parse(&event.format)?)))
+                .collect()
+        });
+        Some(formats.get(&id)?.decode(payload))
+    }
+}
+
+// Tasks, cgroups and namespaces.
+impl Segment {
+    /// Returns every state of a task that the segment defines.
+    pub fn contexts(&self) -> &[TaskContext] {
+        self.dictionary.contexts.entries()
+    }
+
+    /// Returns the task that a sample's context id stands for. All of it may be unknown.
+    pub fn context(&self, id: ContextId) -> &TaskContext {
+        self.dictionary.contexts.get(id).unwrap_or(&UNKNOWN_TASK)
+    }
+
+    /// Returns a command name as the kernel gave it.
+    pub fn comm_bytes(&self, id: CommId) -> Option<&[u8]> {
+        Some(&self.dictionary.comms.get(id)?.name)
+    }
+
+    /// Returns a command name as text.
+    pub fn comm(&self, id: CommId) -> Option<Arc<str>> {
+        Some(text::from_bytes(self.comm_bytes(id)?).into())
+    }
+
+    /// Returns every cgroup that the segment defines, whether it was sampled or not.
+    pub fn cgroups(&self) -> &[Cgroup] {
+        self.dictionary.cgroups.entries()
+    }
+
+    /// Returns the cgroup with this id.
+    pub fn cgroup(&self, id: CgroupId) -> Option<&Cgroup> {
+        self.dictionary.cgroups.get(id)
+    }
+
+    /// Returns a cgroup's path from the root of the hierarchy.
+    pub fn cgroup_path(&self, id: CgroupId) -> Option<Arc<str>> {
+        Some(text::from_bytes(self.cgroup(id)?.path.as_ref()?).into())
+    }
+
+    /// Returns a cgroup, its parent and so on. In a forged file this may never end.
+    pub fn cgroup_and_ancestors(&self, id: CgroupId) -> impl Iterator<Item = &Cgroup> {
+        std::iter::successors(self.cgroup(id), |cgroup| self.cgroup(cgroup.parent))
+    }
+
+    /// Returns when a cgroup was removed, if that was noticed during the segment.
+    pub fn removal_time(&self, id: CgroupId) -> Option<MonotonicNs> {
+        self.dictionary.removal_times.get(&id).copied()
+    }
+
+    /// Returns what the runtime's files said of the container whose root is this cgroup.
+    pub fn container(&self, root_cgroup: CgroupId) -> Option<&ContainerMetadata> {
+        self.dictionary.containers.get(&root_cgroup)
+    }
+
+    /// Returns the container, pod and systemd unit that a task or a cgroup belongs to.
+    pub fn labels(&self, subject: TaskOrCgroup<'_>) -> Arc<WorkloadLabels> {
+        let cgroup = subject.cgroup();
+        let Some(index) = self.dictionary.cgroups.index(cgroup) else { return Arc::default() };
+        let labels = self.cgroup_labels[index]
+            .get_or_init(|| Arc::new(WorkloadLabels::of_cgroup(self, cgroup)));
+        match subject.task().and_then(|task| labels.of_namespace_container(self, task)) {
+            Some(task_labels) => Arc::new(task_labels),
+            None => labels.clone(),
+        }
+    }
+
+    /// Returns the members of a set of namespaces, ordered by kind.
+    pub fn namespaces(&self, set: NamespaceSetId) -> &[Namespace] {
+        self.dictionary.namespace_sets.get(set).map_or(&[], |set| &set.members)
+    }
+
+    /// Returns a task's namespaces, ordered by kind. A cgroup has none.
+    pub fn namespaces_of(&self, subject: TaskOrCgroup<'_>) -> &[Namespace] {
+        subject.task().map_or(&[], |task| self.namespaces(task.namespaces))
+    }
+
+    /// Returns the members of a set that are not the host's.
+    ///
+    /// The time namespace is left out, since it is not always known.
+    pub fn own_namespaces(&self, set: NamespaceSetId) -> impl Iterator<Item = &Namespace> {
+        self.namespaces(set).iter().filter(|namespace| {
+            let differs =
+                |host: &Namespace| host.kind == namespace.kind && host.inode != namespace.inode;
+            namespace.kind != NamespaceKind::TIME && self.header.host_namespaces.iter().any(differs)
+        })
+    }
+
+    /// Returns 1 for the first namespace that had its inode, 2 for the next, and so on.
+    pub fn namespace_ordinal(&self, namespace: &Namespace) -> u32 {
+        self.namespace_ordinals.get(namespace).copied().unwrap_or(1)
+    }
+
+    /// Returns nothing for the first namespace that had its inode, and then `#2`, `#3` and so on.
+    pub fn reuse_suffix(&self, namespace: &Namespace) -> String {
+        match self.namespace_ordinal(namespace) {
+            0 | 1 => String::new(),
+            ordinal => format!("#{ordinal}"),
+        }
+    }
+
+    /// Returns a namespace as reports show it: its inode and its [`Self::reuse_suffix`].
+    pub fn namespace_label(&self, namespace: &Namespace) -> String {
+        format!("{}{}", namespace.inode, self.reuse_suffix(namespace))
+    }
+}
+
+// Stacks, binaries and functions.
+impl Segment {
+    /// Returns a stack's innermost frame and the stack of its caller, or `None` if it is empty.
+    #[inline]
+    pub fn stack_node(&self, stack: StackId) -> Option<StackNode> {
+        self.dictionary.stacks.get(stack).copied()
+    }
+
+    /// Returns the locations of a stack's frames, innermost first.
+    pub fn frames(&self, stack: StackId) -> impl Iterator<Item = LocationId> {
+        std::iter::successors(self.stack_node(stack), |node| self.stack_node(node.caller))
+            .take(MAX_STACK_DEPTH)
+            .map(|node| node.location)
+    }
+
+    /// Returns the location of a stack's innermost frame, which is the code that was running.
+    #[inline]
+    pub fn leaf(&self, stack: StackId) -> LocationId {
+        self.stack_node(stack).map_or(LocationId::UNKNOWN, |node| node.location)
+    }
+
+    /// Returns whether a stack reaches the start of its thread.
+    #[inline]
+    pub fn is_complete(&self, stack: StackId) -> bool {
+        self.symbols.is_complete(&self.dictionary, stack)
+    }
+
+    /// Returns the location with this id.
+    pub fn location(&self, id: LocationId) -> Option<Location> {
+        self.dictionary.locations.get(id).copied()
+    }
+
+    /// Returns a location's offset in its binary's file. For the kernel, JIT code and unknown
+    /// mappings it returns the address.
+    pub fn offset(&self, location: LocationId) -> Option<u64> {
+        let stored = self.location(location)?.offset;
+        match self.binary_at(location) {
+            Some(Binary { kind: BinaryKind::KERNEL, .. }) => Some(!stored),
+            _ => Some(stored),
+        }
+    }
+
+    /// Returns every binary that the segment defines.
+    #[cfg(feature = "export")]
+    pub fn binaries(&self) -> &[Binary] {
+        self.dictionary.binaries.entries()
+    }
+
+    /// Returns the binary with this id.
+    pub fn binary(&self, id: BinaryId) -> Option<&Binary> {
+        self.dictionary.binaries.get(id)
+    }
+
+    /// Returns the binary that a location is in.
+    pub fn binary_at(&self, location: LocationId) -> Option<&Binary> {
+        symbols::binary_at(&self.dictionary, location)
+    }
+
+    /// Returns a binary's build id and load segments, if the recorder got to read it.
+    #[cfg(feature = "export")]
+    pub fn binary_details(&self, id: BinaryId) -> Option<&BinaryDetails> {
+        self.dictionary.binary_details.get(&id)
+    }
+
+    /// Returns whether some names come from a perf map that was written long after their samples.
+    pub fn has_late_names(&self) -> bool {
+        self.dictionary.binary_details.values().any(|details| details.has_late_names)
+    }
+
+    /// Returns the file name of the binary that a location is in, as perf shows it.
+    pub fn dso(&self, location: LocationId) -> Option<Arc<str>> {
+        symbols::dso_at(&self.dictionary, location)
+    }
+
+    /// Returns the function at a location, or the reason why it has none.
+    #[inline]
+    pub fn function_index(&self, location: LocationId) -> Result<FunctionIndex, SymbolError> {
+        self.symbols.function_index(&self.dictionary, location)
+    }
+
+    /// Returns the range and the raw symbol of a function that [`Self::function_index`] found.
+    #[cfg(feature = "export")]
+    pub fn function(&self, index: FunctionIndex) -> &Function {
+        self.dictionary.functions.get(index)
+    }
+
+    /// Returns the demangled name of the function at a location.
+    pub fn function_name(&self, location: LocationId) -> Option<Arc<str>> {
+        self.symbols.function_name(&self.dictionary, location)
+    }
+
+    /// Returns `BINARY+0xOFFSET` for a location without a function, and `None` for one with.
+    pub fn unnamed_address(&self, location: LocationId) -> Option<Arc<str>> {
+        let offset = self.offset(location)?;
+        if self.function_index(location).is_ok() {
+            return None;
+        }
+        Some(match self.dso(location) {
+            Some(dso) => format!("{dso}+{offset:#x}").into(),
+            None => format!("{offset:#x}").into(),
+        })
+    }
+
+    /// Returns the name of the function at a location, or else its binary and offset.
+    pub fn frame_name(&self, location: LocationId) -> Arc<str> {
+        self.function_name(location)
+            .or_else(|| self.unnamed_address(location))
+            .unwrap_or_else(|| "[unknown]".into())
+    }
+}
+
+/// Returns the ordinal of each namespace in `dictionary`, whose segment ends at `end`.
+fn number_namespaces(
+    dictionary: &Dictionary,
+    header: &SegmentHeader,
+    end: MonotonicNs,
+    inode_reuse: &mut InodeReuse,
+) -> HashMap<Namespace, u32> {
+    let members = dictionary.namespace_sets.entries().iter().flat_map(|set| &set.members);
+    let mut ordinals: HashMap<Namespace, u32> = members.map(|&member| (member, 1)).collect();
+    let mut oldest_first: Vec<_> = ordinals.iter_mut().collect();
+    oldest_first.sort_unstable_by_key(|(namespace, _)| namespace.generation);
+    for (namespace, ordinal) in oldest_first {
+        *ordinal = inode_reuse.ordinal(header, namespace, end);
+    }
+    ordinals
+}
+
+macro_rules! impl_indexed_id {
+    ($($id:ident in $table:ident),*) => {$(
+        impl IndexedId for $id {
+            fn count(segment: &Segment) -> usize {
+                segment.dictionary.$table.entries().len()
+            }
+
+            #[inline]
+            fn index(self, segment: &Segment) -> Option<usize> {
+                segment.dictionary.$table.index(self)
+            }
+        }
+    )*};
+}
+
+impl_indexed_id!(ContextId in contexts, LocationId in locations, StackId in stacks);

@@ -1,0 +1,172 @@
+//! The functions of a segment's locations, and whether its stacks are complete.
+//!
+//! [`SymbolCache`] works these out on first use, since most queries need few of them.
+//! [`add_from_debug_files`] adds names before that, from the files of `--debug-dir`.
+
+use crate::format::records::{Binary, BinaryKind, SymbolError};
+use crate::format::{BinaryId, Dictionary, FunctionIndex, LocationId, StackId, StackNode};
+use crate::model::StackEnd;
+use crate::symbols::{DebugDirs, demangle};
+use crate::util::text;
+use foldhash::HashMap;
+use std::cell::OnceCell;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+
+/// The functions at which threads start.
+///
+/// A chain of frame pointers does not say whether it is complete, but it is if it has one of these.
+const OUTERMOST_FUNCTIONS: &[&[u8]] = &[
+    b"main",
+    b"_start",
+    b"_dl_start",
+    b"__libc_start_main",
+    b"__libc_start_call_main",
+    b"start_thread",
+    b"thread_start",
+    b"clone",
+    b"clone3",
+    b"__clone",
+    b"__clone3",
+    b"runtime.goexit",
+    b"runtime.goexit.abi0",
+    b"runtime.mstart",
+    b"runtime.mstart.abi0",
+    b"runtime.mcall",
+];
+
+/// What the file names of C libraries start with.
+const LIBC_PREFIXES: [&str; 4] = ["libc.so", "libc-", "libpthread", "ld-musl"];
+
+/// What has been worked out from one [`Dictionary`], which must be passed to every method.
+pub struct SymbolCache {
+    /// Indexed like `Dictionary::locations`.
+    functions: Vec<OnceCell<Result<FunctionIndex, SymbolError>>>,
+    /// The demangled names, indexed like `Dictionary::functions`.
+    names: Vec<OnceCell<Arc<str>>>,
+    /// Indexed like `Dictionary::stacks`.
+    is_complete: OnceCell<Vec<bool>>,
+}
+
+impl SymbolCache {
+    /// Creates an empty cache for `dictionary`.
+    pub fn new(dictionary: &Dictionary) -> Self {
+        Self {
+            functions: vec![OnceCell::new(); dictionary.locations.entries().len()],
+            names: vec![OnceCell::new(); dictionary.functions.iter().len()],
+            is_complete: OnceCell::new(),
+        }
+    }
+
+    /// Returns the function at a location, or the reason why it has none.
+    #[inline]
+    pub fn function_index(
+        &self,
+        dictionary: &Dictionary,
+        location: LocationId,
+    ) -> Result<FunctionIndex, SymbolError> {
+        let index = dictionary.locations.index(location).ok_or(SymbolError::UNMAPPED)?;
+        *self.functions[index]
+            .get_or_init(|| dictionary.function_at(dictionary.locations.entries()[index]))
+    }
+
+    /// Returns the demangled name of the function at a location.
+    pub fn function_name(&self, dictionary: &Dictionary, location: LocationId) -> Option<Arc<str>> {
+        let index = self.function_index(dictionary, location).ok()?;
+        let name = self.names[index.0 as usize].get_or_init(|| {
+            let symbol = &dictionary.functions.get(index).name;
+            match binary_at(dictionary, location) {
+                Some(Binary { kind: BinaryKind::JIT, .. }) => text::from_bytes(symbol).into(),
+                _ => demangle(symbol).into(),
+            }
+        });
+        Some(name.clone())
+    }
+
+    /// Returns whether a stack reaches the start of its thread.
+    #[inline]
+    pub fn is_complete(&self, dictionary: &Dictionary, stack: StackId) -> bool {
+        let Some(index) = dictionary.stacks.index(stack) else { return false };
+        self.is_complete.get_or_init(|| self.compute_completeness(dictionary))[index]
+    }
+
+    /// Returns for each stack whether it is complete. One pass does it, because callers come first.
+    fn compute_completeness(&self, dictionary: &Dictionary) -> Vec<bool> {
+        let is_outermost: Vec<bool> = dictionary
+            .functions
+            .iter()
+            .map(|function| OUTERMOST_FUNCTIONS.contains(&&*function.name))
+            .collect();
+        let mut is_complete = Vec::with_capacity(dictionary.stacks.entries().len());
+        for node in dictionary.stacks.entries() {
+            let is_caller_complete = match dictionary.stacks.index(node.caller) {
+                Some(index) => is_complete[index],
+                None => node.caller == StackId::empty(StackEnd::Complete),
+            };
+            let is_in_outermost_function = || {
+                let function = self.function_index(dictionary, node.location);
+                function.is_ok_and(|index| is_outermost[index.0 as usize])
+            };
+            is_complete.push(
+                is_caller_complete
+                    || is_in_outermost_function()
+                    || self.is_started_by_stripped_libc(dictionary, node),
+            );
+        }
+        is_complete
+    }
+
+    /// Returns whether a stack is an unnamed outermost frame of libc, and one frame outside libc.
+    ///
+    /// A stripped C library hides the names of its functions that start threads. But from the
+    /// outer end of a stack, it calls into another binary only to start one.
+    fn is_started_by_stripped_libc(&self, dictionary: &Dictionary, node: &StackNode) -> bool {
+        let Some(caller) = dictionary.stacks.get(node.caller) else { return false };
+        let is_in_libc = |location: LocationId| {
+            let Some(dso) = dso_at(dictionary, location) else { return false };
+            LIBC_PREFIXES.iter().any(|prefix| dso.starts_with(prefix))
+        };
+        caller.caller <= StackId::LAST_EMPTY
+            && self.function_index(dictionary, caller.location).is_err()
+            && is_in_libc(caller.location)
+            && !is_in_libc(node.location)
+    }
+}
+
+/// Returns the binary that a location is in.
+pub fn binary_at(dictionary: &Dictionary, location: LocationId) -> Option<&Binary> {
+    dictionary.binaries.get(dictionary.locations.get(location)?.binary)
+}
+
+/// Returns the file name of the binary that a location is in, which perf calls its DSO.
+pub fn dso_at(dictionary: &Dictionary, location: LocationId) -> Option<Arc<str>> {
+    let path = text::strip_deleted(&binary_at(dictionary, location)?.path);
+    let file_name = path.rsplit(|&byte| byte == b'/').next()?;
+    Some(text::from_bytes(file_name).into())
+}
+
+/// Adds the functions that `dictionary` lacks and that a file in `debug_dirs` has.
+pub fn add_from_debug_files(dictionary: &mut Dictionary, debug_dirs: &DebugDirs) {
+    let mut unnamed_offsets: HashMap<BinaryId, Vec<u64>> = HashMap::default();
+    for &location in dictionary.locations.entries() {
+        if dictionary.function_at(location).is_err() {
+            unnamed_offsets.entry(location.binary).or_default().push(location.offset);
+        }
+    }
+    for (id, offsets) in unnamed_offsets {
+        let Some(binary) = dictionary.binaries.get(id) else { continue };
+        let Some(details) = dictionary.binary_details.get(&id) else { continue };
+        if binary.kind != BinaryKind::FILE {
+            continue;
+        }
+        // Only an imported perf.data relies on the reader's own binaries.
+        let local_path = (details.error == SymbolError::NO_BINARY)
+            .then(|| Path::new(OsStr::from_bytes(&binary.path)));
+        if let Some(functions) = debug_dirs.find_functions(details, local_path, offsets) {
+            dictionary.add_debug_functions(id, functions);
+        }
+    }
+    dictionary.sort_functions();
+}

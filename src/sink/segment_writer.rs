@@ -1,0 +1,326 @@
+//! Writing tasks, cgroups and samples to segments.
+//!
+//! The [`SegmentWriter`] is the only owner of the [`Encoder`]. Its callers pass the tracker's
+//! values, and never see a segment's ids. Whatever a record refers to is defined on first use.
+
+use super::Fill;
+use super::stack_interner::StackInterner;
+use super::symbol_requests::{PendingSymbols, SymbolCounts};
+use crate::attributed::{AttributedSample, Attribution};
+use crate::format::records::{self, EventInfo, SegmentHeader, TaskContext};
+use crate::format::{
+    CgroupId, ChunkStats, CommId, ContextId, ContextKey, EncodedChunks, EncodedSample, Encoder,
+    NamespaceSetId, SegmentId, StackId, TaskEntry, TaskEvent,
+};
+use crate::model::{AddressSpaceId, CgroupKey, Gap, Loss, MonotonicNs, Pid, Tid, WallOffset};
+use crate::symbols::{SymbolRequest, SymbolResponse};
+use crate::track::{Cgroups, TaskState, TaskTransition};
+use crate::unwind::Stack;
+
+/// A segment is full once this many mappings have been written to it.
+const MAX_SEGMENT_MAPPINGS: usize = 100_000;
+
+/// What is the same for all segments of one run of the recorder, and how they are numbered.
+#[derive(Clone, Debug, Default)]
+pub struct RunHeader {
+    pub segment_header: SegmentHeader,
+    pub events: Vec<EventInfo>,
+    /// The id of the first segment. The others count up from it.
+    pub first_segment: SegmentId,
+    /// The wall clock at the start.
+    pub wall_offset: WallOffset,
+}
+
+/// The writer of one run's segments. It does no I/O: sealing returns the bytes.
+pub struct SegmentWriter {
+    encoder: Encoder,
+    header: SegmentHeader,
+    events: Vec<EventInfo>,
+    next_segment: SegmentId,
+    stacks: StackInterner,
+    symbols: PendingSymbols,
+}
+
+/// The writer of consecutive samples with one [`Attribution`].
+pub struct SampleAppender<'a> {
+    writer: &'a mut SegmentWriter,
+    context: ContextId,
+    last_stack: StackId,
+}
+
+impl SegmentWriter {
+    /// Creates a writer that has no segment yet.
+    pub fn new(run: RunHeader) -> Self {
+        let mut encoder = Encoder::default();
+        encoder.set_wall_offset(run.wall_offset);
+        Self {
+            encoder,
+            header: run.segment_header,
+            events: run.events,
+            next_segment: run.first_segment,
+            stacks: StackInterner::new(),
+            symbols: PendingSymbols::default(),
+        }
+    }
+
+    /// Starts a segment, and returns what the previous one held unsealed, which is dropped.
+    pub fn begin_segment(&mut self, time: MonotonicNs) -> ChunkStats {
+        let segment = self.next_segment;
+        self.next_segment = SegmentId(segment.0.wrapping_add(1));
+        self.stacks.begin_segment();
+        self.symbols.begin_segment();
+        self.encoder.begin_segment(segment, time, &self.header, &self.events)
+    }
+
+    /// Returns the id of the current segment.
+    pub fn segment(&self) -> SegmentId {
+        self.encoder.segment()
+    }
+
+    /// Returns how full the current chunk and segment are.
+    #[inline]
+    pub fn fill(&self) -> Fill {
+        Fill {
+            unsealed_bytes: self.encoder.unsealed_size(),
+            has_unsealed: self.encoder.has_unsealed(),
+            is_segment_full: self.encoder.is_segment_full()
+                || self.stacks.mapping_count() >= MAX_SEGMENT_MAPPINGS,
+        }
+    }
+
+    /// Returns the chunks of all that was added since the last seal.
+    pub fn seal(&mut self, time: MonotonicNs) -> EncodedChunks {
+        self.encoder.seal(time)
+    }
+
+    /// Returns the segment's last chunks. Symbols that have not come by now stay missing.
+    pub fn close_segment(&mut self, time: MonotonicNs) -> EncodedChunks {
+        self.symbols.mark_timed_out(&mut self.encoder);
+        self.encoder.close_segment(time)
+    }
+
+    /// Sets the wall clock for everything that is not sealed yet.
+    pub fn set_wall_offset(&mut self, wall_offset: WallOffset) {
+        self.encoder.set_wall_offset(wall_offset);
+    }
+
+    /// Adds a loss.
+    pub fn add_loss(&mut self, loss: Loss) {
+        self.encoder.add_loss(loss);
+    }
+
+    /// Adds a gap.
+    pub fn add_gap(&mut self, gap: Gap) {
+        self.encoder.add_gap(gap);
+    }
+
+    /// Adds the losses and gaps of chunks that were dropped, so that they are not lost with them.
+    pub fn carry_over(&mut self, dropped: &ChunkStats) {
+        for &loss in &dropped.losses {
+            self.add_loss(loss);
+        }
+        for &gap in &dropped.gaps {
+            self.add_gap(gap);
+        }
+    }
+
+    /// Returns whether the segment has defined a cgroup.
+    pub fn has_cgroup(&self, key: CgroupKey) -> bool {
+        self.encoder.find_cgroup(key).is_some()
+    }
+
+    /// Writes all that `cgroups` now says about a cgroup, after any ancestors that are undefined.
+    pub fn redefine_cgroup(&mut self, key: CgroupKey, cgroups: &Cgroups) {
+        if let Some(parent) = cgroups.get(key).and_then(|cgroup| cgroup.parent) {
+            self.cgroup_id(parent, cgroups);
+        }
+        self.define_cgroup(key, cgroups);
+    }
+
+    /// Writes the container of a cgroup, and returns false if the segment lacks that cgroup or its
+    /// path.
+    pub fn update_container(&mut self, key: CgroupKey, cgroups: &Cgroups) -> bool {
+        if let Some(id) = self.encoder.find_cgroup(key)
+            && let Some(cgroup) = cgroups.get(key)
+            && let Some(path) = &cgroup.path
+            && let Some(container) = &cgroup.container
+        {
+            self.encoder.define_container(id, path, (**container).clone());
+            return true;
+        }
+        false
+    }
+
+    /// Writes that a cgroup was gone at `time`, if the segment has defined it.
+    pub fn add_cgroup_removal(&mut self, key: CgroupKey, time: MonotonicNs) {
+        if let Some(id) = self.encoder.find_cgroup(key) {
+            self.encoder.define_cgroup_removed(id, time);
+        }
+    }
+
+    /// Writes the task event for a transition, after which the thread is in the state `task`.
+    pub fn add_transition(
+        &mut self,
+        time: MonotonicNs,
+        task: &TaskState,
+        transition: TaskTransition,
+    ) {
+        let event = match transition {
+            TaskTransition::Forked { parent } => TaskEvent::Fork { parent },
+            TaskTransition::Exited => TaskEvent::Exit,
+            TaskTransition::Renamed { is_exec: true } => {
+                TaskEvent::Exec { comm: self.comm_id(task) }
+            }
+            TaskTransition::Renamed { is_exec: false } => {
+                TaskEvent::Comm { comm: self.comm_id(task) }
+            }
+            TaskTransition::ChangedNamespaces => {
+                TaskEvent::Namespaces { set: self.namespace_set_id(task) }
+            }
+            TaskTransition::Found => {
+                TaskEvent::Existing { comm: self.comm_id(task), set: self.namespace_set_id(task) }
+            }
+            // It becomes a gap instead.
+            TaskTransition::Detached => return,
+        };
+        self.encoder.add_task_event(TaskEntry { time, task: task.id, event });
+    }
+
+    /// Writes that `task` is in a cgroup, which ties its namespaces to that cgroup's container.
+    pub fn add_cgroup_member(&mut self, task: &TaskState, key: CgroupKey, cgroups: &Cgroups) {
+        self.context_id(task, key, false, cgroups);
+    }
+
+    /// Returns the writer for samples with `attribution`.
+    #[inline]
+    pub fn append_samples(
+        &mut self,
+        attribution: &Attribution,
+        cgroups: &Cgroups,
+    ) -> SampleAppender<'_> {
+        let Attribution { task, cgroup, is_kernel_thread, .. } = attribution;
+        let context = self.context_id(task, *cgroup, *is_kernel_thread, cgroups);
+        SampleAppender { writer: self, context, last_stack: StackId::default() }
+    }
+
+    /// Returns the requests for the symbols of the addresses that are new since the last call.
+    ///
+    /// `is_running` says whether a process is alive and still has an address space.
+    pub fn take_symbol_requests(
+        &mut self,
+        ends_segment: bool,
+        is_running: impl Fn(Pid, AddressSpaceId) -> bool,
+    ) -> Vec<SymbolRequest> {
+        self.symbols.take_requests(&self.encoder, ends_segment, |process| {
+            is_running(process.pid, process.address_space)
+        })
+    }
+
+    /// Writes the symbols of a response that has arrived at `time`, unless its segment has ended.
+    pub fn add_symbols(&mut self, response: SymbolResponse, time: MonotonicNs) {
+        let SymbolResponse { target, symbols } = response;
+        if target.segment == self.segment() {
+            self.symbols.apply_response(&mut self.encoder, target.binary, symbols, time);
+        }
+    }
+
+    /// Returns how many offsets have been looked up and named since the recording began.
+    pub fn symbol_counts(&self) -> SymbolCounts {
+        self.symbols.counts()
+    }
+
+    /// Returns whether a response since the last call has said that the kernel's modules changed.
+    pub fn take_has_new_modules(&mut self) -> bool {
+        self.symbols.take_has_new_modules()
+    }
+
+    fn comm_id(&mut self, task: &TaskState) -> CommId {
+        task.comm.as_ref().map(|name| self.encoder.comm(name)).unwrap_or_default()
+    }
+
+    fn namespace_set_id(&mut self, task: &TaskState) -> NamespaceSetId {
+        let set = task.namespaces.as_ref();
+        set.map(|set| self.encoder.namespace_set(set.key, &set.members)).unwrap_or_default()
+    }
+
+    #[inline]
+    fn context_id(
+        &mut self,
+        task: &TaskState,
+        cgroup: CgroupKey,
+        is_kernel_thread: bool,
+        cgroups: &Cgroups,
+    ) -> ContextId {
+        let key = ContextKey { task: task.version, cgroup };
+        if let Some(id) = self.encoder.find_context(key) {
+            return id;
+        }
+        let has_pid = task.id.pid != Pid::NONE;
+        let has_tid = has_pid && task.id.tid != Tid::NONE;
+        let context = TaskContext {
+            id: ContextId::default(),
+            pid: has_pid.then_some(task.id.pid),
+            tid_delta: has_tid.then_some(task.id.tid.0.wrapping_sub(task.id.pid.0)),
+            comm: self.comm_id(task),
+            namespaces: self.namespace_set_id(task),
+            cgroup: self.cgroup_id(cgroup, cgroups),
+            is_kernel_thread,
+        };
+        self.encoder.define_context(key, context)
+    }
+
+    /// Returns a cgroup's id. If it is new to the segment, its ancestors and then it are defined.
+    fn cgroup_id(&mut self, key: CgroupKey, cgroups: &Cgroups) -> CgroupId {
+        let self_and_ancestors = std::iter::successors(Some(key), |&key| cgroups.get(key)?.parent);
+        let undefined: Vec<CgroupKey> = self_and_ancestors
+            .take_while(|&key| key != CgroupKey::NONE && !self.has_cgroup(key))
+            .collect();
+        for &key in undefined.iter().rev() {
+            self.define_cgroup(key, cgroups);
+        }
+        self.encoder.find_cgroup(key).unwrap_or(CgroupId::UNKNOWN)
+    }
+
+    /// Writes one cgroup, with its container and its removal.
+    fn define_cgroup(&mut self, key: CgroupKey, cgroups: &Cgroups) {
+        let Some(cgroup) = cgroups.get(key) else { return };
+        let parent = cgroup.parent.and_then(|parent| self.encoder.find_cgroup(parent));
+        let record = records::Cgroup {
+            id: CgroupId::UNKNOWN,
+            parent: parent.unwrap_or(CgroupId::UNKNOWN),
+            kernel_id: key.kernel_id(),
+            path: cgroup.path.as_deref().map(Vec::from),
+            created: cgroup.created,
+        };
+        let id = self.encoder.define_cgroup(key, record);
+        if let Some(container) = &cgroup.container {
+            let path = cgroup.path.as_deref().unwrap_or_default();
+            self.encoder.define_container(id, path, (**container).clone());
+        }
+        if let Some(time) = cgroup.removed {
+            self.encoder.define_cgroup_removed(id, time);
+        }
+    }
+}
+
+impl SampleAppender<'_> {
+    /// Adds a sample with `stack`, and its repeats. Returns the latest of their times.
+    #[inline]
+    pub fn add(&mut self, sample: &AttributedSample<'_>, stack: &Stack) -> MonotonicNs {
+        let SegmentWriter { encoder, stacks, symbols, .. } = &mut *self.writer;
+        self.last_stack = stacks.intern(encoder, symbols, sample, stack);
+        self.add_with_last_stack(sample)
+    }
+
+    /// Like [`Self::add`], for a sample that has the stack of the one before it.
+    #[inline]
+    pub fn add_with_last_stack(&mut self, sample: &AttributedSample<'_>) -> MonotonicNs {
+        let AttributedSample { time, period, payload, .. } = *sample;
+        let encoded =
+            EncodedSample { time, context: self.context, stack: self.last_stack, period, payload };
+        let encoder = &mut self.writer.encoder;
+        encoder.add_sample(sample.event, sample.cpu, &encoded);
+        let last_repeat = encoder.repeat_sample(sample.repeats.iter().map(|repeat| repeat.time));
+        last_repeat.map_or(time, |last_repeat| last_repeat.max(time))
+    }
+}

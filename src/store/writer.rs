@@ -1,0 +1,305 @@
+//! Writing to a store: its lock, its open file, and the removal of its oldest files.
+
+use super::Retention;
+use super::layout::{self, StoredFile};
+use crate::error::{Error, Result, ResultExt};
+use crate::format::EncodedChunks;
+use crate::model::UnixNs;
+use crate::sink::{DiskUsage, Output, Rotation};
+use crate::sys;
+use crate::util::units;
+use nix::unistd::{AccessFlags, eaccess};
+use std::collections::VecDeque;
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+const BLOCK_BYTES: u64 = 4096;
+
+/// The file that is being written.
+struct OpenFile {
+    file: File,
+    stored: StoredFile,
+}
+
+/// The one writer of a store.
+pub struct StoreWriter {
+    path: PathBuf,
+    /// Holds the lock, which the kernel releases however the recorder ends.
+    locked_dir: File,
+    retention: Retention,
+    /// Oldest first.
+    closed_files: VecDeque<StoredFile>,
+    /// What the closed files take of the disk, including `undeletable_bytes`.
+    closed_bytes: u64,
+    /// What those files take that somebody has protected from removal, as `chattr +i` does.
+    undeletable_bytes: u64,
+    open_file: Option<OpenFile>,
+    next_number: u64,
+}
+
+/// Returns what a file of `size` bytes takes of the disk.
+fn disk_bytes(size: u64) -> u64 {
+    size.next_multiple_of(BLOCK_BYTES)
+}
+
+/// Creates the directory if needed, and returns it locked. Fails with `WouldBlock` if it is in use.
+fn lock_dir(path: &Path) -> io::Result<File> {
+    const ATTEMPTS: u32 = 50;
+    const PAUSE: Duration = Duration::from_millis(10);
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+    eaccess(path, AccessFlags::W_OK)?;
+    let dir = File::open(path)?;
+    // A recorder that was just killed holds its lock until the kernel has closed its events.
+    for _ in 0..ATTEMPTS {
+        match dir.try_lock() {
+            Ok(()) => return Ok(dir),
+            Err(TryLockError::WouldBlock) => std::thread::sleep(PAUSE),
+            Err(TryLockError::Error(error)) => return Err(error),
+        }
+    }
+    Err(io::ErrorKind::WouldBlock.into())
+}
+
+fn describe_open_error(path: &Path, error: io::Error) -> Error {
+    let path = path.display();
+    let described = if error.kind() == io::ErrorKind::WouldBlock {
+        Error::new(format!("another nsrecord is already recording into {path}")).with_remedy(
+            "Stop that one, or give --dir another folder. Reading the store needs neither.",
+        )
+    } else {
+        Error::new(format!("cannot use {path} as a store: {error}"))
+            .with_remedy("Give --dir a folder that can be made and written.")
+    };
+    described.with_source(error)
+}
+
+impl StoreWriter {
+    /// Creates or opens the store at `path`, and locks it.
+    pub fn open(path: &Path, retention: Retention) -> Result<Self> {
+        let locked_dir = lock_dir(path).map_err(|error| describe_open_error(path, error))?;
+        let files =
+            layout::list_own_files(path).map_err(|error| describe_open_error(path, error))?;
+        let mut store = Self {
+            path: path.into(),
+            locked_dir,
+            retention,
+            next_number: files.last().map_or(1, |file| file.number + 1),
+            closed_files: files.into(),
+            closed_bytes: 0,
+            undeletable_bytes: 0,
+            open_file: None,
+        };
+        store.recount_usage();
+        store.warn_if_disk_is_too_small();
+        Ok(store)
+    }
+
+    fn warn_if_disk_is_too_small(&self) {
+        let space = nix::sys::statvfs::fstatvfs(&self.locked_dir);
+        let Some(space) = space.ok_or_debug("cannot read the store's free space") else { return };
+        let free_bytes = space.blocks_available().saturating_mul(space.fragment_size());
+        let max_bytes = self.retention.max_bytes();
+        if space.blocks() > 0 && free_bytes.saturating_add(self.closed_bytes) < max_bytes {
+            log::warn!(
+                "{} has only {} free, so the disk will be full before the store reaches its {}\n\
+                 Make room, or lower --max-size.",
+                self.path.display(),
+                units::size(free_bytes),
+                units::size(max_bytes)
+            );
+        }
+    }
+
+    /// Forgets the files that somebody else has removed, and sums the sizes of the rest.
+    fn recount_usage(&mut self) {
+        self.closed_files.retain(|file| !matches!(file.path.try_exists(), Ok(false)));
+        let listed_bytes: u64 = self.closed_files.iter().map(|file| disk_bytes(file.size)).sum();
+        self.closed_bytes = self.undeletable_bytes + listed_bytes;
+    }
+
+    /// Removes what is too old, and then the oldest files until the open one can grow to `size`.
+    fn make_room(&mut self, size: u64) -> io::Result<()> {
+        let open_bytes = disk_bytes(size);
+        if open_bytes > self.retention.max_bytes() {
+            return Err(io::Error::other("one second of it is more than --max-size"));
+        }
+        while let Some(oldest) = self.closed_files.front() {
+            let age = oldest.modified.elapsed().unwrap_or_default();
+            if !self.retention.should_remove(age, self.closed_bytes + open_bytes) {
+                break;
+            }
+            match fs::remove_file(&oldest.path) {
+                Err(error) if error.raw_os_error() == Some(libc::EPERM) => {
+                    let path = oldest.path.display();
+                    log::warn!(
+                        "cannot remove {path}, which keeps its share of the budget: {error}"
+                    );
+                    self.undeletable_bytes += disk_bytes(oldest.size);
+                }
+                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+                _ => self.closed_bytes -= disk_bytes(oldest.size),
+            }
+            self.closed_files.pop_front();
+        }
+        Ok(())
+    }
+
+    /// Syncs and closes the open file, if there is one. An empty one is removed.
+    fn close_file(&mut self) -> io::Result<()> {
+        let Some(OpenFile { file, stored }) = self.open_file.take() else { return Ok(()) };
+        if stored.size == 0 {
+            return fs::remove_file(stored.path);
+        }
+        let synced = file.sync_data().and_then(|()| self.locked_dir.sync_all());
+        if let Err(error) = &synced {
+            log::error!(
+                "{} may not have reached the disk, and reports will show what is damaged: {error}",
+                stored.path.display()
+            );
+        }
+        self.closed_files.push_back(stored);
+        self.recount_usage();
+        synced
+    }
+
+    /// Creates the next file, and the directory too if somebody has removed or replaced that.
+    fn create_file(&mut self, start: UnixNs) -> io::Result<OpenFile> {
+        let locked = self.locked_dir.metadata()?;
+        let is_same_dir =
+            |dir: fs::Metadata| dir.dev() == locked.dev() && dir.ino() == locked.ino();
+        if !self.path.metadata().is_ok_and(is_same_dir) {
+            self.locked_dir = lock_dir(&self.path)?;
+        }
+        let number = self.next_number;
+        self.next_number += 1;
+        let path = self.path.join(layout::file_name(start, number));
+        let file = sys::create_private(&path)?;
+        Ok(OpenFile {
+            file,
+            stored: StoredFile { path, number, size: 0, modified: SystemTime::now() },
+        })
+    }
+
+    fn append(&mut self, chunks: &EncodedChunks, starts_file: bool) -> io::Result<()> {
+        if starts_file {
+            self.close_file()?;
+        }
+        let old_size = self.open_file.as_ref().map_or(0, |open| open.stored.size);
+        let new_size = old_size + chunks.bytes.len() as u64;
+        self.make_room(new_size)?;
+        let open = match self.open_file.take() {
+            Some(open) => open,
+            None => self.create_file(chunks.wall_start())?,
+        };
+        let OpenFile { file, stored } = self.open_file.insert(open);
+        // What is written to a file that has been removed would be lost unnoticed.
+        if file.metadata()?.nlink() == 0 {
+            return Err(io::Error::other("its open file was removed"));
+        }
+        if let Err(error) = file.write_all(&chunks.bytes) {
+            file.set_len(old_size).ok_or_debug("cannot cut off a partly written chunk");
+            return Err(error);
+        }
+        stored.size = new_size;
+        stored.modified = SystemTime::now();
+        Ok(())
+    }
+
+    fn describe_write_error(&self, error: io::Error) -> Error {
+        Error::new(format!("cannot write to the store {}: {error}", self.path.display()))
+            .with_source(error)
+    }
+}
+
+impl Output for StoreWriter {
+    fn write(&mut self, chunks: &EncodedChunks, starts_file: bool) -> Result<()> {
+        let Err(error) = self.append(chunks, starts_file) else { return Ok(()) };
+        self.close_file().ok_or_debug("cannot close the store's file after an error");
+        Err(self
+            .describe_write_error(error)
+            .with_remedy("Samples are dropped and counted until writing works again."))
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        self.close_file().map_err(|error| self.describe_write_error(error))
+    }
+
+    fn rotation(&self) -> Option<Rotation> {
+        Some(self.retention.rotation())
+    }
+
+    fn retries_on_error(&self) -> bool {
+        true
+    }
+
+    fn usage(&self) -> DiskUsage {
+        let mut usage =
+            DiskUsage { bytes: self.closed_bytes, files: self.closed_files.len() as u64 };
+        if let Some(open) = &self.open_file {
+            usage.bytes += disk_bytes(open.stored.size);
+            usage.files += 1;
+        }
+        usage
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::format::{ChunkStats, MAGIC, SegmentId};
+
+    const DAY: Duration = Duration::from_secs(86_400);
+
+    fn open(dir: &Path) -> StoreWriter {
+        StoreWriter::open(dir, Retention::new(DAY, 128 << 10, DAY).unwrap()).unwrap()
+    }
+
+    fn write_file(store: &mut StoreWriter, size: usize) -> Result<()> {
+        let mut bytes = MAGIC.to_vec();
+        bytes.resize(size, 0);
+        store.write(
+            &EncodedChunks { bytes, segment: SegmentId(1), stats: ChunkStats::default() },
+            true,
+        )
+    }
+
+    fn numbers(dir: &Path) -> Vec<u64> {
+        layout::list_own_files(dir).unwrap().iter().map(|file| file.number).collect()
+    }
+
+    #[test]
+    fn the_oldest_files_go_to_keep_the_budget_also_after_a_restart() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut store = open(dir.path());
+        for _ in 0..4 {
+            write_file(&mut store, 40 << 10).unwrap();
+        }
+        assert_eq!(numbers(dir.path()), [2, 3, 4]);
+        assert_eq!(store.usage(), DiskUsage { bytes: 120 << 10, files: 3 });
+        store.locked_dir.unlock().unwrap();
+        write_file(&mut open(dir.path()), 80 << 10).unwrap();
+        assert_eq!(numbers(dir.path()), [4, 5]);
+    }
+
+    #[test]
+    fn a_file_older_than_the_limit_goes_although_there_is_room() {
+        let dir = tempfile::tempdir().unwrap();
+        let old_path = dir.path().join(layout::file_name(UnixNs(0), 7));
+        File::create(old_path).unwrap().set_modified(SystemTime::now() - 2 * DAY).unwrap();
+        write_file(&mut open(dir.path()), 100).unwrap();
+        assert_eq!(numbers(dir.path()), [8]);
+    }
+
+    #[test]
+    fn a_write_that_can_never_fit_fails_and_removes_nothing() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut store = open(dir.path());
+        write_file(&mut store, 100).unwrap();
+        let error = write_file(&mut store, 129 << 10).unwrap_err();
+        assert!(error.message().ends_with("one second of it is more than --max-size"), "{error}");
+        assert_eq!(numbers(dir.path()), [1]);
+    }
+}

@@ -1,0 +1,74 @@
+//! The clock that the kernel puts in its records, and how it relates to the wall clock.
+
+use crate::model::{MonotonicNs, UnixNs, WallOffset};
+use nix::time::{ClockId, clock_gettime};
+use std::sync::LazyLock;
+
+const NANOS_PER_SECOND: i64 = 1_000_000_000;
+
+/// The nanoseconds that this process's time namespace adds to its clocks. Records ignore them.
+struct NamespaceOffsets {
+    monotonic: i64,
+    boottime: i64,
+}
+
+static OFFSETS: LazyLock<NamespaceOffsets> = LazyLock::new(|| {
+    // A kernel without time namespaces has no such file.
+    let lines = std::fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();
+    let offset_of = |clock: &str| lines.lines().find_map(|line| parse_offset(line, clock));
+    NamespaceOffsets {
+        monotonic: offset_of("monotonic").unwrap_or(0),
+        boottime: offset_of("boottime").unwrap_or(0),
+    }
+});
+
+/// Parses `CLOCK SECONDS NANOSECONDS`, if the line is about `clock`.
+fn parse_offset(line: &str, clock: &str) -> Option<i64> {
+    let mut fields = line.strip_prefix(clock)?.split_whitespace();
+    let seconds: i64 = fields.next()?.parse().ok()?;
+    let nanos: i64 = fields.next()?.parse().ok()?;
+    Some(seconds * NANOS_PER_SECOND + nanos)
+}
+
+fn read_nanos(clock: ClockId) -> i64 {
+    clock_gettime(clock).map_or(0, |time| time.tv_sec() * NANOS_PER_SECOND + time.tv_nsec())
+}
+
+/// Returns the host's `CLOCK_MONOTONIC`, whatever time namespace this process is in.
+pub fn now() -> MonotonicNs {
+    MonotonicNs((read_nanos(ClockId::CLOCK_MONOTONIC) - OFFSETS.monotonic) as u64)
+}
+
+/// Returns the time on the wall clock.
+pub fn unix_now() -> UnixNs {
+    UnixNs(read_nanos(ClockId::CLOCK_REALTIME))
+}
+
+/// Returns the present distance between [`now`] and the wall clock.
+pub fn wall_offset() -> WallOffset {
+    // The thread can be preempted between two readings, so the quickest of a few attempts counts.
+    let mut shortest = std::time::Duration::MAX;
+    let mut offset = WallOffset::default();
+    for _ in 0..4 {
+        let before = now();
+        let wall = unix_now();
+        let after = now();
+        if after.since(before) < shortest {
+            shortest = after.since(before);
+            offset = WallOffset(wall.0 - before.0.midpoint(after.0) as i64);
+        }
+    }
+    offset
+}
+
+/// Returns the host's time for a reading of `CLOCK_BOOTTIME` in this process's time namespace.
+///
+/// /proc gives the starts of processes on that clock. A suspend makes the result too late.
+pub fn from_boottime(nanos: u64) -> MonotonicNs {
+    MonotonicNs(nanos.saturating_add_signed(-OFFSETS.boottime))
+}
+
+/// Returns what turns a result of [`from_boottime`] into Unix time, also after a suspend.
+pub fn boot_wall_offset() -> WallOffset {
+    WallOffset(unix_now().0 - (read_nanos(ClockId::CLOCK_BOOTTIME) - OFFSETS.boottime))
+}

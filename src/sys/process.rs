@@ -1,0 +1,79 @@
+//! Calls that concern processes, threads and the kernel's settings.
+
+use super::own_new_fd;
+use crate::model::Pid;
+use nix::sys::signal::Signal;
+use nix::unistd::{SysconfVar, gettid, sysconf};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+
+/// Returns the size of a page in bytes.
+pub fn page_size() -> usize {
+    sysconf(SysconfVar::PAGE_SIZE).ok().flatten().map_or(4096, |size| size as usize)
+}
+
+/// Returns the value of the sysctl `kernel.NAME`, if it can be read and is a number.
+pub fn sysctl(name: &str) -> Option<i64> {
+    std::fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
+}
+
+/// Returns the id of an open namespace that is never reused, or `None` before Linux 6.18.
+pub fn namespace_id(namespace: impl AsFd) -> Option<u64> {
+    const NS_GET_ID: u32 = 0x8008_b70d;
+    let mut id = 0_u64;
+    // SAFETY: the request writes one u64, and `id` is one.
+    let result = unsafe { libc::ioctl(namespace.as_fd().as_raw_fd(), NS_GET_ID as _, &raw mut id) };
+    (result == 0).then_some(id)
+}
+
+/// Returns a descriptor that becomes readable when the process has exited.
+pub fn pidfd(pid: Pid) -> nix::Result<OwnedFd> {
+    // SAFETY: the call takes no pointer, and the result is a new descriptor.
+    unsafe { own_new_fd(libc::syscall(libc::SYS_pidfd_open, pid.0, 0)) }
+}
+
+/// Tries to make the calling thread run ahead of ordinary tasks, and returns whether it does now.
+///
+/// This is for threads that lose data when they are late.
+pub fn raise_thread_priority() -> bool {
+    const NICE: i32 = -15;
+    let tid = gettid().as_raw() as libc::id_t;
+    // SAFETY: neither call takes a pointer.
+    let is_raised = unsafe {
+        libc::getpriority(libc::PRIO_PROCESS, tid) <= NICE
+            || libc::setpriority(libc::PRIO_PROCESS, tid, NICE) == 0
+    };
+    if !is_raised {
+        log::debug!("cannot raise a thread's priority: {}", std::io::Error::last_os_error());
+    }
+    is_raised
+}
+
+/// Sets the calling thread's priority to that of the main thread, whichever thread started it.
+pub fn reset_thread_priority() {
+    let tid = gettid().as_raw() as libc::id_t;
+    // SAFETY: neither call takes a pointer.
+    unsafe {
+        let nice = libc::getpriority(libc::PRIO_PROCESS, std::process::id());
+        libc::setpriority(libc::PRIO_PROCESS, tid, nice);
+    }
+}
+
+/// Returns whether this process ignores `signal`, as it does SIGHUP under `nohup`.
+pub fn is_signal_ignored(signal: Signal) -> bool {
+    // SAFETY: all zeroes are a valid `sigaction`, and with no new action the call only writes the
+    // old one there.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal as i32, std::ptr::null(), &raw mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Returns freed memory to the kernel. glibc otherwise keeps the most that was ever in use.
+pub fn release_free_memory() {
+    // SAFETY: the call takes no pointer, and any thread may make it.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}

@@ -1,0 +1,51 @@
+//! What differs between x86-64 and arm64. Registers have their DWARF numbers.
+
+use super::cfi::{FrameRule, RegisterRule, SavedRegister};
+use crate::events::attr::UNWIND_REGS_MASK;
+
+const IS_ARM64: bool = cfg!(target_arch = "aarch64");
+
+/// The registers that the unwinder follows have numbers below this.
+pub const REGISTER_COUNT: usize = 33;
+/// The registers in a sample, in the kernel's order.
+pub const SAMPLED_REGISTERS: &[u8] = if IS_ARM64 {
+    &[29, 30, 31, 32]
+} else {
+    &[0, 3, 2, 1, 4, 5, 6, 7, 16, 8, 9, 10, 11, 12, 13, 14, 15]
+};
+pub const FRAME_POINTER: u8 = if IS_ARM64 { 29 } else { 6 };
+pub const STACK_POINTER: u8 = if IS_ARM64 { 31 } else { 7 };
+pub const PROGRAM_COUNTER: u8 = if IS_ARM64 { 32 } else { 16 };
+/// The bits of a return address that are the address. arm64 keeps a signature in the others.
+pub const ADDRESS_MASK: u64 = if IS_ARM64 { (1 << 48) - 1 } else { u64::MAX };
+
+const _: () = assert!(SAMPLED_REGISTERS.len() == UNWIND_REGS_MASK.count_ones() as usize);
+
+/// Returns the rule for the return from a signal handler, if that is at `offset` in the `vdso`.
+///
+/// On arm64 that code has no entry in `.eh_frame`, so the kernel's `rt_sigframe` is described here.
+pub fn vdso_signal_rule(vdso: &[u8], offset: u64) -> Option<FrameRule> {
+    /// `mov x8, #__NR_rt_sigreturn; svc #0`.
+    const SIGRETURN: [u8; 8] = [0x68, 0x11, 0x80, 0xd2, 0x01, 0x00, 0x00, 0xd4];
+    /// A `siginfo_t`, the fields of `ucontext` before `uc_mcontext`, and `fault_address`.
+    const SAVED_REGISTERS_OFFSET: i64 = 128 + 176 + 8;
+    const LINK_REGISTER: u8 = 30;
+    let starts_sigreturn =
+        |start: u64| vdso.get(start as usize..).is_some_and(|code| code.starts_with(&SIGRETURN));
+    // As a caller it is looked up one byte early, and as a leaf at either instruction.
+    if !IS_ARM64
+        || ![offset + 1, offset, offset.saturating_sub(4)].into_iter().any(starts_sigreturn)
+    {
+        return None;
+    }
+    let saved = |register: u8| SavedRegister {
+        register,
+        rule: RegisterRule::Offset(SAVED_REGISTERS_OFFSET + 8 * i64::from(register)),
+    };
+    Some(FrameRule {
+        cfa: RegisterRule::Register { register: STACK_POINTER, addend: 0 },
+        saved: [FRAME_POINTER, LINK_REGISTER, STACK_POINTER, PROGRAM_COUNTER].map(saved).into(),
+        return_address_register: PROGRAM_COUNTER,
+        is_signal_frame: true,
+    })
+}

@@ -1,0 +1,258 @@
+//! These tests sample their own thread as the kernel would, and compare with libgcc's unwinder.
+
+use super::arch::{FRAME_POINTER, PROGRAM_COUNTER, SAMPLED_REGISTERS, STACK_POINTER};
+use super::*;
+use crate::attributed::{AttributedRun, Attribution, SampleRun};
+use crate::binaries::{Image, ImageRef, PinnedBinary, Vdso};
+use crate::host::PidDir;
+use crate::model::{AddressSpaceId, CgroupKey, EventId, MonotonicNs, Pid, TaskId};
+use crate::records::{
+    FileId, RawMapping, RawSample, SampleBatch, bytes_of, callchain_marker, misc,
+};
+use crate::track::{AddressSpace, Maps, TaskState};
+use std::cell::RefCell;
+use std::ffi::OsStr;
+use std::hint::black_box;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+
+/// A thread's registers and stack, with the return addresses that libgcc found there.
+#[derive(Clone)]
+struct Capture {
+    regs: Vec<u8>,
+    stack: Vec<u8>,
+    libgcc_frames: Vec<u64>,
+}
+
+fn sampled_regs(pc: u64, sp: u64, fp: u64) -> Vec<u8> {
+    bytes_of(SAMPLED_REGISTERS.iter().map(|&register| match register {
+        PROGRAM_COUNTER => pc,
+        STACK_POINTER => sp,
+        FRAME_POINTER => fp,
+        _ => 0,
+    }))
+}
+
+#[inline(never)]
+fn capture() -> Capture {
+    let (pc, sp, fp): (u64, u64, u64);
+    // SAFETY: the instructions only copy registers.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!(
+            "lea rax, [rip]", "mov rcx, rsp", "mov rdx, rbp",
+            out("rax") pc, out("rcx") sp, out("rdx") fp,
+        );
+    }
+    // SAFETY: the instructions only copy registers.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!(
+            "adr {}, .", "mov {}, sp", "mov {}, x29",
+            out(reg) pc, out(reg) sp, out(reg) fp,
+        );
+    }
+    let mut frames = [std::ptr::null_mut(); 128];
+    // SAFETY: the array is as long as the call is told.
+    let count = unsafe { libc::backtrace(frames.as_mut_ptr(), frames.len() as i32) };
+    // The read stops at the end of the stack's mapping, as the kernel's copy does.
+    let mut stack = vec![0; 60 << 10];
+    let size = std::fs::File::open("/proc/self/mem").unwrap().read_at(&mut stack, sp).unwrap();
+    stack.truncate(size);
+    let libgcc_frames = frames[..count as usize].iter().map(|frame| frame.addr() as u64).collect();
+    Capture { regs: sampled_regs(pc, sp, fp), stack, libgcc_frames }
+}
+
+#[inline(never)]
+fn capture_at_depth(depth: usize) -> Capture {
+    let capture = if depth == 0 { capture() } else { capture_at_depth(black_box(depth - 1)) };
+    // This keeps the call from being a tail call.
+    black_box(&capture);
+    capture
+}
+
+fn capture_in_signal_handler() -> Capture {
+    thread_local!(static CAPTURED: RefCell<Option<Capture>> = const { RefCell::new(None) });
+    extern "C" fn handler(_signal: i32) {
+        CAPTURED.set(Some(capture()));
+    }
+    // SAFETY: `raise` runs the handler at once on this thread, which holds no lock then.
+    unsafe {
+        libc::signal(libc::SIGUSR2, handler as extern "C" fn(i32) as libc::sighandler_t);
+        libc::raise(libc::SIGUSR2);
+    }
+    CAPTURED.take().unwrap()
+}
+
+fn own_maps() -> Maps<ImageRef> {
+    let mut maps = Maps::default();
+    let add = |raw: RawMapping<'_>| {
+        let mapping = Image::user_mapping(Pid(1), raw);
+        if raw.path.starts_with(b"/") {
+            mapping.image.set_pin_result(Ok(PinnedBinary::pin_for_test(Path::new(
+                OsStr::from_bytes(raw.path),
+            ))));
+        }
+        maps.insert(mapping);
+    };
+    PidDir::open(Path::new("/proc/self")).unwrap().for_each_mapping(add).unwrap();
+    maps
+}
+
+/// One mapping of JIT code, from 0x1000 to 0x2000.
+fn jit_maps() -> Maps<ImageRef> {
+    let raw = RawMapping {
+        start: 0x1000,
+        end: 0x2000,
+        offset: 0,
+        file: FileId::default(),
+        path: b"//anon",
+    };
+    let mut maps = Maps::default();
+    maps.insert(Image::user_mapping(Pid(1), raw));
+    maps
+}
+
+fn run_of(
+    maps: Maps<ImageRef>,
+    user_regs: &[u8],
+    user_stack: &[u8],
+    callchain: &[u64],
+) -> AttributedRun {
+    let callchain = &bytes_of(callchain.iter().copied());
+    let mut batch = SampleBatch::default();
+    batch.push(
+        EventId(0),
+        misc::USER,
+        &RawSample { user_regs, user_stack, callchain, ..RawSample::default() },
+    );
+    let attribution = Attribution {
+        task: TaskState::untracked(TaskId::NONE),
+        is_kernel_thread: false,
+        cgroup: CgroupKey::ROOT,
+        address_space: Some(AddressSpace { id: AddressSpaceId(1), maps }),
+        kernel_maps: Maps::default(),
+    };
+    AttributedRun::new(attribution, SampleRun::new(None, batch.into(), 0..1))
+}
+
+/// Unwinds the one sample of `run`, and loads each table that it needs.
+fn unwind(run: &AttributedRun) -> Stack {
+    let tables = Arc::new(UnwindTables::default());
+    let mut unwinder = Unwinder::new(tables.clone(), Vdso::get());
+    let mut stack = Stack::default();
+    loop {
+        match unwinder.unwind(&run.samples().next().unwrap(), &mut stack) {
+            Ok(()) => return stack,
+            Err(UnwindBlocked::NeedsTable(binary)) => tables.load(&binary),
+            Err(UnwindBlocked::TableLoading) => panic!("every table that was asked for is loaded"),
+        }
+    }
+}
+
+fn unwind_capture(capture: &Capture) -> Stack {
+    unwind(&run_of(own_maps(), &capture.regs, &capture.stack, &[]))
+}
+
+/// Returns how far each of the callers in `stack` is below libgcc's address for that frame.
+fn distances_from_libgcc(stack: &Stack, capture: &Capture) -> Vec<u64> {
+    let callers = stack.user.iter().zip(&capture.libgcc_frames).skip(1);
+    callers.map(|(ours, libgccs)| libgccs.wrapping_sub(*ours)).collect()
+}
+
+#[test]
+fn a_copy_of_this_threads_stack_has_libgccs_frames() {
+    let capture = capture_at_depth(20);
+    let stack = unwind_capture(&capture);
+    assert!(capture.libgcc_frames.len() > 22);
+    assert_eq!(distances_from_libgcc(&stack, &capture), vec![1; capture.libgcc_frames.len() - 1]);
+    assert_eq!(stack.user.len(), capture.libgcc_frames.len());
+    assert_eq!(stack.end, StackEnd::Complete);
+}
+
+#[test]
+fn a_signal_frame_is_passed_and_only_the_interrupted_address_is_exact() {
+    let capture = capture_in_signal_handler();
+    let stack = unwind_capture(&capture);
+    let mut distances = distances_from_libgcc(&stack, &capture);
+    distances.retain(|&distance| distance != 1);
+    assert_eq!(distances, [0]);
+    assert_eq!(stack.user.len(), capture.libgcc_frames.len());
+    assert_eq!(stack.end, StackEnd::Complete);
+}
+
+#[test]
+fn a_short_copy_gives_the_inner_frames_and_says_that_it_is_truncated() {
+    let mut capture = capture_at_depth(40);
+    let all_frames = unwind_capture(&capture).user;
+    let mut lengths = Vec::new();
+    for size in [2048, 1536, 0] {
+        capture.stack.truncate(size);
+        let stack = unwind_capture(&capture);
+        assert_eq!(stack.end, StackEnd::Truncated);
+        assert!(all_frames.starts_with(&stack.user));
+        lengths.push(stack.user.len());
+    }
+    assert!(
+        all_frames.len() > lengths[0] && lengths[0] > lengths[1] && lengths[2] == 1,
+        "{lengths:?}"
+    );
+}
+
+#[test]
+fn an_attributed_sample_can_be_unwound_on_another_thread() {
+    let capture = capture_at_depth(3);
+    let run = run_of(own_maps(), &capture.regs, &capture.stack, &[]);
+    assert_eq!(std::thread::spawn(move || unwind(&run)).join().unwrap(), unwind_capture(&capture));
+}
+
+#[test]
+fn a_missing_table_is_asked_for_once_and_again_after_a_long_time() {
+    let binary = PinnedBinary::pin_for_test(&std::env::current_exe().unwrap());
+    let tables = UnwindTables::default();
+    let state_at = |seconds: u64| match tables.get(&binary, MonotonicNs(seconds * 1_000_000_000)) {
+        Ok(_) => "loaded",
+        Err(UnwindBlocked::NeedsTable(_)) => "asked",
+        Err(UnwindBlocked::TableLoading) => "loading",
+    };
+    assert_eq!([1, 2, 90, 91].map(state_at), ["asked", "loading", "loading", "asked"]);
+    tables.load(&binary);
+    assert_eq!(state_at(92), "loaded");
+}
+
+#[test]
+fn jit_code_is_unwound_by_its_frame_pointers() {
+    let regs = sampled_regs(0x1010, 0x7000, 0x7008);
+    let frames = bytes_of([99, 0x7018, 0x1100, 0x7028, 0x1200, 0x7038, 0]);
+    let callchain = [callchain_marker::KERNEL, 0xf000, callchain_marker::USER, 0x1010];
+    let expected =
+        Stack { kernel: vec![0xf000], user: vec![0x1010, 0x10ff, 0x11ff], end: StackEnd::Complete };
+    assert_eq!(unwind(&run_of(jit_maps(), &regs, &frames, &callchain)), expected);
+}
+
+#[test]
+fn beyond_the_copy_the_kernels_callchain_is_taken_only_if_it_agrees() {
+    let regs = sampled_regs(0x1010, 0x7000, 0x7000);
+    let frames = bytes_of([0x9000, 0x1100]);
+    let with_callchain = |user: [u64; 3]| {
+        let callchain = [&[callchain_marker::USER][..], &user].concat();
+        unwind(&run_of(jit_maps(), &regs, &frames, &callchain))
+    };
+    let agreeing = with_callchain([0x1010, 0x1100, 0x1200]);
+    assert_eq!(agreeing.user, [0x1010, 0x10ff, 0x11ff]);
+    let differing = with_callchain([0x1010, 0x1500, 0x1200]);
+    assert_eq!(differing.user, [0x1010, 0x10ff]);
+    assert_eq!([agreeing.end, differing.end], [StackEnd::Unknown, StackEnd::Truncated]);
+}
+
+#[test]
+fn a_loop_of_frame_pointers_ends() {
+    let regs = sampled_regs(0x1010, 0x7000, 0x7000);
+    let stack = unwind(&run_of(jit_maps(), &regs, &bytes_of([0x7000, 0x1100]), &[]));
+    assert_eq!(
+        stack,
+        Stack { kernel: Vec::new(), user: vec![0x1010, 0x10ff], end: StackEnd::Truncated }
+    );
+}

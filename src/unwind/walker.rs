@@ -1,0 +1,195 @@
+//! Walking a copy of a stack from frame to frame.
+
+use super::arch::{FRAME_POINTER, PROGRAM_COUNTER, vdso_signal_rule};
+use super::cfi::{Cfi, FrameRule};
+use super::registers::Registers;
+use super::{Stack, UnwindBlocked, UnwindTables};
+use crate::attributed::AttributedSample;
+use crate::binaries::{ImageKind, ImageRef, Vdso};
+use crate::model::{MonotonicNs, StackEnd};
+use crate::track::{Mapping, Maps};
+use foldhash::HashMap;
+use gimli::UnwindContext;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+const MAX_FRAMES: usize = 512;
+/// The cache of rules is emptied at this size, which is just below one at which its table doubles.
+const MAX_CACHED_RULES: usize = 14_000;
+
+/// How to get from one instruction to its caller.
+enum UnwindRule {
+    Cfi(FrameRule),
+    /// There is no rule, so the frame pointer is followed. Unless the code is known to keep one,
+    /// that can skip a caller.
+    FramePointer {
+        is_known_to_be_kept: bool,
+    },
+}
+
+impl UnwindRule {
+    fn from_table(table: &Cfi, offset: u64, context: &mut UnwindContext<usize>) -> Self {
+        match table.rule_at(offset, context) {
+            Some(rule) => Self::Cfi(rule),
+            None => Self::FramePointer { is_known_to_be_kept: table.has_frame_pointers() },
+        }
+    }
+}
+
+/// An instruction in a binary.
+#[derive(PartialEq, Eq, Hash)]
+struct RuleKey {
+    content_hash: u64,
+    offset: u64,
+}
+
+/// How a walk ended.
+enum WalkEnd {
+    Ended(StackEnd),
+    /// A frame pointer led out of the copy. The kernel's own callchain may go on from there.
+    LeftCopy,
+}
+
+/// The vDSO's code, with its table.
+struct VdsoTable {
+    code: &'static [u8],
+    cfi: Cfi,
+}
+
+/// The builder of each sample's [`Stack`], with a cache of the rules that it has used.
+pub struct Unwinder {
+    tables: Arc<UnwindTables>,
+    vdso: Option<VdsoTable>,
+    rules: HashMap<RuleKey, UnwindRule>,
+    context: UnwindContext<usize>,
+    /// The user frames of the current walk.
+    pcs: Vec<u64>,
+}
+
+impl Unwinder {
+    /// Creates an unwinder that looks tables up in `tables`. Without `vdso`, it has no rules for
+    /// that.
+    pub fn new(tables: Arc<UnwindTables>, vdso: Option<&'static Vdso>) -> Self {
+        let vdso =
+            vdso.map(|Vdso { elf, bytes }| VdsoTable { code: bytes, cfi: Cfi::load(elf, bytes) });
+        Self {
+            tables,
+            vdso,
+            rules: HashMap::default(),
+            context: UnwindContext::new(),
+            pcs: Vec::new(),
+        }
+    }
+
+    /// Replaces `stack` with the frames of `sample`: from its copy of the user stack if it has one,
+    /// and else from its callchain.
+    #[inline]
+    pub fn unwind(
+        &mut self,
+        sample: &AttributedSample<'_>,
+        stack: &mut Stack,
+    ) -> Result<(), UnwindBlocked> {
+        let callchain = sample.callchain;
+        let address_space = sample.attribution.address_space.as_ref();
+        let Some(address_space) = address_space.filter(|_| !sample.regs_and_stack.is_empty())
+        else {
+            stack.copy_callchain(callchain);
+            return Ok(());
+        };
+        match self.walk(&address_space.maps, sample.regs_and_stack, sample.time)? {
+            WalkEnd::Ended(end) => stack.copy_unwound(callchain, &self.pcs, end),
+            // Go switches stacks, and a deep stack does not fit in the copy. If the kernel found
+            // the same frames this far, its further ones are taken.
+            WalkEnd::LeftCopy
+                if callchain.user_pcs().take(self.pcs.len()).eq(self.pcs.iter().copied()) =>
+            {
+                stack.copy_callchain(callchain);
+            }
+            WalkEnd::LeftCopy => stack.copy_unwound(callchain, &self.pcs, StackEnd::Truncated),
+        }
+        Ok(())
+    }
+
+    /// Fills `self.pcs` with the sampled address, and then the last byte of each call.
+    fn walk(
+        &mut self,
+        maps: &Maps<ImageRef>,
+        regs_and_stack: &[u8],
+        time: MonotonicNs,
+    ) -> Result<WalkEnd, UnwindBlocked> {
+        const TRUNCATED: WalkEnd = WalkEnd::Ended(StackEnd::Truncated);
+        self.pcs.clear();
+        let Some(mut registers) = Registers::from_sample(regs_and_stack) else {
+            return Ok(TRUNCATED);
+        };
+        let mut pc = registers.get(PROGRAM_COUNTER).unwrap_or_default();
+        let mut end_if_outermost = StackEnd::Complete;
+        while self.pcs.len() < MAX_FRAMES {
+            self.pcs.push(pc);
+            let Some(mapping) = maps.find(pc) else { break };
+            let mut is_return_address = true;
+            let caller_pc = match self.rule_at(mapping, pc, time)? {
+                UnwindRule::Cfi(rule) => {
+                    is_return_address = !rule.is_signal_frame;
+                    let Some(caller_pc) = registers.step_by_rule(rule) else { break };
+                    caller_pc
+                }
+                UnwindRule::FramePointer { .. } if registers.get(FRAME_POINTER) == Some(0) => {
+                    return Ok(WalkEnd::Ended(StackEnd::Unknown));
+                }
+                UnwindRule::FramePointer { is_known_to_be_kept } => {
+                    if !is_known_to_be_kept {
+                        end_if_outermost = StackEnd::Unknown;
+                    }
+                    let Some(caller_pc) = registers.step_by_frame_pointer() else {
+                        return Ok(WalkEnd::LeftCopy);
+                    };
+                    caller_pc
+                }
+            };
+            if caller_pc == 0 {
+                return Ok(WalkEnd::Ended(end_if_outermost));
+            }
+            pc = caller_pc - u64::from(is_return_address);
+        }
+        Ok(TRUNCATED)
+    }
+
+    fn rule_at(
+        &mut self,
+        mapping: &Mapping<ImageRef>,
+        pc: u64,
+        time: MonotonicNs,
+    ) -> Result<&UnwindRule, UnwindBlocked> {
+        const NO_TABLE: UnwindRule = UnwindRule::FramePointer { is_known_to_be_kept: false };
+        let image = mapping.image.state();
+        let binary = match (image.pin_result, &mapping.image.kind) {
+            (Some(Ok(binary)), _) => Some(binary),
+            (_, ImageKind::Vdso) => None,
+            (_, ImageKind::Jit { .. }) => {
+                return Ok(&UnwindRule::FramePointer { is_known_to_be_kept: true });
+            }
+            _ => return Ok(&UnwindRule::FramePointer { is_known_to_be_kept: false }),
+        };
+        if self.rules.len() >= MAX_CACHED_RULES {
+            self.rules.clear();
+        }
+        let offset = mapping.offset_of(pc);
+        let vacant = match self.rules.entry(RuleKey { content_hash: image.content_hash, offset }) {
+            Entry::Occupied(known) => return Ok(known.into_mut()),
+            Entry::Vacant(vacant) => vacant,
+        };
+        let rule = match (binary, &self.vdso) {
+            (Some(binary), _) => match self.tables.get(binary, time)? {
+                Some(table) => UnwindRule::from_table(table.get(time), offset, &mut self.context),
+                None => NO_TABLE,
+            },
+            (None, Some(vdso)) => match vdso_signal_rule(vdso.code, offset) {
+                Some(rule) => UnwindRule::Cfi(rule),
+                None => UnwindRule::from_table(&vdso.cfi, offset, &mut self.context),
+            },
+            (None, None) => NO_TABLE,
+        };
+        Ok(vacant.insert(rule))
+    }
+}

@@ -1,0 +1,261 @@
+//! [`Fields`], what `dump` shows of each type of record. These types are the schema of its JSON.
+
+use crate::format::{CgroupId, LocationId, NamespaceSetId, TaskEntry, TaskEvent, TimelineEvent};
+use crate::model::{CpuId, MonotonicNs, Pid, TaskId, Tid};
+use crate::query::{Key, KeyValue, OwnedSample, Record, TimedRecord};
+use crate::reader::{Segment, TaskOrCgroup, TracepointFields};
+use crate::util::text;
+use crate::view::times::rfc3339;
+use indexmap::IndexMap;
+use serde::Serialize;
+use std::borrow::Cow;
+use std::sync::Arc;
+
+/// The inodes of a task's namespaces, by their kinds.
+pub type NamespaceFields = IndexMap<String, String>;
+
+/// The fields of one record, beside its type and its time. Other times are in RFC 3339.
+#[derive(Serialize)]
+#[serde(untagged)]
+pub enum Fields<'a> {
+    Segment {
+        id: String,
+        host: &'a str,
+        kernel: &'a str,
+        boot_id: &'a str,
+    },
+    Cgroup {
+        #[serde(flatten)]
+        cgroup: CgroupFields,
+        created: Option<String>,
+    },
+    CgroupRemoved(CgroupFields),
+    Fork {
+        pid: Pid,
+        tid: Tid,
+        parent_pid: Pid,
+        parent_tid: Tid,
+    },
+    Exit {
+        pid: Pid,
+        tid: Tid,
+    },
+    Comm {
+        pid: Pid,
+        tid: Tid,
+        comm: KeyValue,
+        exec: bool,
+    },
+    Namespaces {
+        pid: Pid,
+        tid: Tid,
+        namespaces: NamespaceFields,
+    },
+    /// A task that the recorder found in /proc.
+    Task {
+        pid: Pid,
+        tid: Tid,
+        comm: KeyValue,
+        namespaces: NamespaceFields,
+    },
+    Mmap {
+        pid: Pid,
+        start: String,
+        size: u64,
+        offset: String,
+        path: Option<Cow<'a, str>>,
+    },
+    Lost {
+        count: u64,
+        event: Option<Arc<str>>,
+        cause: &'static str,
+        cpu: Option<CpuId>,
+        from: String,
+    },
+    Gap {
+        cause: &'static str,
+        cpu: Option<CpuId>,
+        from: String,
+    },
+    Sample(SampleFields<'a>),
+}
+
+/// The fields of a cgroup, for its creation and its removal.
+#[derive(Serialize)]
+pub struct CgroupFields {
+    /// The kernel's id.
+    pub id: Option<u64>,
+    pub cgroup: KeyValue,
+    pub container: KeyValue,
+    pub image: KeyValue,
+}
+
+/// The fields of a sample.
+#[derive(Serialize)]
+pub struct SampleFields<'a> {
+    pub event: Arc<str>,
+    pub cpu: Option<CpuId>,
+    pub pid: Option<Pid>,
+    pub tid: Option<Tid>,
+    pub comm: KeyValue,
+    pub period: u64,
+    pub cgroup: KeyValue,
+    pub container: KeyValue,
+    /// Text leaves this and the namespaces out, to keep its lines short.
+    pub cgroup_id: KeyValue,
+    pub namespaces: NamespaceFields,
+    /// Only a tracepoint has these.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fields: Option<TracepointFields<'a>>,
+    /// The innermost frame comes first.
+    pub stack: Vec<FrameFields>,
+    /// Only an event that takes stacks has this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stack_complete: Option<bool>,
+}
+
+/// The fields of one frame of a sample's stack.
+#[derive(Serialize)]
+pub struct FrameFields {
+    pub sym: KeyValue,
+    pub dso: KeyValue,
+    pub offset: Option<String>,
+}
+
+impl<'a> Fields<'a> {
+    /// Returns the fields of one of `segment`'s records.
+    pub fn new(segment: &'a Segment, record: &TimedRecord) -> Self {
+        let format_time = |time: MonotonicNs| rfc3339(time.to_unix(record.wall_offset));
+        match &record.record {
+            Record::Segment => Self::Segment {
+                id: format!("{:016x}", segment.id().0),
+                host: &segment.header().host,
+                kernel: &segment.header().kernel,
+                boot_id: &segment.header().boot_id,
+            },
+            Record::Cgroup(id) => Self::Cgroup {
+                cgroup: CgroupFields::new(segment, *id),
+                created: segment.cgroup(*id).and_then(|cgroup| cgroup.created).map(format_time),
+            },
+            Record::CgroupRemoved(id) => Self::CgroupRemoved(CgroupFields::new(segment, *id)),
+            Record::Event(TimelineEvent::Task(entry)) => Self::of_task_event(segment, entry),
+            Record::Event(TimelineEvent::Loss(loss)) => Self::Lost {
+                count: loss.count,
+                event: loss.event.map(|id| segment.event_name(id)),
+                cause: loss.cause.label(),
+                cpu: loss.cpu,
+                from: format_time(loss.span.from),
+            },
+            Record::Event(TimelineEvent::Gap(gap)) => Self::Gap {
+                cause: gap.cause.label(),
+                cpu: gap.cpu,
+                from: format_time(gap.span.from),
+            },
+            Record::Sample(sample) => Self::Sample(SampleFields::new(segment, sample)),
+        }
+    }
+
+    fn of_task_event(segment: &'a Segment, entry: &TaskEntry) -> Self {
+        let TaskId { pid, tid } = entry.task;
+        match entry.event {
+            TaskEvent::Fork { parent } => {
+                Self::Fork { pid, tid, parent_pid: parent.pid, parent_tid: parent.tid }
+            }
+            TaskEvent::Exit => Self::Exit { pid, tid },
+            TaskEvent::Comm { comm } => {
+                Self::Comm { pid, tid, comm: segment.comm(comm), exec: false }
+            }
+            TaskEvent::Exec { comm } => {
+                Self::Comm { pid, tid, comm: segment.comm(comm), exec: true }
+            }
+            TaskEvent::Namespaces { set } => {
+                Self::Namespaces { pid, tid, namespaces: namespace_fields(segment, set) }
+            }
+            TaskEvent::Existing { comm, set } => Self::Task {
+                pid,
+                tid,
+                comm: segment.comm(comm),
+                namespaces: namespace_fields(segment, set),
+            },
+            TaskEvent::Mmap { binary, start, size, offset } => Self::Mmap {
+                pid,
+                start: format!("{start:#x}"),
+                size,
+                offset: format!("{offset:#x}"),
+                path: segment.binary(binary).map(|binary| text::from_bytes(&binary.path)),
+            },
+        }
+    }
+
+    /// Returns the word for the type of the record.
+    pub fn type_name(&self) -> &'static str {
+        match self {
+            Self::Segment { .. } => "segment",
+            Self::Cgroup { .. } => "cgroup",
+            Self::CgroupRemoved(_) => "cgroup_removed",
+            Self::Fork { .. } => "fork",
+            Self::Exit { .. } => "exit",
+            Self::Comm { .. } => "comm",
+            Self::Namespaces { .. } => "namespaces",
+            Self::Task { .. } => "task",
+            Self::Mmap { .. } => "mmap",
+            Self::Lost { .. } => "lost",
+            Self::Gap { .. } => "gap",
+            Self::Sample(_) => "sample",
+        }
+    }
+}
+
+impl CgroupFields {
+    fn new(segment: &Segment, id: CgroupId) -> Self {
+        let labels = segment.labels(TaskOrCgroup::Cgroup(id));
+        Self {
+            id: segment.cgroup(id).and_then(|cgroup| cgroup.kernel_id),
+            cgroup: segment.cgroup_path(id),
+            container: labels.container.clone(),
+            image: labels.image.clone(),
+        }
+    }
+}
+
+impl<'a> SampleFields<'a> {
+    fn new(segment: &'a Segment, sample: &OwnedSample) -> Self {
+        let task = segment.context(sample.context);
+        let value_of = |key: Key| key.task_value(segment, TaskOrCgroup::Task(task));
+        let frames = segment.frames(sample.stack);
+        let has_stacks = segment.has_stacks(sample.event);
+        Self {
+            event: segment.event_name(sample.event),
+            cpu: sample.cpu,
+            pid: task.pid,
+            tid: task.tid(),
+            comm: value_of(Key::Comm),
+            period: sample.period,
+            cgroup: value_of(Key::Cgroup),
+            container: value_of(Key::Container),
+            cgroup_id: value_of(Key::CgroupId),
+            namespaces: namespace_fields(segment, task.namespaces),
+            fields: segment.tracepoint_fields(sample.event, &sample.payload),
+            stack: frames.map(|location| FrameFields::new(segment, location)).collect(),
+            stack_complete: has_stacks.then(|| segment.is_complete(sample.stack)),
+        }
+    }
+}
+
+impl FrameFields {
+    fn new(segment: &Segment, location: LocationId) -> Self {
+        Self {
+            sym: segment.function_name(location),
+            dso: segment.dso(location),
+            offset: segment.offset(location).map(|offset| format!("{offset:#x}")),
+        }
+    }
+}
+
+fn namespace_fields(segment: &Segment, set: NamespaceSetId) -> NamespaceFields {
+    segment
+        .namespaces(set)
+        .iter()
+        .map(|namespace| (namespace.kind.to_string(), segment.namespace_label(namespace)))
+        .collect()
+}

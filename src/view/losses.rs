@@ -1,0 +1,293 @@
+//! What a recording lacks, in words and in JSON: its losses, gaps, damage and notices.
+//!
+//! A view with a place for them shows [`lines`], or has a [`SummaryJson`] in its document. For any
+//! other output they become [`warnings`] on standard error.
+
+use super::Zone;
+use super::times::rfc3339;
+use crate::format::records::CallGraphKind;
+use crate::model::{Cause, CpuId, TimeSpan, nanos};
+use crate::reader::{EventSummary, Notice, ScanSummary, WallGap};
+use crate::util::{text, units};
+use indexmap::IndexMap;
+use serde::Serialize;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+/// The usual `max_gaps` for [`lines`].
+pub const MAX_LISTED_GAPS: usize = 3;
+/// The percentage of incomplete stacks from which an event gets a [`stacks_hint`].
+const MIN_HINTED_PERCENT: u64 = 20;
+
+/// Returns a line for each kind of loss, each gap and each notice, safe for a terminal.
+///
+/// If there are more than `max_gaps` gaps of one cause, they share a line.
+pub fn lines(summary: &ScanSummary, zone: &Zone, max_gaps: usize) -> Vec<String> {
+    let mut lines = loss_and_gap_lines(summary, zone, max_gaps);
+    lines.extend(notice_texts(summary).iter().map(|notice| format!("Note: {notice}")));
+    make_printable(&lines)
+}
+
+/// Returns the same as [`lines`] for the log, where notices need no word in front.
+pub fn warnings(summary: &ScanSummary, zone: &Zone) -> Vec<String> {
+    let mut lines = loss_and_gap_lines(summary, zone, MAX_LISTED_GAPS);
+    lines.extend(notice_texts(summary));
+    make_printable(&lines)
+}
+
+fn make_printable(lines: &[String]) -> Vec<String> {
+    lines.iter().map(|line| text::printable(line).into_owned()).collect()
+}
+
+fn loss_and_gap_lines(summary: &ScanSummary, zone: &Zone, max_gaps: usize) -> Vec<String> {
+    let mut lines = Vec::new();
+    for event in &summary.events {
+        for (&cause, &count) in &event.losses {
+            lines.push(loss_line(Some(&event.name), cause, count));
+        }
+    }
+    for (&cause, &count) in &summary.other_losses {
+        lines.push(loss_line(None, cause, count));
+    }
+
+    let mut gaps_by_cause: BTreeMap<Cause, Vec<WallGap>> = BTreeMap::new();
+    for &gap in &summary.gaps {
+        gaps_by_cause.entry(gap.cause).or_default().push(gap);
+    }
+    for gaps in gaps_by_cause.values() {
+        let gaps_per_line = if gaps.len() > max_gaps { gaps.len() } else { 1 };
+        lines.extend(gaps.chunks(gaps_per_line).map(|gaps| gap_line(gaps, zone)));
+    }
+    lines
+}
+
+/// Returns the sentence for `count` samples or records that were lost, of one event or of any.
+pub fn loss_line(event: Option<&str>, cause: Cause, count: u64) -> String {
+    let of_event = event.map(|name| format!(" of {name}")).unwrap_or_default();
+    let samples = units::counted(count, "sample");
+    let reason = cause.describe();
+    match cause {
+        Cause::METADATA => format!(
+            "Lost {} about tasks and cgroups; they were read again from /proc",
+            units::counted(count, "record")
+        ),
+        Cause::UNWINDING => format!("{samples}{of_event} kept the kernel's stack: {reason}"),
+        _ => format!("Lost {samples}{of_event}: {reason}"),
+    }
+}
+
+/// Returns the sentence for one or more gaps of the same cause, which are sorted by their starts.
+fn gap_line(gaps: &[WallGap], zone: &Zone) -> String {
+    let cpus: BTreeSet<CpuId> = gaps.iter().filter_map(|gap| gap.cpu).collect();
+    let mut on_cpus = String::new();
+    if !cpus.is_empty() {
+        on_cpus = format!(" on CPU {}", units::cpu_list(&Vec::from_iter(cpus)));
+    }
+    let total_ns = gaps.iter().map(|gap| nanos(gap.span.duration())).fold(0, u64::saturating_add);
+    let length = units::duration(Duration::from_nanos(total_ns));
+    let span = gaps.iter().map(|gap| gap.span).fold(TimeSpan::EMPTY, TimeSpan::union);
+    let span = zone.format_span(span);
+    let reason = gaps[0].cause.describe();
+    match gaps.len() {
+        1 => format!("Gap of {length}{on_cpus}, {span}: {reason}"),
+        count => format!("{count} gaps{on_cpus}, {length} in all, within {span}: {reason}"),
+    }
+}
+
+/// Returns the notices in words, in alphabetical order.
+fn notice_texts(summary: &ScanSummary) -> BTreeSet<String> {
+    summary.notices.iter().map(notice_text).collect()
+}
+
+fn notice_text(notice: &Notice) -> String {
+    match notice {
+        Notice::FromRecorder(text) => text.clone(),
+        Notice::FileExpired { name } => {
+            format!("{name} expired from its store while it was being read")
+        }
+        Notice::DuplicateSegment => String::from(
+            "the inputs hold a part of a recording more than once, and its samples count each time",
+        ),
+        Notice::LateJitNames => String::from(
+            "a perf map was written after its samples, as the JVM's is, so JIT code that was freed \
+             in between has its successor's name",
+        ),
+        Notice::CgroupsFromProc => String::from(
+            "the kernel gave no cgroup for some tasks, so theirs was read from /proc and can lag a \
+             move by 2 s",
+        ),
+        Notice::ClockStep { from, to, is_backward } => {
+            let effect = if *is_backward {
+                "so the times between are ambiguous: they occur twice, and a window takes both"
+            } else {
+                "or the host was suspended, so nothing lies between"
+            };
+            format!(
+                "the host's clock was set from {:.0} to {:.0}, {effect}",
+                from.to_timestamp(),
+                to.to_timestamp()
+            )
+        }
+    }
+}
+
+/// Returns the sentence for a file that its recorder has not closed.
+pub fn unfinished_warning(file_name: &str) -> String {
+    format!(
+        "{file_name} is unfinished: it is still being written, it was cut, or its recorder was \
+         killed"
+    )
+}
+
+/// Returns a sentence for each damaged file.
+pub fn damage_warnings(summary: &ScanSummary) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for parts in summary.damage.chunk_by(|a, b| a.file_name == b.file_name) {
+        let first = &parts[0];
+        let skipped_bytes = parts.iter().map(|part| part.damage.size).fold(0, u64::saturating_add);
+        warnings.push(format!(
+            "{} is damaged at byte {}: {}. Skipped {} in {}; the rest was read",
+            first.file_name,
+            first.damage.offset,
+            first.damage.error.describe(),
+            units::size(skipped_bytes),
+            units::counted(parts.len() as u64, "place")
+        ));
+    }
+    warnings
+}
+
+/// Returns advice on how to record, if many of an event's stacks are incomplete.
+pub fn stacks_hint(event: &EventSummary) -> Option<String> {
+    let percent = event.incomplete_stacks.saturating_mul(100).checked_div(event.samples)?;
+    if percent < MIN_HINTED_PERCENT {
+        return None;
+    }
+    let remedy = match event.call_graph {
+        CallGraphKind::DWARF => "deep ones need a larger copy, up to --call-graph dwarf,64K",
+        _ => "for code without frame pointers, record with --call-graph dwarf",
+    };
+    Some(format!("{percent}% of the stacks are incomplete; {remedy}"))
+}
+
+/// Counts of losses by the labels of their causes.
+type LossesJson = IndexMap<&'static str, u64>;
+
+fn losses_json(losses: &BTreeMap<Cause, u64>) -> LossesJson {
+    losses.iter().map(|(cause, &count)| (cause.label(), count)).collect()
+}
+
+/// The first fields of an event in the JSON of `report` and `info`.
+#[derive(Serialize)]
+pub(super) struct EventCountsJson<'a> {
+    event: &'a str,
+    samples: u64,
+    lost: u64,
+    losses: LossesJson,
+    incomplete_stacks: u64,
+}
+
+impl<'a> EventCountsJson<'a> {
+    pub fn new(event: &'a EventSummary) -> Self {
+        Self {
+            event: &event.name,
+            samples: event.samples,
+            lost: event.lost_samples(),
+            losses: losses_json(&event.losses),
+            incomplete_stacks: event.incomplete_stacks,
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct GapJson {
+    from: String,
+    to: String,
+    cause: &'static str,
+    cpu: Option<CpuId>,
+}
+
+#[derive(Serialize)]
+struct DamageJson<'a> {
+    file: &'a str,
+    offset: u64,
+    bytes: u64,
+    reason: &'static str,
+}
+
+/// The fields that the JSON of `report`, `info` and `containers` all have beside their own.
+#[derive(Serialize)]
+pub(super) struct SummaryJson<'a> {
+    start: Option<String>,
+    end: Option<String>,
+    /// The time that was recorded, which gaps can make less than that from start to end.
+    seconds: f64,
+    other_losses: LossesJson,
+    gaps: Vec<GapJson>,
+    damage: Vec<DamageJson<'a>>,
+    unfinished: &'a [String],
+    notices: BTreeSet<String>,
+}
+
+impl<'a> SummaryJson<'a> {
+    pub fn new(summary: &'a ScanSummary) -> Self {
+        let gaps = summary.gaps.iter().map(|gap| GapJson {
+            from: rfc3339(gap.span.from),
+            to: rfc3339(gap.span.to),
+            cause: gap.cause.label(),
+            cpu: gap.cpu,
+        });
+        let damage = summary.damage.iter().map(|part| DamageJson {
+            file: &part.file_name,
+            offset: part.damage.offset,
+            bytes: part.damage.size,
+            reason: part.damage.error.describe(),
+        });
+        Self {
+            start: summary.span().map(|span| rfc3339(span.from)),
+            end: summary.span().map(|span| rfc3339(span.to)),
+            seconds: units::seconds(summary.duration()),
+            other_losses: losses_json(&summary.other_losses),
+            gaps: gaps.collect(),
+            damage: damage.collect(),
+            unfinished: &summary.unfinished_files,
+            notices: notice_texts(summary),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::UnixNs;
+    use jiff::tz::TimeZone;
+
+    const UTC: Zone = Zone(TimeZone::UTC);
+
+    #[test]
+    fn many_gaps_of_one_cause_share_a_line() {
+        let mut summary = ScanSummary::default();
+        for cpu in 0..2 {
+            let from = UnixNs(0) + Duration::from_secs(10 * u64::from(cpu));
+            let span = TimeSpan::new(from, from + Duration::from_secs(2));
+            summary.add_gap(WallGap { span, cause: Cause::OFFLINE, cpu: Some(CpuId(cpu)) });
+        }
+        assert_eq!(
+            lines(&summary, &UTC, 2)[1],
+            "Gap of 2.0 s on CPU 1, 1970-01-01 00:00:10 to 00:00:12 UTC: the CPU was offline"
+        );
+        assert_eq!(
+            lines(&summary, &UTC, 1),
+            ["2 gaps on CPU 0-1, 4.0 s in all, within 1970-01-01 00:00:00 to 00:00:12 UTC: \
+                 the CPU was offline"]
+        );
+    }
+
+    #[test]
+    fn a_notice_is_escaped_and_is_marked_only_outside_the_log() {
+        let mut summary = ScanSummary::default();
+        summary.add_notice(Notice::FromRecorder("a\x1bb".into()));
+        assert_eq!(lines(&summary, &UTC, 1), ["Note: a\\x1bb"]);
+        assert_eq!(warnings(&summary, &UTC), ["a\\x1bb"]);
+    }
+}

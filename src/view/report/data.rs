@@ -1,0 +1,153 @@
+//! A [`Report`] for programs: as one JSON document, a [`ReportJson`], or as CSV.
+//!
+//! CSV has the fields of [`RowJson`] as its columns, after the event's name and without the trees.
+
+use super::{Report, Section};
+use crate::query::ReportRow;
+use crate::util::units;
+use crate::view::call_tree::{self, CallTreeNodeJson};
+use crate::view::losses::{EventCountsJson, SummaryJson};
+use crate::view::times::rfc3339;
+use crate::view::{csv, json};
+use indexmap::IndexMap;
+use serde::Serialize;
+use std::io::{self, Write};
+
+/// The document of `report --format json`.
+#[derive(Serialize)]
+struct ReportJson<'a> {
+    events: Vec<EventJson<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    timeline: Option<TimeAxisJson>,
+    #[serde(flatten)]
+    summary: SummaryJson<'a>,
+}
+
+/// When the first entry of each row's timeline starts, and how long each lasts.
+#[derive(Serialize)]
+struct TimeAxisJson {
+    start: String,
+    step_seconds: f64,
+}
+
+#[derive(Serialize)]
+struct EventJson<'a> {
+    #[serde(flatten)]
+    counts: EventCountsJson<'a>,
+    rows: Vec<RowJson<'a>>,
+}
+
+#[derive(Serialize)]
+struct RowJson<'a> {
+    /// One field for each sort key.
+    #[serde(flatten)]
+    values: IndexMap<&'static str, Option<&'a str>>,
+    samples: u64,
+    period: u64,
+    percent: f64,
+    /// It is null unless the event is a clock.
+    cores: Option<f64>,
+    #[serde(flatten)]
+    totals: Option<TotalsJson>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    timeline: Option<&'a [u64]>,
+    #[serde(flatten)]
+    call_trees: Option<CallTreesJson<'a>>,
+}
+
+/// The fields that `--children` adds to a row.
+#[derive(Serialize)]
+struct TotalsJson {
+    total_samples: u64,
+    total_period: u64,
+    total_percent: f64,
+}
+
+/// The fields that `-g` adds to a row.
+#[derive(Serialize)]
+struct CallTreesJson<'a> {
+    callers: Vec<CallTreeNodeJson<'a>>,
+    callees: Vec<CallTreeNodeJson<'a>>,
+}
+
+impl<'a> RowJson<'a> {
+    fn new(report: &Report<'_>, section: Section<'_>, row: &'a ReportRow) -> Self {
+        let names = report.columns.keys.iter().map(|key| key.name());
+        Self {
+            values: names.zip(row.values.iter().map(Option::as_deref)).collect(),
+            samples: row.self_weight.samples,
+            period: row.self_weight.period,
+            percent: section.percent(row.self_weight.period),
+            cores: section.cores(row),
+            totals: report.options.totals.then(|| TotalsJson {
+                total_samples: row.total_weight.samples,
+                total_period: row.total_weight.period,
+                total_percent: section.percent(row.total_weight.period),
+            }),
+            timeline: report.buckets.is_some().then_some(&row.timeline),
+            call_trees: report.options.call_trees.then(|| CallTreesJson {
+                callers: call_tree::flatten(&row.callers),
+                callees: call_tree::flatten(&row.callees),
+            }),
+        }
+    }
+
+    /// Returns its cells under [`csv_titles`].
+    fn csv_cells(&self, event: &str) -> Vec<String> {
+        let mut cells = vec![event.to_owned()];
+        cells.extend(self.values.values().map(|&value| csv::optional(value)));
+        cells.push(self.samples.to_string());
+        cells.push(self.period.to_string());
+        cells.push(csv::fraction(self.percent));
+        cells.push(csv::optional(self.cores.map(csv::fraction)));
+        if let Some(totals) = &self.totals {
+            cells.push(totals.total_samples.to_string());
+            cells.push(totals.total_period.to_string());
+            cells.push(csv::fraction(totals.total_percent));
+        }
+        if let Some(timeline) = self.timeline {
+            let periods: Vec<String> = timeline.iter().map(u64::to_string).collect();
+            cells.push(format!("[{}]", periods.join(",")));
+        }
+        cells
+    }
+}
+
+fn csv_titles(report: &Report<'_>) -> Vec<&'static str> {
+    let mut titles = vec!["event"];
+    titles.extend(report.columns.keys.iter().map(|key| key.name()));
+    titles.extend(["samples", "period", "percent", "cores"]);
+    if report.options.totals {
+        titles.extend(["total_samples", "total_period", "total_percent"]);
+    }
+    if report.buckets.is_some() {
+        titles.push("timeline");
+    }
+    titles
+}
+
+/// Writes `report` as one line of JSON.
+pub fn write_json(out: &mut dyn Write, report: &Report<'_>) -> io::Result<()> {
+    let events = report.sections().map(|section| EventJson {
+        counts: EventCountsJson::new(section.event),
+        rows: section.table.rows.iter().map(|row| RowJson::new(report, section, row)).collect(),
+    });
+    let timeline = report.buckets.map(|buckets| TimeAxisJson {
+        start: rfc3339(buckets.start_of(0)),
+        step_seconds: units::seconds(buckets.step()),
+    });
+    let summary = SummaryJson::new(report.summary);
+    json::write_line(out, &ReportJson { events: events.collect(), timeline, summary })
+}
+
+/// Writes `report` as CSV: a line of titles, and then the rows of all events.
+pub fn write_csv(out: &mut dyn Write, report: &Report<'_>) -> io::Result<()> {
+    csv::write_line(out, csv_titles(report))?;
+    for section in report.sections() {
+        for row in &section.table.rows {
+            let cells = RowJson::new(report, section, row).csv_cells(&section.event.name);
+            csv::write_line(out, cells)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,15 @@
+//! The threads that read the host for the writer, which must never wait for a read that may hang.
+//!
+//! - The [`Prefetcher`] acts on each sideband record as it arrives, before its task can be gone.
+//! - The [`HostScanner`] reads what no record has told: at the start, after a loss, and on request.
+//! - The [`SymbolWorkers`] read symbols and unwind tables from the binaries that were sampled.
+//!
+//! Each owns a [`WorkerPool`](crate::util::WorkerPool), so one stuck job delays only its own kind.
+
+mod prefetch;
+mod scanner;
+mod symbols;
+
+pub use prefetch::Prefetcher;
+pub use scanner::HostScanner;
+pub use symbols::{BatchHandle, SymbolWorkers};

@@ -1,0 +1,256 @@
+//! Reading the host about sideband records as they arrive, before they are put in time order.
+//!
+//! A container may be gone 50 ms after it starts. So the [`Prefetcher`] has workers pin each mapped
+//! file and read each new namespace at once. They store the results in the images and events that
+//! are already on their way to the tracker.
+
+use super::HostScanner;
+use crate::binaries::{BinaryRegistry, Image, ImageKind, ImageRef, NewMapping};
+use crate::host::{BUNDLE_WATCH_PERIOD, CgroupSource, InfoDetail, Procfs, WatcherRequest};
+use crate::model::{CpuId, MonotonicNs, Pid, TaskId, Tid};
+use crate::pipeline::{Input, to_tracker_event};
+use crate::records::{RawMapping, RecordBody, Sideband, SidebandBatch, namespace_inodes};
+use crate::sys::clock;
+use crate::track::{Mapping, PendingProcInfo, TimedEvent};
+use crate::util::{Job, PoolConfig, QueueKey, WorkerPool};
+use foldhash::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+const POOL: PoolConfig = PoolConfig {
+    thread_name: "nsr-capture",
+    raises_priority: true,
+    spawn_after: Duration::from_millis(20),
+    hang_timeout: Duration::from_secs(2),
+};
+/// How many ancestors of a process that has gone are tried for a root that has its binaries.
+const MAX_ANCESTORS: usize = 4;
+
+/// A reading of /proc that one or more records of a thread wait for.
+#[derive(Default)]
+struct ThreadRead {
+    result: PendingProcInfo,
+    /// Whether the thread has called `unshare` or `setns`.
+    has_changed_namespaces: bool,
+}
+
+/// What the mappings of one job have in common: their process and their filesystem.
+#[derive(PartialEq, Eq, Hash)]
+struct PinKey {
+    pid: Pid,
+    filesystem: QueueKey,
+}
+
+/// Mappings to pin, with a thread that made one of them.
+struct PinGroup {
+    task: TaskId,
+    mappings: Vec<NewMapping>,
+}
+
+/// The reads that one batch of records calls for.
+#[derive(Default)]
+struct BatchWork {
+    threads: HashMap<Tid, ThreadRead>,
+    pins: HashMap<PinKey, PinGroup>,
+    watcher_requests: Vec<WatcherRequest>,
+    has_exec: bool,
+}
+
+impl BatchWork {
+    /// Returns the place for the result of reading a thread from /proc.
+    fn read_thread(&mut self, tid: Tid, has_changed_namespaces: bool) -> PendingProcInfo {
+        let read = self.threads.entry(tid).or_default();
+        read.has_changed_namespaces |= has_changed_namespaces;
+        read.result.clone()
+    }
+}
+
+/// The writer's handle of the workers that must act before a task is gone.
+pub struct Prefetcher {
+    procfs: Arc<Procfs>,
+    registry: Arc<BinaryRegistry>,
+    scanner: Arc<HostScanner>,
+    pool: WorkerPool,
+    host_namespace_inodes: Vec<u64>,
+    /// When a cgroup was last created, or a task last changed its namespaces.
+    last_container_activity: MonotonicNs,
+    /// The checksums of the lists of namespaces that new processes have had since the last tick.
+    recent_namespace_lists: HashSet<u32>,
+    /// The parents of the processes that have started or exited since the last tick.
+    recent_parents: HashMap<Pid, Pid>,
+}
+
+impl Prefetcher {
+    /// Creates a prefetcher. It reaches the cgroup watcher through `scanner`.
+    pub fn new(
+        procfs: Arc<Procfs>,
+        registry: Arc<BinaryRegistry>,
+        scanner: Arc<HostScanner>,
+    ) -> Self {
+        Self {
+            host_namespace_inodes: procfs
+                .host_namespaces()
+                .iter()
+                .map(|namespace| namespace.inode)
+                .collect(),
+            procfs,
+            registry,
+            scanner,
+            pool: WorkerPool::new(POOL),
+            last_container_activity: MonotonicNs::ZERO,
+            recent_namespace_lists: HashSet::default(),
+            recent_parents: HashMap::default(),
+        }
+    }
+
+    /// Starts the reads for a batch, and appends its records to `inputs`.
+    pub fn receive(
+        &mut self,
+        cpu: CpuId,
+        batch: &SidebandBatch,
+        cgroup_source: CgroupSource,
+        inputs: &mut Vec<Input>,
+    ) {
+        let mut work = BatchWork::default();
+        for record in batch.iter() {
+            let time = record.time;
+            if let RecordBody::Cgroup { key } = record.body {
+                work.watcher_requests.push(WatcherRequest::Created {
+                    key,
+                    path: record.bytes.into(),
+                    time,
+                });
+                inputs.push(Input::CgroupCreated { key, path: record.bytes.into(), time });
+                continue;
+            }
+            let proc_info = self.plan_thread_read(record, cgroup_source, &mut work);
+            let to_mapping = |task, raw: RawMapping<'_>| self.plan_pin(task, raw, time, &mut work);
+            if let Some(event) = to_tracker_event(record, Some(cpu), to_mapping) {
+                inputs.push(Input::Event(TimedEvent { time, event, proc_info }));
+            }
+        }
+        self.start(work, cgroup_source);
+    }
+
+    /// Waits until the workers are idle, or for `timeout`.
+    pub fn wait_idle(&self, timeout: Duration) {
+        let deadline = Instant::now() + timeout;
+        while self.pool.backlog() > 0 && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    /// Forgets the last second's processes, and replaces workers that are stuck.
+    pub fn on_tick(&mut self) {
+        self.recent_namespace_lists.clear();
+        self.recent_parents.clear();
+        self.pool.replace_stuck_workers();
+    }
+
+    /// Notes a record about a task, and returns the pending reading of /proc if it calls for one.
+    fn plan_thread_read(
+        &mut self,
+        record: Sideband<'_>,
+        cgroup_source: CgroupSource,
+        work: &mut BatchWork,
+    ) -> Option<PendingProcInfo> {
+        match record.body {
+            RecordBody::Namespaces { task, is_fork: false } => {
+                Some(work.read_thread(task.tid, true))
+            }
+            // A `clone` that makes namespaces may make a time namespace too, which no record shows.
+            RecordBody::Namespaces { task, .. }
+                if task.is_leader() && self.is_new_namespace_list(record.bytes) =>
+            {
+                Some(work.read_thread(task.tid, false))
+            }
+            RecordBody::Comm { task, is_exec: true } => {
+                work.has_exec = true;
+                cgroup_source.reads_procfs().then(|| work.read_thread(task.tid, false))
+            }
+            RecordBody::Fork { task, parent: TaskId { pid: parent_pid, .. } }
+            | RecordBody::Exit { task, parent_pid }
+                if task.is_leader() =>
+            {
+                self.recent_parents.insert(task.pid, parent_pid);
+                None
+            }
+            _ => None,
+        }
+    }
+
+    /// Returns whether a record's namespaces are not all the host's, and have not been seen lately.
+    fn is_new_namespace_list(&mut self, list: &[u8]) -> bool {
+        let is_hosts = |inode: u64| inode == 0 || self.host_namespace_inodes.contains(&inode);
+        !namespace_inodes(list).all(|namespace| is_hosts(namespace.inode))
+            && self.recent_namespace_lists.insert(crc32fast::hash(list))
+    }
+
+    /// Returns the mapping for a record, and plans to pin its file or perf map if that is needed.
+    fn plan_pin(
+        &self,
+        task: TaskId,
+        raw: RawMapping<'_>,
+        time: MonotonicNs,
+        work: &mut BatchWork,
+    ) -> Mapping<ImageRef> {
+        let mapping = Image::user_mapping(task.pid, raw);
+        let image = &mapping.image;
+        if let ImageKind::File(_) = image.kind
+            && let Some(binary) = self.registry.lookup_cached(raw.file)
+        {
+            image.set_pin_result(Ok(binary));
+        } else if matches!(image.kind, ImageKind::File(_) | ImageKind::Jit { .. }) {
+            let RawMapping { start, end, file, .. } = raw;
+            let key = PinKey { pid: task.pid, filesystem: file.queue_key() };
+            let group =
+                work.pins.entry(key).or_insert_with(|| PinGroup { task, mappings: Vec::new() });
+            group.mappings.push(NewMapping { image: image.clone(), start, end, file, time });
+        }
+        mapping
+    }
+
+    fn start(&mut self, work: BatchWork, cgroup_source: CgroupSource) {
+        let BatchWork { threads, pins, mut watcher_requests, has_exec } = work;
+        let has_changed_namespaces = threads.values().any(|read| read.has_changed_namespaces);
+        if !watcher_requests.is_empty() || has_changed_namespaces {
+            self.last_container_activity = clock::now();
+            watcher_requests.push(WatcherRequest::NamespaceChanged);
+        } else if has_exec && clock::now() < self.last_container_activity + BUNDLE_WATCH_PERIOD {
+            // However slow runc is, it has written its state before the container's program starts.
+            watcher_requests.push(WatcherRequest::Executed);
+        }
+        self.scanner.send_to_watcher(watcher_requests);
+
+        let thread_jobs =
+            threads.into_iter().map(|(tid, read)| self.thread_job(tid, read, cgroup_source));
+        let pin_jobs = pins.into_iter().map(|(key, group)| self.pin_job(key.filesystem, group));
+        self.pool.submit(thread_jobs.chain(pin_jobs));
+    }
+
+    fn thread_job(&self, tid: Tid, read: ThreadRead, cgroup_source: CgroupSource) -> Job {
+        let procfs = self.procfs.clone();
+        let detail = InfoDetail {
+            unique_ids: read.has_changed_namespaces,
+            cgroup: cgroup_source.reads_procfs(),
+        };
+        Job::new(move || {
+            if let Some(dir) = procfs.try_pid_dir(tid)
+                && let Some(info) = procfs.thread_info(&dir, detail)
+            {
+                read.result.get_or_init(|| info);
+            }
+        })
+    }
+
+    fn pin_job(&self, filesystem: QueueKey, group: PinGroup) -> Job {
+        let parent_of = |pid: &Pid| self.recent_parents.get(pid).copied();
+        let ancestors: Vec<Pid> = std::iter::successors(parent_of(&group.task.pid), parent_of)
+            .take(MAX_ANCESTORS)
+            .collect();
+        let registry = self.registry.clone();
+        Job::with_key(filesystem, move || {
+            registry.pin_new_mappings(group.task, &ancestors, &group.mappings)
+        })
+    }
+}

@@ -1,0 +1,158 @@
+//! Reading symbols and unwind tables on workers, so that a slow file holds up the writer only for
+//! as long as it chooses to wait.
+
+use crate::binaries::{BinaryRegistry, PinnedBinary};
+use crate::symbols::{SymbolRequest, SymbolResponse, Symbolizer};
+use crate::sys::{self, clock};
+use crate::unwind::UnwindTables;
+use crate::util::{Job, PoolConfig, QueueKey, WorkerPool};
+use crossbeam_channel::{Receiver, Sender, TryRecvError, bounded, unbounded};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+const POOL: PoolConfig = PoolConfig {
+    thread_name: "nsr-symbols",
+    raises_priority: false,
+    spawn_after: Duration::from_millis(100),
+    // A large table can take seconds on a busy host, and a dropped request is never made again.
+    hang_timeout: Duration::from_secs(60),
+};
+/// Requests that have been open for this long are not waited for again.
+const STALE_REQUEST_AGE: Duration = Duration::from_secs(10);
+
+/// The means to wait for some jobs that were submitted together, with one wakeup for all of them.
+#[derive(Clone)]
+pub struct BatchHandle {
+    /// Each job holds a sender and never sends, so this disconnects when the last job has ended.
+    done: Receiver<()>,
+    submitted: Instant,
+}
+
+impl BatchHandle {
+    /// Returns whether all its jobs have ended or been dropped.
+    pub fn is_done(&self) -> bool {
+        self.done.try_recv() == Err(TryRecvError::Disconnected)
+    }
+
+    /// Returns a channel that becomes ready when [`Self::is_done`] becomes true.
+    pub fn done(&self) -> &Receiver<()> {
+        &self.done
+    }
+}
+
+/// Jobs that are being put together for one [`BatchHandle`].
+struct Batch {
+    jobs: Vec<Job>,
+    running: Sender<()>,
+    done: Receiver<()>,
+}
+
+impl Batch {
+    fn new() -> Self {
+        let (running, done) = bounded(0);
+        Self { jobs: Vec::new(), running, done }
+    }
+
+    fn add(&mut self, queue_key: QueueKey, work: impl FnOnce() + Send + 'static) {
+        let running = self.running.clone();
+        self.jobs.push(Job::with_key(queue_key, move || {
+            work();
+            drop(running);
+        }));
+    }
+
+    fn submit(self, pool: &WorkerPool) -> BatchHandle {
+        drop(self.running);
+        pool.submit(self.jobs);
+        BatchHandle { done: self.done, submitted: Instant::now() }
+    }
+}
+
+/// The writer's handle of the workers that read binaries.
+pub struct SymbolWorkers {
+    registry: Arc<BinaryRegistry>,
+    symbolizer: Arc<Symbolizer>,
+    unwind_tables: Arc<UnwindTables>,
+    pool: WorkerPool,
+    response_sender: Sender<SymbolResponse>,
+    responses: Receiver<SymbolResponse>,
+    /// The batches of symbol requests that may still be open.
+    open_batches: Vec<BatchHandle>,
+}
+
+impl SymbolWorkers {
+    /// Creates workers that load unwind tables into `unwind_tables`.
+    pub fn new(registry: Arc<BinaryRegistry>, unwind_tables: Arc<UnwindTables>) -> Self {
+        let (response_sender, responses) = unbounded();
+        Self {
+            symbolizer: Arc::new(Symbolizer::new(registry.clone())),
+            registry,
+            unwind_tables,
+            pool: WorkerPool::new(POOL),
+            response_sender,
+            responses,
+            open_batches: Vec::new(),
+        }
+    }
+
+    /// Starts `requests`. Their responses come from [`Self::take_responses`].
+    pub fn submit(&mut self, requests: Vec<SymbolRequest>) -> BatchHandle {
+        let mut batch = Batch::new();
+        for request in requests {
+            let symbolizer = self.symbolizer.clone();
+            let responses = self.response_sender.clone();
+            batch.add(request.source.queue_key(), move || {
+                // If the writer has ended, nobody needs the response.
+                let _ = responses.send(symbolizer.symbolize(request));
+            });
+        }
+        let handle = batch.submit(&self.pool);
+        self.open_batches
+            .retain(|open| !open.is_done() && open.submitted.elapsed() < STALE_REQUEST_AGE);
+        self.open_batches.push(handle.clone());
+        handle
+    }
+
+    /// Starts to load a binary's unwind table.
+    pub fn load_unwind_table(&self, binary: Arc<PinnedBinary>) -> BatchHandle {
+        let tables = self.unwind_tables.clone();
+        let mut batch = Batch::new();
+        batch.add(binary.queue_key(), move || tables.load(&binary));
+        batch.submit(&self.pool)
+    }
+
+    /// Returns the batches of symbol requests that are worth waiting for.
+    pub fn open_batches(&self) -> Vec<BatchHandle> {
+        self.open_batches.clone()
+    }
+
+    /// Returns the responses that have arrived since the last call.
+    pub fn take_responses(&self) -> Vec<SymbolResponse> {
+        self.responses.try_iter().collect()
+    }
+
+    /// Starts another worker if all are stuck while jobs wait.
+    pub fn replace_stuck_workers(&self) {
+        self.pool.replace_stuck_workers();
+    }
+
+    /// Releases the files and tables that nothing uses. If any table went, or with `should_shrink`,
+    /// freed memory is returned to the kernel too.
+    pub fn release_unused(&self, should_shrink: bool) {
+        let unused_pins = self.registry.take_unused();
+        let now = clock::now();
+        let evicted_symbols = self.symbolizer.evict_idle(now);
+        let evicted_tables = self.unwind_tables.evict_idle(now);
+        let releases_memory = evicted_symbols || evicted_tables || should_shrink;
+        if unused_pins.is_none() && !releases_memory {
+            return self.replace_stuck_workers();
+        }
+        // Both can block, so a worker does them.
+        self.pool.run(move || {
+            drop(unused_pins);
+            if releases_memory {
+                sys::release_free_memory();
+            }
+        });
+    }
+}
