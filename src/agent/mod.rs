@@ -7,8 +7,8 @@
 //! 3. The [`Writer`] thread drives the [pipeline](crate::pipeline), with its workers and the I/O
 //!    thread.
 //!
-//! All of them report to the [`SharedStats`], which the [`MetricsFile`] and the command line read.
-//! [`check_host`] tries the same steps without recording.
+//! The writer and the I/O thread publish to the [`SharedStats`], which the [`MetricsFile`] and the
+//! command line read. [`check_host`] tries the same steps without recording.
 
 mod check;
 mod metrics;

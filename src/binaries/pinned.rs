@@ -11,7 +11,8 @@ use crate::util::{self, QueueKey, lock};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, OnceLock};
 
-/// Headers are kept outside the caches' budgets, so those with more sections than usual are not.
+/// The most sections that a binary may have for its headers to be kept, since they count against no
+/// budget.
 const MAX_SECTIONS_TO_KEEP: usize = 64;
 
 /// A pinned binary, or the reason why it could not be pinned.
@@ -19,7 +20,8 @@ pub type PinResult = SymbolResult<Arc<PinnedBinary>>;
 
 /// A file that some process has mapped, held by an `O_PATH` descriptor.
 ///
-/// It can so be read after its container has gone. It is not opened until a sample hits it.
+/// The descriptor keeps it readable after its container has gone. It is not opened until a sample
+/// hits it.
 #[derive(Debug)]
 pub struct PinnedBinary {
     fd: OwnedFd,
@@ -51,8 +53,8 @@ impl PinnedBinary {
         root: Arc<PinnedDir>,
         recorded_as: FileId,
     ) -> Self {
-        // An image with fixed times, such as squashfs, can repeat every field of a status once its
-        // device number is reused. Such times are whole seconds.
+        // A filesystem with fixed times, such as squashfs, can repeat every field of a status once
+        // its device number is reused. Such times are whole seconds.
         let has_subsecond_ctime = stat.ctime.0 % 1_000_000_000 != 0;
         let content_hash = if has_subsecond_ctime {
             keyed_hash(FileStat { mount_id: 0, ..stat })
@@ -70,7 +72,8 @@ impl PinnedBinary {
         }
     }
 
-    /// Returns a number that is equal only for files with equal contents.
+    /// Returns an id of this version of the file: a hash of its status, or a random number if that
+    /// could repeat.
     #[inline]
     pub fn content_hash(&self) -> u64 {
         self.content_hash

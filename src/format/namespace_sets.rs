@@ -11,7 +11,7 @@ use foldhash::HashMap;
 
 const MAX_MEMBERS: u64 = 256;
 
-/// What earlier members of the record were, which the next one is stored relative to.
+/// The earlier members of the record, against which the next is delta-coded.
 #[derive(Default)]
 struct History {
     last_of_kind: HashMap<NamespaceKind, Namespace>,

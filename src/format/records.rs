@@ -1,18 +1,20 @@
 //! The fields of each kind of record in a file. Their order is the format: never change it.
 //!
 //! A record is a struct that implements [`Record`]. One whose name ends in `Block` is followed by
-//! columns, which the module of that name writes and reads.
+//! columns, which a sibling module such as `samples` writes and reads.
 //!
 //! # Adding a kind of record
 //!
 //! 1. Define its struct here, and add it to `record_kinds!` with an unused number. An even number
 //!    lets older readers skip it, and an odd one makes them refuse the chunk.
 //! 2. Write it with [`Encoder::define`](super::Encoder::define) if it is a definition. If it is
-//!    something that happened, collect it in the encoder and write it in `Encoder::seal`.
+//!    something that happened, collect it in the encoder, count it in `Encoder::has_unsealed`, and
+//!    write it in `Encoder::seal`.
 //! 3. Read it in `Dictionary::define`, or in [`DataChunk::decode`](super::DataChunk::decode) as a
-//!    new [`TimelineEvent`](super::TimelineEvent).
-//! 4. Specify it in `docs/format.md`, teach it to the tests' independent decoder, and add a golden
-//!    file that has one. The existing golden files never change.
+//!    new [`TimelineEvent`](super::TimelineEvent). Handle that in `query/summarizer.rs`,
+//!    `view/dump/fields.rs` and `export/perf/mod.rs`.
+//! 4. Specify it in `docs/format.md`, decode it in `tests/support/decoder`, and record a golden
+//!    file under a new name with `tests/lab/make-golden`. The existing golden files never change.
 //!
 //! To add a field to an existing kind, decode a second struct from what is left of the body.
 //! bincode does not describe its data, so `#[serde(default)]` would not read older records.

@@ -13,8 +13,8 @@ use std::ops::Range;
 
 /// About how many bytes a sample takes before compression, without its payload.
 const SAMPLE_BYTES: usize = 8;
-/// What a series counts as. It is far above its size, so that the list of series in a chunk stays
-/// below the decoder's limit for the fields of one record.
+/// The bytes that each series adds to the chunk's estimated size. It is far above its size, so that
+/// the list of series in a chunk stays below the decoder's limit for the fields of one record.
 const SERIES_BYTES: usize = 128;
 
 /// A sample as a file holds it: its task and its stack are ids of the segment.

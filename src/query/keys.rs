@@ -4,9 +4,11 @@
 //!
 //! 1. Add a line to `keys!`. That gives it its name for `-s`, its line in `report --help`, and its
 //!    field in JSON, CSV and Parquet.
-//! 2. Return its value from [`Key::task_value`]. If it depends on the sampled address, return it
-//!    from [`Key::frame_value`] instead, and list it in [`Key::is_frame_key`].
-//! 3. Describe it in `docs/reading.md`, and add its column to the tests' Parquet schema.
+//! 2. Return its value from [`Key::task_value`]. If it depends on the sampled address, return
+//!    `None` there, return it from [`Key::frame_value`], and list it in [`Key::is_frame_key`]. For
+//!    any other value that differs from sample to sample, follow the uses of [`Key::Cpu`].
+//! 3. Update `docs/reading.md`, `tests/integration/exports/parquet-schema.txt`, and the tests'
+//!    transcripts (`NSRECORD_UPDATE_TRANSCRIPTS=1`).
 
 use super::SampleRef;
 use crate::error::{Error, Result};

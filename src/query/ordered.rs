@@ -74,7 +74,7 @@ pub struct InTimeOrder<'a, F> {
     filter: &'a Filter,
     consume: F,
     task_event_filter: TaskEventFilter,
-    /// That of the current chunk, or of the segment before its first chunk.
+    /// The wall-clock offset of the current chunk, or of the segment before its first chunk.
     wall_offset: WallOffset,
     waiting: ReorderBuffer<WaitingRecord>,
 }

@@ -7,8 +7,8 @@ use indexmap::IndexMap;
 use serde::Serialize;
 use tracepoint_decode::{PerfByteReader, PerfEventFormat, PerfFieldArray, PerfFieldFormat};
 
-/// A larger number becomes hexadecimal text. Many JSON readers hold numbers as doubles, which
-/// would round it.
+/// The largest integer that is shown as a number. A larger positive scalar becomes hexadecimal
+/// text. Many JSON readers hold numbers as doubles, which would round it.
 const MAX_EXACT_INTEGER: i128 = 1 << 53;
 
 /// A tracepoint's own fields by name, in the order of its format. The `common_` ones are left out.

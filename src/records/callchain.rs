@@ -27,6 +27,8 @@ impl<'a> Callchain<'a> {
         self.pcs_after(callchain_marker::USER)
     }
 
+    /// Returns the addresses between `marker` and the next marker.
+    ///
     /// The first address after a marker is exact, and the others are return addresses. A return
     /// address can be the first byte of the next function, so those are moved one byte back.
     fn pcs_after(self, marker: u64) -> impl Iterator<Item = u64> + 'a {

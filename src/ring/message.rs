@@ -42,7 +42,9 @@ pub struct WriterLink<M> {
     pub messages: Sender<M>,
     /// The writer sleeps until the next tick unless this wakes it. A message alone does not.
     pub waker: Arc<Waker>,
+    /// The limit on the bytes that are queued for the writer.
     pub budget: Arc<QueueBudget>,
+    /// Empty batches for reuse.
     pub pool: Arc<BatchPool>,
 }
 

@@ -27,6 +27,6 @@ pub use io_thread::{IoThread, OutputStats};
 #[cfg(feature = "top")]
 pub use memory::MemoryStore;
 pub use output::{DiskUsage, FailedWrite, Output, Rotation};
-pub use policy::{Boundary, Fill, SealPolicy};
+pub use policy::{Boundary, FillLevel, SealPolicy};
 pub use segment_writer::{RunHeader, SegmentWriter};
 pub use symbol_requests::SymbolCounts;

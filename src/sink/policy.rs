@@ -10,9 +10,9 @@ use std::time::Duration;
 
 /// The time from one chunk to the next while there is something to write.
 const CHUNK_INTERVAL: Duration = Duration::from_secs(1);
-/// An idle host still gets a chunk this often, which tells idleness from an outage.
+/// The longest time between chunks, so that an idle host can be told from an outage.
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(10);
-/// To read any part of a segment takes all its definitions, so even one file has short segments.
+/// The age at which a segment ends. Reading any part of one needs all its definitions.
 const MAX_SEGMENT_AGE: Duration = Duration::from_secs(300);
 
 /// The largest unit that ends at a seal. Each includes the smaller ones.
@@ -25,7 +25,7 @@ pub enum Boundary {
 
 /// How full the current chunk and segment are.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Fill {
+pub struct FillLevel {
     /// About how many bytes wait to be sealed, before compression.
     pub unsealed_bytes: usize,
     /// Whether anything waits to be sealed. Losses and gaps do not count as bytes.
@@ -66,14 +66,14 @@ impl SealPolicy {
 
     /// Returns whether the chunk must be sealed at once because of its size or its segment's.
     #[inline]
-    pub fn is_full(&self, fill: Fill) -> bool {
+    pub fn is_full(&self, fill: FillLevel) -> bool {
         let max_file_bytes = self.rotation.map_or(u64::MAX, |rotation| rotation.max_bytes);
         let max_chunk_bytes = max_file_bytes.min(Encoder::CHUNK_BYTES as u64);
         fill.unsealed_bytes as u64 >= max_chunk_bytes || fill.is_segment_full
     }
 
     /// Returns whether a chunk is sealed at the recorder's tick at `time`.
-    pub fn is_due_at_tick(&self, time: MonotonicNs, fill: Fill) -> bool {
+    pub fn is_due_at_tick(&self, time: MonotonicNs, fill: FillLevel) -> bool {
         fill.has_unsealed || time >= self.chunk_start + HEARTBEAT_INTERVAL || self.ends_file(time)
     }
 
@@ -83,7 +83,7 @@ impl SealPolicy {
     }
 
     /// Returns what ends if a chunk is sealed at `time`.
-    pub fn boundary(&self, time: MonotonicNs, fill: Fill) -> Boundary {
+    pub fn boundary(&self, time: MonotonicNs, fill: FillLevel) -> Boundary {
         if self.ends_file(time) {
             Boundary::File
         } else if fill.is_segment_full || time >= self.segment_start + MAX_SEGMENT_AGE {
@@ -121,15 +121,16 @@ impl SealPolicy {
 mod tests {
     use super::*;
 
-    const EMPTY: Fill = Fill { unsealed_bytes: 0, has_unsealed: false, is_segment_full: false };
+    const EMPTY: FillLevel =
+        FillLevel { unsealed_bytes: 0, has_unsealed: false, is_segment_full: false };
     const ROTATION: Rotation = Rotation { max_age: Duration::from_secs(60), max_bytes: 5000 };
 
     fn at(seconds: u64) -> MonotonicNs {
         MonotonicNs::ZERO + Duration::from_secs(seconds)
     }
 
-    fn holding(unsealed_bytes: usize) -> Fill {
-        Fill { unsealed_bytes, has_unsealed: true, is_segment_full: false }
+    fn holding(unsealed_bytes: usize) -> FillLevel {
+        FillLevel { unsealed_bytes, has_unsealed: true, is_segment_full: false }
     }
 
     #[test]
@@ -145,7 +146,7 @@ mod tests {
     #[test]
     fn a_segment_ends_when_it_is_full_or_five_minutes_old() {
         let mut policy = SealPolicy::new(None, at(100));
-        let full = Fill { is_segment_full: true, ..EMPTY };
+        let full = FillLevel { is_segment_full: true, ..EMPTY };
         assert!(policy.is_full(full));
         assert_eq!(policy.boundary(at(101), full), Boundary::Segment);
         assert_eq!(policy.boundary(at(399), EMPTY), Boundary::Chunk);

@@ -3,7 +3,7 @@
 //! The [`SegmentWriter`] is the only owner of the [`Encoder`]. Its callers pass the tracker's
 //! values, and never see a segment's ids. Whatever a record refers to is defined on first use.
 
-use super::Fill;
+use super::FillLevel;
 use super::stack_interner::StackInterner;
 use super::symbol_requests::{PendingSymbols, SymbolCounts};
 use crate::attributed::{AttributedSample, Attribution};
@@ -79,8 +79,8 @@ impl SegmentWriter {
 
     /// Returns how full the current chunk and segment are.
     #[inline]
-    pub fn fill(&self) -> Fill {
-        Fill {
+    pub fn fill(&self) -> FillLevel {
+        FillLevel {
             unsealed_bytes: self.encoder.unsealed_size(),
             has_unsealed: self.encoder.has_unsealed(),
             is_segment_full: self.encoder.is_segment_full()

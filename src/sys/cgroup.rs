@@ -1,4 +1,4 @@
-//! From a cgroup's directory to its id and back, by way of its file handle.
+//! Converting between a cgroup's directory and its kernel id, through file handles.
 
 use super::own_new_fd;
 use crate::model::CgroupKey;

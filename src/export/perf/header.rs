@@ -46,9 +46,9 @@ const HEADER_PAGE: &str = "\tfield: u64 timestamp;\toffset:0;\tsize:8;\tsigned:0
 
 /// The number by which a record names its event: `PERF_SAMPLE_IDENTIFIER`.
 #[derive(Clone, Copy, Debug)]
-pub struct SampleId(pub u64);
+pub struct PerfEventId(pub u64);
 
-impl SampleId {
+impl PerfEventId {
     /// The id of the first event, which is also given to records that belong to no event.
     pub const FIRST: Self = Self(1);
 
@@ -60,7 +60,7 @@ impl SampleId {
 /// An event of the perf.data, as its samples need to know it.
 #[derive(Clone, Copy, Debug)]
 pub struct PerfEvent {
-    pub id: SampleId,
+    pub id: PerfEventId,
     pub fields: SampleFields,
 }
 
@@ -98,7 +98,7 @@ impl PerfHeader {
     pub fn find_event(&self, name: &str) -> Option<PerfEvent> {
         let index = self.events.iter().position(|event| event.name == name)?;
         let fields = sample_fields(&self.events[index]);
-        Some(PerfEvent { id: SampleId::of_index(index), fields })
+        Some(PerfEvent { id: PerfEventId::of_index(index), fields })
     }
 
     /// Returns what comes before the records in a pipe.
@@ -107,7 +107,7 @@ impl PerfHeader {
         let mut bytes = MAGIC.to_vec();
         bytes.extend(PIPE_HEADER_BYTES.to_ne_bytes());
         for (index, event) in self.events.iter().enumerate() {
-            let id = SampleId::of_index(index).0.to_ne_bytes();
+            let id = PerfEventId::of_index(index).0.to_ne_bytes();
             let update_kind = EVENT_UPDATE_NAME.to_ne_bytes();
             let name = padded_string(event.name.as_bytes());
             bytes.extend(record(user_record::ATTR, &[&attr(event), &id]));
@@ -165,7 +165,7 @@ impl PerfHeader {
         bytes.extend(bytes_of([0, 0]));
         bytes.extend(bytes_of([feature_bits, 0, 0, 0]));
 
-        bytes.extend(bytes_of((0..self.events.len()).map(|index| SampleId::of_index(index).0)));
+        bytes.extend(bytes_of((0..self.events.len()).map(|index| PerfEventId::of_index(index).0)));
         for (index, event) in self.events.iter().enumerate() {
             let id_offset = FILE_HEADER_BYTES + SAMPLE_ID_BYTES * index as u64;
             bytes.extend(attr(event));
@@ -210,7 +210,7 @@ impl PerfHeader {
             bytes.extend(attr(event));
             bytes.extend(IDS_PER_EVENT.to_ne_bytes());
             bytes.extend(sized_string(&event.name));
-            bytes.extend(SampleId::of_index(index).0.to_ne_bytes());
+            bytes.extend(PerfEventId::of_index(index).0.to_ne_bytes());
         }
         bytes
     }

@@ -20,7 +20,7 @@ use crate::reader::{ScanSummary, Segment, TaskOrCgroup};
 use crate::util::{ReorderBuffer, units};
 use first_pass::FirstPass;
 use foldhash::HashMap;
-use header::{BuildIds, PerfEvent, PerfHeader, SampleId};
+use header::{BuildIds, PerfEvent, PerfEventId, PerfHeader};
 use std::io::Write;
 use std::time::Duration;
 use synthesize::RecordSynthesizer;
@@ -143,7 +143,7 @@ impl PerfWriter<'_> {
             }
             Waiting::Event(TimelineEvent::Loss(loss)) if loss.cause.loses_samples() => {
                 let event = loss.event.and_then(|id| self.events.get(&id));
-                let id = event.map_or(SampleId::FIRST, |event| event.id);
+                let id = event.map_or(PerfEventId::FIRST, |event| event.id);
                 self.synthesizer.add_loss(id, loss.count);
             }
             // perf has no record for a gap, or for a loss of anything but samples.

@@ -1,7 +1,7 @@
 //! [`RecordWriter`], which lays out records as the kernel would. `man perf_event_open` has the
 //! fields of each.
 
-use super::header::{PerfEvent, SampleId};
+use super::header::{PerfEvent, PerfEventId};
 use crate::model::{CpuId, MonotonicNs, Namespace, NamespaceKind, TaskId};
 use crate::perf_data::constants::{MISC_FORK_EXEC, MISC_MMAP_BUILD_ID, user_record};
 use crate::records::{Header, SampleFields, bytes_of, callchain_marker, kind, misc, pack_u32s};
@@ -136,7 +136,7 @@ impl RecordWriter {
     }
 
     /// Appends a LOST.
-    pub fn lost(&mut self, event: SampleId, count: u64) {
+    pub fn lost(&mut self, event: PerfEventId, count: u64) {
         self.sideband(kind::LOST, 0, TaskId::default(), bytes_of([event.0, count]));
     }
 
@@ -178,7 +178,7 @@ impl RecordWriter {
     /// Appends a record that is no sample, with the trailer that `sample_id_all` asks for.
     fn sideband(&mut self, kind: u32, misc: u16, task: TaskId, mut body: Vec<u8>) {
         let cpu = 0;
-        body.extend(bytes_of([pack_task(task), self.time.0, cpu, SampleId::FIRST.0]));
+        body.extend(bytes_of([pack_task(task), self.time.0, cpu, PerfEventId::FIRST.0]));
         self.bytes.extend(Header::wrap(kind, misc, &body));
     }
 }

@@ -5,7 +5,7 @@
 //! records. The synthesizer remembers which of those it has emitted, and emits what is missing
 //! just before a sample. So a filter or a time window never leaves a sample without them.
 
-use super::header::{BuildIdEntry, BuildIds, PerfEvent, SampleId};
+use super::header::{BuildIdEntry, BuildIds, PerfEvent, PerfEventId};
 use super::records::{MAX_BUILD_ID_BYTES, PerfBinary, PerfCgroupId, RecordWriter, SampleRecord};
 use crate::format::records::{
     Binary, BinaryDetails, BinaryKind, KERNEL_PATH, LoadSegment, TaskContext,
@@ -191,7 +191,7 @@ impl RecordSynthesizer {
     }
 
     /// Emits the count of an event's samples that were lost.
-    pub fn add_loss(&mut self, event: SampleId, count: u64) {
+    pub fn add_loss(&mut self, event: PerfEventId, count: u64) {
         self.records.lost(event, count);
     }
 

@@ -13,11 +13,14 @@
 //!
 //! # Adding a runtime
 //!
-//! 1. Teach [`ParsedCgroupPath`] its cgroups' names, and add examples to `tests/cgroup-paths.tsv`.
-//!    That alone makes reports show its containers by id.
-//! 2. Implement [`Runtime`] in a new file, and add it to the list in [`Runtimes::new`].
+//! 1. Teach [`ParsedCgroupPath`] its cgroups' names, in `ENGINE_PREFIXES` or a `match_` function of
+//!    `model/cgroup_path.rs`, and add examples to `tests/cgroup-paths.tsv`. That alone makes
+//!    reports show its containers by id.
+//! 2. Implement [`Runtime`] in a new file, and add it to the list in [`Runtimes::new`]. Its
+//!    `fill_by_id` is called only for ids of 64 hex digits; for other ids, implement `bundles`.
 //! 3. If its directory can be moved, add a field to [`RuntimeDirs`] and a flag to
 //!    `cli/runtime_dirs.rs`.
+//! 4. List it in `docs/containers.md`.
 
 mod containerd;
 mod crio;

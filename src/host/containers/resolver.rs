@@ -16,9 +16,11 @@ const METADATA_RETRY_LIMIT: Duration = Duration::from_secs(70);
 const RETRY_LIMIT_AFTER_REMOVAL: Duration = Duration::from_secs(2);
 /// How long bundles are scanned after a sign that a container is starting.
 pub const BUNDLE_WATCH_PERIOD: Duration = Duration::from_secs(10);
-/// runc's state exists only while its container does, which can be a few milliseconds. So for the
-/// first of these times, a bundle that has no file yet is polled at the second.
+/// How long after such a sign a bundle that has no file yet is polled quickly.
+///
+/// runc's state exists only while its container does, which can be a few milliseconds.
 const EAGER_PERIOD: Duration = Duration::from_millis(200);
+/// The interval of those polls.
 const EAGER_INTERVAL: Duration = Duration::from_millis(1);
 const MAX_PENDING_CGROUPS: usize = 4096;
 

@@ -8,7 +8,7 @@ use nix::unistd::{SysconfVar, sysconf};
 
 /// `PF_KTHREAD`.
 const KERNEL_THREAD_FLAG: u64 = 0x0020_0000;
-/// A kernel thread's name in /proc can be longer than the comm that its records have.
+/// The longest comm in a record. A kernel thread's name in /proc can be longer.
 const MAX_COMM_BYTES: usize = 15;
 
 /// Parses a line of `maps`, and returns it if it is executable.
