@@ -65,21 +65,23 @@ fn an_overloaded_unwinder_keeps_the_kernels_chain_and_says_so() {
     // The environment lies at the top of the stack, and makes each copy the full 32 KiB.
     let padding = "0".repeat(40_000);
     let workload = dir.start_workload(&format!(
-        "join {} cpu 0 run env PADDING={padding} workload pause run workload emit {HITS}",
+        "join {} cpu 0 run env PADDING={padding} workload emit 1 name x pause emit {HITS}",
         cgroup.dir
     ));
+    // The binary must be pinned before the stop, because the process ends during it.
+    wait_until("the first sample is named", || dir.rows("sym", "").contains_key("syscall"));
     recorder.signal(SIGSTOP);
     workload.finish();
     recorder.stop();
 
-    let event = &dir.report("")["events"][0];
+    let event = &dir.report("--comm x")["events"][0];
     assert_eq!(event["samples"], HITS);
     assert_eq!(event["lost"], 0);
     let fallbacks = event["losses"]["unwinding"].as_u64().expect("the unwinder was overloaded");
     assert!(0 < fallbacks && fallbacks < HITS, "{event}");
 
     // Only the unwinder gets past the C library's start-up code, which has no frame pointers.
-    let stacks = dir.stacks("");
+    let stacks = dir.stacks("--comm x");
     let is_unwound = |stack: &Vec<String>| stack.iter().any(|frame| frame == "_start");
     assert_eq!(samples_where(&stacks, is_unwound), HITS - fallbacks, "{stacks:?}");
     let has_kernels_chain = |stack: &Vec<String>| {
