@@ -98,7 +98,7 @@ pub struct SampleBatch {
 
 impl SampleBatch {
     /// Adds a sample. `header_misc` is the `misc` field of its record's header.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, event: EventId, header_misc: u16, raw: &RawSample<'_>) {
         let previous = self.samples.last().copied();
         let Sample { callchain, payload, .. } = previous.unwrap_or_default();

@@ -86,7 +86,8 @@ impl SampleFormat {
     /// Decodes the body of a sample, or returns `None` if it is too short.
     ///
     /// The fields come in the order of the kernel's `perf_output_sample`, not in that of the bits.
-    #[inline]
+    /// It is inlined into the loop over a ring, so that its result need not be stored.
+    #[inline(always)]
     pub fn decode_sample<'a>(&self, body: &'a [u8]) -> Option<RawSample<'a>> {
         use SampleFields as F;
         let mut cursor = Cursor::new(body);
