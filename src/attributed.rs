@@ -113,6 +113,12 @@ pub struct AttributedSample<'a> {
 }
 
 impl AttributedSample<'_> {
+    /// Returns its first repeat, with the others as the repeats of that.
+    pub fn next_repeat(&self) -> Option<Self> {
+        let (first, repeats) = self.repeats.split_first()?;
+        Some(Self { time: first.time, repeats, has_previous_stack: true, ..*self })
+    }
+
     /// Returns how many samples it stands for, with its repeats.
     #[inline]
     pub fn count(&self) -> usize {

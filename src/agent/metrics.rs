@@ -4,7 +4,7 @@ use super::{RecorderStats, SharedStats};
 use crate::error::{Error, Result, ResultExt};
 use crate::model::{Cause, WallOffset};
 use crate::sys::{self, clock};
-use crate::util::{self, units};
+use crate::util::{self, Dropped, units};
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded};
 use prometheus_client::encoding::prometheus_text;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
@@ -48,6 +48,12 @@ fn register_labelled(registry: &mut Registry, stats: &RecorderStats) {
         "Time in which an unknown amount is missing, summed over CPUs",
         gaps,
     );
+
+    let dropped = Labelled::<Counter>::default();
+    for kind in Dropped::ALL {
+        dropped.get_or_create(&[("kind", kind.label())]).inc_by(kind.total());
+    }
+    registry.register("dropped", "What was dropped for lack of room, other than records", dropped);
 
     let queues = Labelled::<Gauge>::default();
     queues.get_or_create(&[("queue", "writer")]).set(stats.queues.writer as i64);

@@ -11,8 +11,8 @@ use crate::pipeline::{AttributorConfig, Pipeline, REORDER_WINDOW, Stages};
 use crate::ring::TickGrid;
 use crate::sink::{IoThread, Output, RunHeader};
 use crate::sys::{self, Waker, clock};
-use crate::unwind::{UnwindTables, Unwinder};
-use crate::workers::{HostScanner, Prefetcher, SymbolWorkers};
+use crate::unwind::{ElfLoader, UnwindTables, Unwinder};
+use crate::workers::{Host, HostScanner, LiveTarget, Prefetcher, SymbolWorkers};
 use std::sync::Arc;
 
 /// With more events than this waiting, the readers are asked to flush before their tick.
@@ -65,28 +65,35 @@ impl Writer {
             }
         })?;
 
-        let registry = Arc::new(BinaryRegistry::new(procfs.clone()));
+        let target = LiveTarget::new(attribution.target.clone(), procfs.clone(), hierarchy.clone());
+        let host = Host {
+            registry: Arc::new(BinaryRegistry::new(procfs.clone())),
+            procfs,
+            target: Arc::new(target),
+        };
         let unwind_tables = Arc::new(UnwindTables::default());
-        let (result_sender, scan_results) = crossbeam_channel::unbounded();
-        let scanner = HostScanner::start(
-            procfs.clone(),
-            registry.clone(),
-            hierarchy,
-            runtimes,
-            result_sender,
-        )?;
+        let elf_loader = Arc::new(ElfLoader::default());
+        let (scanner, scan_results) = HostScanner::start(host.clone(), hierarchy, runtimes)?;
         let workers = Workers {
-            prefetcher: Prefetcher::new(procfs, registry.clone(), scanner.clone()),
+            symbols: SymbolWorkers::new(
+                host.registry.clone(),
+                unwind_tables.clone(),
+                elf_loader.clone(),
+            ),
+            prefetcher: Prefetcher::new(host, scanner.clone()),
             scanner,
             scan_results,
-            symbols: SymbolWorkers::new(registry, unwind_tables.clone()),
             io_thread,
         };
 
         let copies_stacks = run.events.iter().any(|event| event.call_graph == CallGraphKind::DWARF);
         let vdso = if copies_stacks { Vdso::get() } else { None };
         let services = WriterServices::new(inbox, workers, stats, attribution.cgroup_source);
-        let stages = Stages::new(run, attribution, Unwinder::new(unwind_tables, vdso));
+        let stages = Stages::new(
+            run,
+            attribution,
+            Unwinder::new(unwind_tables, vdso).with_elf_loader(elf_loader),
+        );
         Ok(Self { pipeline: Pipeline::new(stages, ticks, rotation), services })
     }
 

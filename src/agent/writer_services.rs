@@ -7,7 +7,6 @@
 use super::SharedStats;
 use super::stats::QueueBytes;
 use super::writer_channel::{WriterInbox, WriterMessage};
-use crate::binaries::PinnedBinary;
 use crate::error::Result;
 use crate::format::EncodedChunks;
 use crate::host::CgroupSource;
@@ -19,8 +18,9 @@ use crate::sink::{FailedWrite, IoThread};
 use crate::symbols::{SymbolRequest, SymbolResponse};
 use crate::sys::Waker;
 use crate::track::{TimedEvent, TrackerEvent};
+use crate::unwind::Prerequisite;
+use crate::util::QueueReceiver;
 use crate::workers::{BatchHandle, HostScanner, Prefetcher, SymbolWorkers};
-use crossbeam_channel::Receiver;
 use foldhash::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -34,7 +34,7 @@ const STUCK_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 pub struct Workers {
     pub prefetcher: Prefetcher,
     pub scanner: Arc<HostScanner>,
-    pub scan_results: Receiver<Input>,
+    pub scan_results: QueueReceiver<Input>,
     pub symbols: SymbolWorkers,
     pub io_thread: IoThread,
 }
@@ -174,8 +174,8 @@ impl WriterServices {
 
     fn receive_from_reader(&mut self, message: ReaderMessage) {
         let input = match message {
-            ReaderMessage::Sideband { cpu, batch } => {
-                self.workers.prefetcher.receive(cpu, &batch, self.cgroup_source, &mut self.inputs);
+            ReaderMessage::Sideband(batch) => {
+                self.workers.prefetcher.receive(&batch, self.cgroup_source, &mut self.inputs);
                 self.inbox.budget.remove_batch(batch.size());
                 self.inbox.pool.put_sideband(batch);
                 return;
@@ -251,8 +251,8 @@ impl Services for WriterServices {
         self.workers.symbols.take_responses()
     }
 
-    fn load_unwind_table(&mut self, binary: Arc<PinnedBinary>, timeout: Duration) -> Duration {
-        let batch = self.workers.symbols.load_unwind_table(binary);
+    fn load(&mut self, needed: Prerequisite, timeout: Duration) -> Duration {
+        let batch = self.workers.symbols.load(needed);
         self.wait_for(&[batch], timeout)
     }
 
@@ -262,7 +262,7 @@ impl Services for WriterServices {
     }
 
     fn on_tick(&mut self, tick: Tick) {
-        let Tick { mut lookups, has_new_modules, should_shrink, stats } = tick;
+        let Tick { mut lookups, maps_checks, has_new_modules, should_shrink, stats } = tick;
         if should_shrink {
             self.inbox.pool.shrink();
             self.inputs.shrink_to_fit();
@@ -279,6 +279,7 @@ impl Services for WriterServices {
             scanner.start_scan(self.cgroup_source);
         }
         scanner.submit_lookups(lookups, self.cgroup_source);
+        scanner.submit_maps_checks(maps_checks);
         prefetcher.on_tick();
         self.publish(stats);
     }

@@ -1,13 +1,14 @@
 //! What a mapping holds: a file, the vDSO, JIT code, or a part of the kernel.
 
-use super::{PerfMapLocation, PinResult};
+use super::{PerfMapLocation, PinResult, PinnedBinary};
 use crate::format::BinaryKey;
-use crate::format::records::{BinaryKind, KERNEL_PATH};
-use crate::model::Pid;
-use crate::records::RawMapping;
-use crate::track::Mapping;
+use crate::format::records::{BinaryKind, KERNEL_PATH, SymbolError};
+use crate::model::{MonotonicNs, Pid};
+use crate::records::{FileId, RawMapping};
+use crate::track::{MappedImage, Mapping};
 use crate::util::text;
 use std::hash::{BuildHasher, Hash, RandomState};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, OnceLock};
 
 /// The paths of memory that belongs to no file. Shared anonymous memory has an inode all the same,
@@ -28,8 +29,8 @@ pub type ImageRef = Arc<Image>;
 /// The kinds of [`Image`], each with what is needed to find its names.
 #[derive(Debug)]
 pub enum ImageKind {
-    /// A file on this host. A worker sets the result of pinning it soon after it is mapped.
-    File(OnceLock<PinResult>),
+    /// A file on this host.
+    File(MappedFile),
     /// The vDSO of a 64-bit process, which is the same as the recorder's.
     Vdso,
     /// Anonymous code that the process `pid` mapped. A forked child shares the image, but has a
@@ -44,6 +45,17 @@ pub enum ImageKind {
     Generated { start: u64, size: u64 },
     /// A file of another time or host, which is known only by its build id. That may be empty.
     Recorded { build_id: Vec<u8> },
+}
+
+/// A mapped file. A worker pins it soon after it is mapped, or else when it is first sampled.
+#[derive(Debug, Default)]
+pub struct MappedFile {
+    id: FileId,
+    /// Only ever `Ok`. It takes precedence, because two workers can try in different ways at once.
+    pinned: OnceLock<PinResult>,
+    /// Only ever `Err`.
+    failed: OnceLock<PinResult>,
+    is_pin_requested: AtomicBool,
 }
 
 /// The code behind one or more mappings.
@@ -65,6 +77,8 @@ pub struct ImageState<'a> {
     pub content_hash: u64,
     /// `None` unless it is a file, and a worker has tried to pin it.
     pub pin_result: Option<&'a PinResult>,
+    /// Whether its file was changed too close to that moment, so that later samples fare better.
+    pub is_unproven: bool,
 }
 
 impl ImageState<'_> {
@@ -126,7 +140,11 @@ impl Image {
         let image = match path {
             b"[vdso]" if is_64_bit => Self::new(path, ImageKind::Vdso, "the recorder's"),
             [b'[', ..] => Self::new(path, ImageKind::Recorded { build_id: Vec::new() }, ()),
-            _ => Self::new(path, ImageKind::File(OnceLock::new()), file),
+            _ => Self::new(
+                path,
+                ImageKind::File(MappedFile { id: file, ..MappedFile::default() }),
+                file,
+            ),
         };
         Mapping { start, end, offset, image }
     }
@@ -142,26 +160,75 @@ impl Image {
         }
     }
 
-    /// Returns its present state. A worker may pin its file at any moment, which changes that.
-    #[inline]
-    pub fn state(&self) -> ImageState<'_> {
-        let pin_result = match &self.kind {
-            ImageKind::File(pin_result) => pin_result.get(),
-            _ => None,
-        };
-        let content_hash = match pin_result {
-            Some(Ok(binary)) => binary.content_hash(),
-            _ => self.fallback_hash,
-        };
-        ImageState { path_hash: self.path_hash, content_hash, pin_result }
+    /// Returns its file's device and inode as the kernel reported them, if it is a file.
+    pub fn file_id(&self) -> Option<FileId> {
+        Some(self.file()?.id)
     }
 
-    /// Sets the result of pinning its file. It has no effect on other kinds, or a second time.
+    /// Returns its file, if that is pinned.
+    pub fn pinned_binary(&self) -> Option<&PinnedBinary> {
+        self.file()?.pinned.get()?.as_deref().ok()
+    }
+
+    /// Returns its state for a sample at `time`. A worker may pin its file at any moment.
+    ///
+    /// A pinned file counts only for samples from between two changes, because others may have run
+    /// other code.
+    #[inline]
+    pub fn state_at(&self, time: MonotonicNs) -> ImageState<'_> {
+        static CHANGED: PinResult = Err(SymbolError::CHANGED);
+        let pin_result = self.file().and_then(|file| file.pinned.get().or(file.failed.get()));
+        let state = ImageState {
+            path_hash: self.path_hash,
+            content_hash: self.fallback_hash,
+            pin_result,
+            is_unproven: false,
+        };
+        match pin_result {
+            Some(Ok(binary)) if binary.is_valid_at(time) => {
+                ImageState { content_hash: binary.content_hash(), ..state }
+            }
+            Some(Ok(_)) => ImageState { pin_result: Some(&CHANGED), is_unproven: true, ..state },
+            _ => state,
+        }
+    }
+
+    /// Returns whether it is a file that nobody has tried to pin. That is so for one call at most,
+    /// whose caller must then have it pinned.
+    #[inline]
+    pub fn claim_pinning(&self) -> bool {
+        self.file().is_some_and(|file| {
+            file.pinned.get().is_none()
+                && file.failed.get().is_none()
+                && !file.is_pin_requested.swap(true, Relaxed)
+        })
+    }
+
+    /// Sets a result of pinning its file. The first success counts, or else the first failure.
     pub fn set_pin_result(&self, result: PinResult) {
-        let ImageKind::File(slot) = &self.kind else { return };
+        let Some(file) = self.file() else { return };
         if let Err(error) = &result {
             log::debug!("cannot pin {}: {}", text::from_bytes(&self.path), error.describe());
         }
+        let slot = if result.is_ok() { &file.pinned } else { &file.failed };
         slot.get_or_init(|| result);
+    }
+
+    #[inline]
+    fn file(&self) -> Option<&MappedFile> {
+        match &self.kind {
+            ImageKind::File(file) => Some(file),
+            _ => None,
+        }
+    }
+}
+
+impl MappedImage for ImageRef {
+    fn is_anonymous(&self) -> bool {
+        matches!(self.kind, ImageKind::Jit { .. })
+    }
+
+    fn heap_bytes(&self) -> usize {
+        (size_of::<Image>() + self.path.len()) / Arc::strong_count(self)
     }
 }

@@ -9,6 +9,7 @@
 //! in one file costs only that file's names. Files are read with `pread`, because a mapped one that
 //! is truncated raises SIGBUS.
 
+mod budget;
 mod cache;
 pub mod elf;
 mod image;
@@ -23,9 +24,9 @@ pub use cache::{Cache, CacheKey, Cached, HeapSize};
 pub use elf::Elf;
 pub use image::{Image, ImageKind, ImageRef};
 pub use open_file::{OpenFile, read_exact};
-pub use perf_map_location::PerfMapLocation;
+pub use perf_map_location::{PerfMapLocation, Tail};
 pub use pinned::{OpenBinary, PinResult, PinnedBinary};
-pub use registry::{BinaryRegistry, NewMapping};
+pub use registry::BinaryRegistry;
 pub use vdso::Vdso;
 
 use crate::format::records::SymbolError;

@@ -1,6 +1,8 @@
 //! Keeping pins from making the host's mounts busy, and sharing the pins of directories.
 
 use super::SymbolResult;
+use crate::error::ResultExt;
+use crate::host::PidDir;
 use crate::sys::{self, FileStat};
 use crate::util::lock;
 use foldhash::HashMap;
@@ -18,6 +20,11 @@ pub struct DirKey {
 }
 
 impl DirKey {
+    /// Returns whether both are one directory, through whichever mounts.
+    pub fn is_same_dir_as(self, other: Self) -> bool {
+        self == Self { mount_id: self.mount_id, ..other }
+    }
+
     fn of(stat: &FileStat) -> Self {
         let FileStat { mount_id, device_major, device_minor, inode, .. } = *stat;
         Self { mount_id, device_major, device_minor, inode }
@@ -44,6 +51,14 @@ impl AsFd for PinnedDir {
     }
 }
 
+/// The pin of a file, and whether it is on a mount that the host may want to be rid of.
+#[derive(Debug)]
+pub struct MountPin {
+    pub fd: OwnedFd,
+    /// If it is, the pin keeps the filesystem alive after `umount`, and its device open.
+    pub is_on_volume: bool,
+}
+
 /// The recorder's knowledge of which mounts it may keep busy, and its pinned directories.
 pub struct Mounts {
     /// The ids of the mounts of `/` and `/usr`, which are never unmounted.
@@ -66,22 +81,27 @@ impl Mounts {
         self.permanent.contains(&mount_id)
     }
 
-    /// Returns a pin of the same file that does not make `umount` on the host fail as busy.
+    /// Returns a pin of the same file that does not make `umount` fail as busy, in any namespace.
     ///
-    /// That is one on a private clone of its mount. A container's mounts need no clone, because
-    /// they go with its namespace, busy or not.
-    pub fn move_off_mount(&self, pinned: OwnedFd, stat: &FileStat) -> OwnedFd {
-        if self.is_permanent(stat.mount_id) {
-            return pinned;
+    /// That is one on a private clone of its mount. `process` is the one that it was reached
+    /// through. The root of a mount namespace needs no clone, because it goes with the namespace.
+    pub fn move_off_mount(&self, pinned: OwnedFd, stat: &FileStat, process: &PidDir) -> MountPin {
+        if self.is_permanent(stat.mount_id) || process.has_root_mount(stat.mount_id) {
+            return MountPin { fd: pinned, is_on_volume: false };
         }
-        sys::clone_mount(&pinned)
+        let clone_in_namespace = || {
+            let namespace = process.open_mount_namespace()?;
+            sys::clone_mount_in(namespace.as_fd(), pinned.as_fd())
+        };
+        let clone = sys::clone_mount(&pinned)
             .ok()
             .or_else(|| self.pin_in_own_namespace(&pinned, stat))
-            .unwrap_or(pinned)
+            .or_else(|| clone_in_namespace().ok_or_debug("cannot clone a mount, so it stays busy"));
+        MountPin { fd: clone.unwrap_or(pinned), is_on_volume: true }
     }
 
-    /// Only mounts of the recorder's own namespace can be cloned. Under systemd's sandbox that is
-    /// not the host's, but has a copy of each host mount. So this finds the file there by its path.
+    /// Only mounts of a thread's own namespace can be cloned. Under systemd's sandbox that is not
+    /// the host's, but has a copy of each host mount. So this finds the file there by its path.
     fn pin_in_own_namespace(&self, pinned: &OwnedFd, stat: &FileStat) -> Option<OwnedFd> {
         let path = std::fs::read_link(sys::fd_path(pinned)).ok()?;
         let own_pin = sys::pin_if_cached(path).ok()?;
@@ -100,6 +120,7 @@ impl Mounts {
     pub fn pin_dir(
         &self,
         stat: &FileStat,
+        process: &PidDir,
         pin: impl FnOnce() -> io::Result<OwnedFd>,
     ) -> SymbolResult<Arc<PinnedDir>> {
         if let Some(dir) = lock(&self.dirs).get(&DirKey::of(stat)).and_then(Weak::upgrade) {
@@ -108,8 +129,10 @@ impl Mounts {
         // The process may have changed its root since `stat` was taken.
         let pinned = pin()?;
         let stat = sys::cached_stat(&pinned, "")?;
-        let dir =
-            Arc::new(PinnedDir { fd: self.move_off_mount(pinned, &stat), key: DirKey::of(&stat) });
+        let dir = Arc::new(PinnedDir {
+            fd: self.move_off_mount(pinned, &stat, process).fd,
+            key: DirKey::of(&stat),
+        });
         lock(&self.dirs).insert(dir.key, Arc::downgrade(&dir));
         Ok(dir)
     }

@@ -2,16 +2,13 @@
 
 use super::SymbolResult;
 use crate::format::records::SymbolError;
+use crate::model::MonotonicNs;
 use crate::sys::{self, FileStat, clock};
 use crate::util::ReadAt;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
-use std::time::Duration;
-
-/// How old the samples can be that are being named.
-const MAX_SAMPLE_AGE: Duration = Duration::from_secs(3);
 
 /// An open regular file. It reads as being as long as it was when it was opened.
 pub struct OpenFile {
@@ -31,16 +28,21 @@ impl OpenFile {
         &self.stat
     }
 
-    /// Returns whether its contents are still those that it had at `earlier`.
+    /// Returns whether its status is another than when it was opened.
+    pub fn has_changed_since_open(&self) -> bool {
+        !sys::cached_stat(&self.file, "").is_ok_and(|stat| stat == self.stat)
+    }
+
+    /// Returns whether it has had the size and contents of `pinned` from the time `since` on.
     ///
     /// A new ctime alone may come from a `cp -p` of as many bytes. It is harmless if a deletion
-    /// explains it, or if it is older than the samples that are being named.
-    pub fn is_unchanged_since(&self, earlier: &FileStat) -> bool {
+    /// explains it, or if it is older than `since`.
+    pub fn is_unchanged(&self, pinned: &FileStat, since: MonotonicNs) -> bool {
         let Ok(stat) = sys::cached_stat(&self.file, "") else { return false };
-        let is_ctime_harmless = stat.ctime == earlier.ctime
-            || stat.link_count != earlier.link_count
-            || stat.ctime < clock::unix_now() - MAX_SAMPLE_AGE;
-        stat.size == earlier.size && stat.mtime == earlier.mtime && is_ctime_harmless
+        let is_ctime_harmless = stat.ctime == pinned.ctime
+            || stat.link_count != pinned.link_count
+            || clock::latest_time_of_file_stamp(stat.ctime) <= since;
+        stat.size == pinned.size && stat.mtime == pinned.mtime && is_ctime_harmless
     }
 }
 

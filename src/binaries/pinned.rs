@@ -1,14 +1,17 @@
 //! A binary that the recorder has pinned, and how it is opened.
 
+use super::budget::PinPermit;
 use super::image::keyed_hash;
-use super::mounts::PinnedDir;
+use super::mounts::{MountPin, PinnedDir};
 use super::{CacheKey, Elf, OpenFile, SymbolResult};
 use crate::format::SegmentId;
 use crate::format::records::SymbolError;
+use crate::model::MonotonicNs;
 use crate::records::FileId;
-use crate::sys::{self, FileStat};
+use crate::sys::{self, FileStat, clock};
 use crate::util::{self, QueueKey, lock};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 /// The most sections that a binary may have for its headers to be kept, since they count against no
@@ -30,6 +33,14 @@ pub struct PinnedBinary {
     /// The root of the process that mapped it.
     root: Arc<PinnedDir>,
     content_hash: u64,
+    /// The time from which its inode has had the pinned contents.
+    valid_from: MonotonicNs,
+    /// The last time at which it was seen to have them still, in nanoseconds.
+    valid_until: AtomicU64,
+    /// Whether it has been overwritten since then.
+    is_overwritten: AtomicBool,
+    costs_the_host: AtomicBool,
+    _permit: PinPermit,
     /// Its device and inode in the kernel's records. On overlayfs and btrfs, `stat` has others.
     recorded_as: FileId,
     headers: OnceLock<Arc<Elf>>,
@@ -48,10 +59,11 @@ pub struct OpenBinary {
 impl PinnedBinary {
     /// Creates it from a pin and the status that the file had then.
     pub(super) fn new(
-        fd: OwnedFd,
+        pin: MountPin,
         stat: FileStat,
         root: Arc<PinnedDir>,
         recorded_as: FileId,
+        permit: PinPermit,
     ) -> Self {
         // A filesystem with fixed times, such as squashfs, can repeat every field of a status once
         // its device number is reused. Such times are whole seconds.
@@ -62,7 +74,12 @@ impl PinnedBinary {
             util::random()
         };
         Self {
-            fd,
+            fd: pin.fd,
+            valid_from: clock::latest_time_of_file_stamp(stat.ctime),
+            valid_until: AtomicU64::new(0),
+            is_overwritten: AtomicBool::new(false),
+            costs_the_host: AtomicBool::new(pin.is_on_volume || stat.link_count == 0),
+            _permit: permit,
             stat,
             root,
             content_hash,
@@ -77,6 +94,52 @@ impl PinnedBinary {
     #[inline]
     pub fn content_hash(&self) -> u64 {
         self.content_hash
+    }
+
+    /// Returns whether its inode is known to have had the pinned contents at `time`.
+    ///
+    /// An earlier sample may have run what the file held before it was overwritten, or another file
+    /// that had its inode's number. Only ctime tells, since a program can set mtime to anything.
+    /// A later sample may have run what was written over the file while it was mapped.
+    #[inline]
+    pub fn is_valid_at(&self, time: MonotonicNs) -> bool {
+        if time.0 > self.valid_until.load(Relaxed) && !self.is_overwritten.load(Relaxed) {
+            return self.extend_validity(time) && time >= self.valid_from;
+        }
+        time >= self.valid_from && time.0 <= self.valid_until.load(Relaxed)
+    }
+
+    /// Asks the kernel's cache whether the file has been overwritten, and returns whether it had
+    /// not been at `time`. Samples are processed after a delay, so one call covers all that wait.
+    ///
+    /// Of several writes since the last call, only the last leaves its time.
+    #[cold]
+    fn extend_validity(&self, time: MonotonicNs) -> bool {
+        let now = clock::now().max(time);
+        let valid_until = match sys::cached_stat(&self.fd, "") {
+            Ok(stat) if stat.mtime != self.stat.mtime || stat.size != self.stat.size => {
+                self.is_overwritten.store(true, Relaxed);
+                stat.ctime.to_monotonic(clock::wall_offset())
+            }
+            // A file that cannot be asked about, as on a filesystem that has gone, is not written.
+            _ => now,
+        };
+        self.valid_until.fetch_max(valid_until.0, Relaxed);
+        time <= valid_until
+    }
+
+    /// Returns whether the pin keeps a deleted file's space in use, or may keep a filesystem alive.
+    pub fn costs_the_host(&self) -> bool {
+        self.costs_the_host.load(Relaxed)
+    }
+
+    /// Updates [`Self::costs_the_host`] by whether the file has been deleted.
+    pub(super) fn check_deleted(&self) {
+        if !self.costs_the_host()
+            && sys::cached_stat(&self.fd, "").is_ok_and(|stat| stat.link_count == 0)
+        {
+            self.costs_the_host.store(true, Relaxed);
+        }
     }
 
     /// Returns its device and inode in the kernel's records.
@@ -94,10 +157,11 @@ impl PinnedBinary {
         sys::cached_stat(&self.fd, "").is_ok_and(|stat| stat == self.stat)
     }
 
-    /// Opens it and parses its headers. It fails if the contents have changed since it was pinned.
-    pub fn open(&self) -> SymbolResult<OpenBinary> {
+    /// Opens it and parses its headers, for samples from the time `since` on. It fails if the
+    /// contents have changed since it was pinned.
+    pub fn open(&self, since: MonotonicNs) -> SymbolResult<OpenBinary> {
         let file = OpenFile::new(&self.fd)?;
-        self.check_unchanged(&file)?;
+        self.check_unchanged(&file, since)?;
         let elf = match self.headers.get() {
             Some(elf) => elf.clone(),
             None => Arc::new(Elf::parse(&file)?),
@@ -110,8 +174,8 @@ impl PinnedBinary {
     }
 
     /// Fails unless `file`, from [`Self::open`], still has the contents that were pinned.
-    pub fn check_unchanged(&self, file: &OpenFile) -> SymbolResult<()> {
-        if file.is_unchanged_since(&self.stat) { Ok(()) } else { Err(SymbolError::CHANGED) }
+    pub fn check_unchanged(&self, file: &OpenFile, since: MonotonicNs) -> SymbolResult<()> {
+        if file.is_unchanged(&self.stat, since) { Ok(()) } else { Err(SymbolError::CHANGED) }
     }
 
     /// Calls `search` with the root of the binary's process, to look for its debug file.
@@ -133,12 +197,19 @@ impl PinnedBinary {
 
 #[cfg(test)]
 impl PinnedBinary {
-    /// Pins a file by its path, which needs no privilege.
+    /// Pins a file by its path, which needs no privilege, as if it had never been changed.
     pub fn pin_for_test(path: &std::path::Path) -> Arc<Self> {
+        use super::budget::{Owner, PinBudget, Urgency};
+        let process = crate::host::PidDir::open("/proc/self".as_ref()).unwrap();
         let root_stat = sys::cached_stat(sys::pin("/").unwrap(), "").unwrap();
-        let root = super::mounts::Mounts::new().pin_dir(&root_stat, || sys::pin("/")).unwrap();
-        let fd = sys::pin(path).unwrap();
-        let stat = sys::cached_stat(&fd, "").unwrap();
-        Arc::new(Self::new(fd, stat, root, FileId::default()))
+        let root = super::mounts::Mounts::new().pin_dir(&root_stat, &process, || sys::pin("/"));
+        let pin = MountPin { fd: sys::pin(path).unwrap(), is_on_volume: false };
+        let stat = sys::cached_stat(&pin.fd, "").unwrap();
+        let owner = Owner { pid: crate::model::Pid(1), cgroup: Arc::default() };
+        let permit = PinBudget::new(1).acquire(owner, Urgency::Mapped).unwrap();
+        Arc::new(Self {
+            valid_from: MonotonicNs::ZERO,
+            ..Self::new(pin, stat, root.unwrap(), FileId::default(), permit)
+        })
     }
 }

@@ -1,35 +1,79 @@
 //! Pinning the file behind a mapping, through the /proc directory of the process that mapped it.
 //!
-//! The hard part is to be sure that the pinned file is the one that was mapped, although the
-//! process may have changed its mappings, or ended, since the record was written.
+//! The process may have changed its mappings, or ended, since the record was written. Two checks
+//! together make sure that a name comes from the code that ran:
+//!
+//! 1. Here: the pinned file has the inode that was mapped. See [`NewMapping::is_listed_as`].
+//! 2. For each sample: the file had the pinned contents at that time. See
+//!    [`PinnedBinary::is_valid_at`]. This also covers a new file that was given the inode's number.
 
+use super::budget::{Owner, PinBudget, Urgency};
 use super::mounts::{DirKey, Mounts, PinnedDir};
 use super::{Image, ImageKind, ImageRef, PerfMapLocation, PinResult, PinnedBinary, SymbolResult};
 use crate::format::records::SymbolError;
 use crate::host::{PidDir, Procfs};
-use crate::model::{MonotonicNs, Pid, TaskId, Tid};
+use crate::model::{MonotonicNs, Pid, TaskId, Tid, container_root_of};
 use crate::records::{FileId, RawMapping};
-use crate::sys::{self, FileStat, clock};
+use crate::sys::{self, FileStat};
 use crate::track::Mapping;
-use crate::util::lock;
+use crate::util::{Dropped, lock, text};
 use foldhash::HashMap;
 use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs};
 use std::cell::LazyCell;
 use std::ffi::OsStr;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::{Arc, Mutex, Weak};
 
 const MAX_PINNED_BINARIES: u64 = 20_000;
 
-/// A mapping whose file or perf map is yet to be pinned.
-pub struct NewMapping {
-    pub image: ImageRef,
-    pub start: u64,
-    pub end: u64,
-    pub file: FileId,
-    /// When it was known to be mapped.
-    pub time: MonotonicNs,
+/// A mapping of a file that is to be pinned.
+#[derive(Clone, Copy)]
+struct NewMapping<'a> {
+    mapping: &'a Mapping<ImageRef>,
+    /// The file's ids, as the record or `maps` gave them.
+    file: FileId,
+    pid: Pid,
+    urgency: Urgency,
+}
+
+impl NewMapping<'_> {
+    /// Returns whether a line of `maps` is this mapping, or a part of it.
+    ///
+    /// On overlayfs, Linux 6.8 to 6.17 give the ids of the layer's file in the record and those of
+    /// the overlay's file in `maps`. So where the devices differ, the path decides. The record's
+    /// path starts at the process's root or at the layer's, which may both be below the recorder's.
+    fn is_listed_as(&self, listed: RawMapping<'_>) -> bool {
+        let Mapping { start, end, image, .. } = self.mapping;
+        let is_same_place = listed.start < *end
+            && *start < listed.end
+            && self.mapping.offset_of(listed.start) == listed.offset;
+        let is_same_file = if listed.file.queue_key() == self.file.queue_key() {
+            listed.file.inode == self.file.inode
+        } else {
+            text::strip_deleted(listed.path).ends_with(text::strip_deleted(&image.path))
+        };
+        is_same_place && is_same_file
+    }
+
+    /// Returns the name of its link in `map_files`, if `maps` lists it now.
+    fn find_link(&self, dir: &PidDir) -> Option<String> {
+        let mut link = None;
+        // If the process has gone meanwhile, there is no such link.
+        let _ = dir.for_each_mapping(|listed| {
+            if self.is_listed_as(listed) {
+                link = Some(PidDir::map_files_link(listed.start, listed.end));
+            }
+        });
+        link
+    }
+
+    fn has_ids_of(&self, stat: &FileStat) -> bool {
+        FileId { major: stat.device_major, minor: stat.device_minor, inode: stat.inode }
+            == self.file
+    }
 }
 
 /// A live process's directory in /proc, with its root.
@@ -39,6 +83,7 @@ struct OpenProcess {
 }
 
 /// An [`OpenProcess`] whose parts are borrowed.
+#[derive(Clone, Copy)]
 struct ProcessRoot<'a> {
     dir: &'a PidDir,
     root: &'a Arc<PinnedDir>,
@@ -48,15 +93,6 @@ impl OpenProcess {
     fn borrow(&self) -> ProcessRoot<'_> {
         ProcessRoot { dir: &self.dir, root: &self.root }
     }
-}
-
-/// What is known about the link in `map_files` that is about to be followed.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum LinkTrust {
-    /// `maps` has just shown the wanted file at that range.
-    ListedInMaps,
-    /// Something else may have been mapped there, so the file's status must match the record.
-    Unverified,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -71,15 +107,23 @@ struct ProcessKey {
     started: MonotonicNs,
 }
 
-fn is_same_file(stat: &FileStat, file: FileId) -> bool {
-    FileId { major: stat.device_major, minor: stat.device_minor, inode: stat.inode } == file
+/// Returns whose share the pins for the process `pid` count against.
+fn owner_of(pid: Pid, dir: &PidDir) -> Owner {
+    Owner { pid, cgroup: container_root_of(&dir.cgroup_path().unwrap_or_default()).into() }
+}
+
+/// Returns the range of addresses of each mapping of JIT code among `mappings`.
+fn jit_ranges(mappings: &[Mapping<ImageRef>]) -> impl Iterator<Item = Range<u64>> {
+    let is_jit = |mapping: &&Mapping<ImageRef>| matches!(mapping.image.kind, ImageKind::Jit { .. });
+    mappings.iter().filter(is_jit).map(|mapping| mapping.start..mapping.end)
 }
 
 /// All binaries and perf maps that are pinned. Workers share it.
 pub struct BinaryRegistry {
     procfs: Arc<Procfs>,
     mounts: Mounts,
-    max_binaries: usize,
+    binary_budget: PinBudget,
+    perf_map_budget: PinBudget,
     binaries: Mutex<HashMap<FileKey, Arc<PinnedBinary>>>,
     /// Those of the binaries that are on the host's permanent mounts, by their ids in records.
     host_binaries: Mutex<HashMap<FileId, Weak<PinnedBinary>>>,
@@ -91,10 +135,12 @@ impl BinaryRegistry {
     pub fn new(procfs: Arc<Procfs>) -> Self {
         // Each binary may bring a root with it, and the rest of the recorder needs descriptors too.
         let file_limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _hard)| soft);
+        let max_binaries = (file_limit / 3).min(MAX_PINNED_BINARIES) as usize;
         Self {
             procfs,
             mounts: Mounts::new(),
-            max_binaries: (file_limit / 3).min(MAX_PINNED_BINARIES) as usize,
+            binary_budget: PinBudget::new(max_binaries),
+            perf_map_budget: PinBudget::new(max_binaries / 4),
             binaries: Mutex::default(),
             host_binaries: Mutex::default(),
             perf_maps: Mutex::default(),
@@ -114,69 +160,55 @@ impl BinaryRegistry {
     /// Pins what `task` has just mapped, and stores each result in its image.
     ///
     /// If the process has gone, its files may still be under the root of one of its `ancestors`.
-    pub fn pin_new_mappings(&self, task: TaskId, ancestors: &[Pid], mappings: &[NewMapping]) {
-        // A leader that has exited has no root, while its other threads still do.
-        let process = self
-            .open_process(task.pid.leader())
-            .or_else(|error| self.open_process(task.tid).or(Err(error)));
-        let ancestor =
-            LazyCell::new(|| ancestors.iter().find_map(|pid| self.open_process(pid.leader()).ok()));
-        for mapping in mappings {
-            if let ImageKind::File(_) = mapping.image.kind {
-                let mut result = match &process {
-                    Ok(process) => self.pin_recorded(&process.borrow(), mapping),
-                    Err(error) => Err(*error),
-                };
-                if result.is_err()
-                    && let Some(ancestor) = &*ancestor
-                {
-                    result = self.pin_by_path(&ancestor.borrow(), mapping).or(result);
-                }
-                mapping.image.set_pin_result(result);
-            } else if let Ok(process) = &process {
-                self.locate_perf_map(&process.dir, &mapping.image);
-            }
-        }
+    pub fn pin_new_mappings(
+        &self,
+        task: TaskId,
+        ancestors: &[Pid],
+        mappings: &[Mapping<ImageRef>],
+    ) {
+        self.pin_recorded(task, ancestors, mappings, Urgency::Mapped);
     }
 
-    /// Returns a function that turns each line of the `maps` of `pid` into a pinned mapping.
-    pub fn snapshot_pinner(
-        &self,
-        pid: Pid,
-    ) -> impl FnMut(&PidDir, RawMapping<'_>) -> Mapping<ImageRef> {
-        let mut root = None;
-        move |dir, raw| {
-            let mapping = Image::user_mapping(pid, raw);
-            let RawMapping { start, end, file, .. } = raw;
-            let image = mapping.image.clone();
-            if let ImageKind::File(_) = image.kind {
-                let root = root.get_or_insert_with(|| self.pin_root(dir)).clone();
-                let listed = NewMapping { image, start, end, file, time: clock::now() };
-                let result = root
-                    .and_then(|root| self.pin_listed(&ProcessRoot { dir, root: &root }, &listed));
-                listed.image.set_pin_result(result);
-            } else {
-                self.locate_perf_map(dir, &image);
-            }
-            mapping
-        }
+    /// Pins the file of a mapping that a sample of `task` has hit, and that is not pinned yet.
+    ///
+    /// If the process has gone, the file may still be under the recorder's own root.
+    pub fn pin_sampled_mapping(&self, task: TaskId, mapping: Mapping<ImageRef>) {
+        self.pin_recorded(task, &[Pid(std::process::id())], &[mapping], Urgency::Sampled);
+    }
+
+    /// Pins the files of `mappings`, which the `maps` in `dir` have just listed for `pid`.
+    pub fn pin_listed_mappings(&self, pid: Pid, dir: &PidDir, mappings: &[Mapping<ImageRef>]) {
+        let root = LazyCell::new(|| self.pin_root(dir));
+        self.pin_each(pid, mappings, Urgency::Mapped, |wanted| {
+            let process = ProcessRoot { dir, root: root.as_ref().map_err(|error| *error)? };
+            let link = PidDir::map_files_link(wanted.mapping.start, wanted.mapping.end);
+            self.pin_listed(process, &link, wanted)
+                .or_else(|error| self.pin_by_path(process, wanted).or(Err(error)))
+        });
+        self.locate_perf_map(pid, dir, mappings);
     }
 
     /// Returns where the live process `pid` would write its perf map.
     pub fn perf_map_of(&self, pid: Pid) -> Option<Arc<PerfMapLocation>> {
-        self.perf_map_in(pid, &self.procfs.try_pid_dir(pid.leader())?)
+        self.perf_map_in(pid, &self.procfs.try_pid_dir(pid.leader())?, Urgency::Sampled)
     }
 
-    /// Removes and returns the pins that no mapping uses any more, if there are any.
+    /// Removes and returns the pins that no mapping uses any more, if there are any. It also notes
+    /// which of the others have been deleted.
     ///
     /// Dropping them can block, because the last pin of an unmounted filesystem tears it down.
-    pub fn take_unused(&self) -> Option<impl Send + use<>> {
+    pub fn take_unused(&self, checks_deleted: bool) -> Option<impl Send + use<>> {
         let mut unused: Vec<Box<dyn Send>> = Vec::new();
-        for (_, binary) in
-            lock(&self.binaries).extract_if(|_, binary| Arc::strong_count(binary) == 1)
-        {
+        let mut binaries = lock(&self.binaries);
+        for (_, binary) in binaries.extract_if(|_, binary| Arc::strong_count(binary) == 1) {
             unused.push(Box::new(binary));
         }
+        if checks_deleted {
+            for binary in binaries.values() {
+                binary.check_deleted();
+            }
+        }
+        drop(binaries);
         for (_, location) in
             lock(&self.perf_maps).extract_if(|_, location| Arc::strong_count(location) == 1)
         {
@@ -187,76 +219,158 @@ impl BinaryRegistry {
         (!unused.is_empty()).then_some(unused)
     }
 
+    fn pin_recorded(
+        &self,
+        task: TaskId,
+        ancestors: &[Pid],
+        mappings: &[Mapping<ImageRef>],
+        urgency: Urgency,
+    ) {
+        // A leader that has exited has no root, while its other threads still do.
+        let process = self
+            .open_process(task.pid.leader())
+            .or_else(|error| self.open_process(task.tid).or(Err(error)));
+        let ancestor =
+            LazyCell::new(|| ancestors.iter().find_map(|pid| self.open_process(pid.leader()).ok()));
+        self.pin_each(task.pid, mappings, urgency, |wanted| {
+            let result = match &process {
+                Ok(process) => self.pin_in_process(process.borrow(), wanted),
+                Err(error) => Err(*error),
+            };
+            match result {
+                Err(error)
+                    if error != SymbolError::TOO_MANY
+                        && let Some(ancestor) = &*ancestor =>
+                {
+                    self.pin_by_path(ancestor.borrow(), wanted).or(Err(error))
+                }
+                result => result,
+            }
+        });
+        if let Ok(process) = &process {
+            self.locate_perf_map(task.pid, &process.dir, mappings);
+        }
+    }
+
+    /// Calls `pin` for each mapping of a file, and stores the result in its image.
+    fn pin_each(
+        &self,
+        pid: Pid,
+        mappings: &[Mapping<ImageRef>],
+        urgency: Urgency,
+        pin: impl Fn(NewMapping<'_>) -> PinResult,
+    ) {
+        for mapping in mappings {
+            let Some(file) = mapping.image.file_id() else { continue };
+            match pin(NewMapping { mapping, file, pid, urgency }) {
+                // It gets another chance if it is ever sampled.
+                Err(SymbolError::TOO_MANY) if urgency == Urgency::Mapped => {}
+                Err(SymbolError::TOO_MANY) => {
+                    Dropped::Pin.add(1);
+                    mapping.image.set_pin_result(Err(SymbolError::TOO_MANY));
+                }
+                result => mapping.image.set_pin_result(result),
+            }
+        }
+    }
+
     fn open_process(&self, tid: Tid) -> SymbolResult<OpenProcess> {
         let dir = self.procfs.open_pid_dir(tid)?;
         Ok(OpenProcess { root: self.pin_root(&dir)?, dir })
     }
 
     fn pin_root(&self, dir: &PidDir) -> SymbolResult<Arc<PinnedDir>> {
-        self.mounts.pin_dir(&sys::cached_stat(dir, "root")?, || sys::pin_at(dir, "root"))
-    }
-
-    /// Pins the file of a mapping that `maps` has just listed.
-    fn pin_listed(&self, process: &ProcessRoot<'_>, mapping: &NewMapping) -> PinResult {
-        let link = PidDir::map_files_link(mapping.start, mapping.end);
-        self.pin_by_link(process, &link, mapping.file, LinkTrust::ListedInMaps)
-            .or_else(|error| self.pin_by_path(process, mapping).or(Err(error)))
+        self.mounts.pin_dir(&sys::cached_stat(dir, "root")?, dir, || sys::pin_at(dir, "root"))
     }
 
     /// Pins the file of a mapping that a record has reported. The cheapest way comes first.
-    fn pin_recorded(&self, process: &ProcessRoot<'_>, mapping: &NewMapping) -> PinResult {
-        let link = PidDir::map_files_link(mapping.start, mapping.end);
-        let mut result = self.pin_by_link(process, &link, mapping.file, LinkTrust::Unverified);
-        // The loader splits mappings, and only `maps` shows a file under the ids that records use.
-        if result.is_err()
-            && let Some(link) = find_link_in_maps(process.dir, mapping)
+    fn pin_in_process(&self, process: ProcessRoot<'_>, wanted: NewMapping<'_>) -> PinResult {
+        let mut result = self.pin_by_ids(process, wanted);
+        // The loader splits mappings, and on overlayfs and btrfs a file's status has other ids.
+        if result.as_ref().is_err_and(|&error| error != SymbolError::TOO_MANY)
+            && let Some(link) = wanted.find_link(process.dir)
         {
-            result = self.pin_by_link(process, &link, mapping.file, LinkTrust::ListedInMaps);
+            result = self.pin_listed(process, &link, wanted);
         }
-        result.or_else(|error| self.pin_by_path(process, mapping).or(Err(error)))
+        match result {
+            Err(error) if error != SymbolError::TOO_MANY => {
+                self.pin_by_path(process, wanted).or(Err(error))
+            }
+            result => result,
+        }
     }
 
-    /// Pins the file behind a link in `map_files`.
-    fn pin_by_link(
+    /// Pins what is mapped at exactly the wanted range, if it has the wanted ids.
+    fn pin_by_ids(&self, process: ProcessRoot<'_>, wanted: NewMapping<'_>) -> PinResult {
+        let link = PidDir::map_files_link(wanted.mapping.start, wanted.mapping.end);
+        if let Some(binary) =
+            self.find_recorded_as(&sys::cached_stat(process.dir, &*link)?, process, wanted)
+        {
+            return Ok(binary);
+        }
+        let pinned = sys::pin_at(process.dir, &link)?;
+        let stat = sys::cached_stat(&pinned, "")?;
+        if !wanted.has_ids_of(&stat) {
+            return Err(SymbolError::GONE);
+        }
+        self.insert(pinned, stat, process, wanted)
+    }
+
+    /// Pins the file behind a link in `map_files`, at whose range `maps` has just listed `wanted`.
+    fn pin_listed(
         &self,
-        process: &ProcessRoot<'_>,
+        process: ProcessRoot<'_>,
         link: &str,
-        file: FileId,
-        trust: LinkTrust,
+        wanted: NewMapping<'_>,
     ) -> PinResult {
-        let is_wanted =
-            |stat: &FileStat| trust == LinkTrust::ListedInMaps || is_same_file(stat, file);
-        let stat = sys::cached_stat(process.dir, link)?;
-        if let Some(binary) = self.find(&stat, process.root)
-            && (is_wanted(&stat) || binary.recorded_as() == file)
+        if let Some(binary) =
+            self.find_recorded_as(&sys::cached_stat(process.dir, link)?, process, wanted)
         {
             return Ok(binary);
         }
         let pinned = sys::pin_at(process.dir, link)?;
-        let stat = sys::cached_stat(&pinned, "").ok().filter(is_wanted).ok_or(SymbolError::GONE)?;
-        self.insert(pinned, stat, process.root, file)
-    }
-
-    /// Pins the file at a mapping's path under a process's root, if it is provably the mapped one.
-    fn pin_by_path(&self, process: &ProcessRoot<'_>, mapping: &NewMapping) -> PinResult {
-        let root = sys::pin_at(process.dir, "root")?;
-        let pinned = sys::pin_beneath(root, OsStr::from_bytes(&mapping.image.path))
-            .or(Err(SymbolError::GONE))?;
         let stat = sys::cached_stat(&pinned, "")?;
-        // A file that is newer than the record may have been given the inode of the mapped one.
-        let is_older = stat.ctime <= mapping.time.to_unix(clock::wall_offset());
-        let has_recorded_ids = is_same_file(&stat, mapping.file)
-            || self
-                .find(&stat, process.root)
-                .is_some_and(|binary| binary.recorded_as() == mapping.file);
-        if !is_older || !has_recorded_ids {
+        // Something else may have been mapped there since. If the inode does not tell, `maps` must.
+        if stat.inode != wanted.file.inode && wanted.find_link(process.dir).as_deref() != Some(link)
+        {
             return Err(SymbolError::GONE);
         }
-        self.insert(pinned, stat, process.root, mapping.file)
+        self.insert(pinned, stat, process, wanted)
+    }
+
+    /// Pins the file at a mapping's path under a process's root, if it has the wanted inode.
+    fn pin_by_path(&self, process: ProcessRoot<'_>, wanted: NewMapping<'_>) -> PinResult {
+        let root = sys::pin_at(process.dir, "root")?;
+        let pinned = sys::pin_beneath(root, OsStr::from_bytes(&wanted.mapping.image.path))
+            .or(Err(SymbolError::GONE))?;
+        let stat = sys::cached_stat(&pinned, "")?;
+        if let Some(binary) = self.find_recorded_as(&stat, process, wanted) {
+            return Ok(binary);
+        }
+        // Only overlayfs has a reason for another device. Its `xino` also sets an inode's top bits.
+        let is_overlaid = || {
+            stat.inode as u32 == wanted.file.inode as u32
+                && fstatfs(&pinned).is_ok_and(|fs| fs.filesystem_type() == OVERLAYFS_SUPER_MAGIC)
+        };
+        if !wanted.has_ids_of(&stat) && !is_overlaid() {
+            return Err(SymbolError::GONE);
+        }
+        self.insert(pinned, stat, process, wanted)
     }
 
     fn find(&self, stat: &FileStat, root: &PinnedDir) -> Option<Arc<PinnedBinary>> {
         lock(&self.binaries).get(&FileKey { stat: *stat, root: root.key() }).cloned()
+    }
+
+    /// Returns the pinned binary with this status, if it is known to have the wanted ids.
+    fn find_recorded_as(
+        &self,
+        stat: &FileStat,
+        process: ProcessRoot<'_>,
+        wanted: NewMapping<'_>,
+    ) -> Option<Arc<PinnedBinary>> {
+        self.find(stat, process.root)
+            .filter(|binary| wanted.has_ids_of(stat) || binary.recorded_as() == wanted.file)
     }
 
     /// Returns the binary for a new pin, which is an existing one if the file is pinned already.
@@ -264,17 +378,17 @@ impl BinaryRegistry {
         &self,
         pinned: OwnedFd,
         stat: FileStat,
-        root: &Arc<PinnedDir>,
-        recorded_as: FileId,
+        process: ProcessRoot<'_>,
+        wanted: NewMapping<'_>,
     ) -> PinResult {
+        let root = process.root;
         if let Some(binary) = self.find(&stat, root) {
             return Ok(binary);
         }
-        if lock(&self.binaries).len() >= self.max_binaries {
-            return Err(SymbolError::TOO_MANY);
-        }
-        let pinned = self.mounts.move_off_mount(pinned, &stat);
-        let binary = Arc::new(PinnedBinary::new(pinned, stat, root.clone(), recorded_as));
+        let permit = self.binary_budget.acquire(owner_of(wanted.pid, process.dir), wanted.urgency);
+        let permit = permit.ok_or(SymbolError::TOO_MANY)?;
+        let pin = self.mounts.move_off_mount(pinned, &stat, process.dir);
+        let binary = Arc::new(PinnedBinary::new(pin, stat, root.clone(), wanted.file, permit));
         let binary = lock(&self.binaries)
             .entry(FileKey { stat, root: root.key() })
             .or_insert(binary)
@@ -282,45 +396,113 @@ impl BinaryRegistry {
         let is_hosts_own = stat.mount_id != 0
             && self.mounts.is_permanent(stat.mount_id)
             && self.mounts.is_permanent(root.key().mount_id);
-        if is_hosts_own && is_same_file(&stat, recorded_as) {
-            lock(&self.host_binaries).insert(recorded_as, Arc::downgrade(&binary));
+        if is_hosts_own && wanted.has_ids_of(&stat) {
+            lock(&self.host_binaries).insert(wanted.file, Arc::downgrade(&binary));
         }
         Ok(binary)
     }
 
-    /// Gives an image of JIT code the location of its process's perf map.
-    fn locate_perf_map(&self, dir: &PidDir, image: &Image) {
-        if let ImageKind::Jit { pid, perf_map } = &image.kind
-            && let Some(location) = self.perf_map_in(*pid, dir)
-        {
-            perf_map.get_or_init(|| location);
+    /// Gives the images of JIT code among `mappings` the location of their process's perf map.
+    fn locate_perf_map(&self, pid: Pid, dir: &PidDir, mappings: &[Mapping<ImageRef>]) {
+        if jit_ranges(mappings).next().is_none() {
+            return;
+        }
+        let Some(location) = self.perf_map_in(pid, dir, Urgency::Mapped) else { return };
+        location.add_code(jit_ranges(mappings));
+        location.peek();
+        for mapping in mappings {
+            if let Image { kind: ImageKind::Jit { perf_map, .. }, .. } = &*mapping.image {
+                perf_map.get_or_init(|| location.clone());
+            }
         }
     }
 
-    fn perf_map_in(&self, pid: Pid, dir: &PidDir) -> Option<Arc<PerfMapLocation>> {
+    fn perf_map_in(
+        &self,
+        pid: Pid,
+        dir: &PidDir,
+        urgency: Urgency,
+    ) -> Option<Arc<PerfMapLocation>> {
         let key = ProcessKey { pid, started: dir.stat()?.started() };
-        let known = lock(&self.perf_maps).get(&key).cloned();
-        let location = match known {
-            Some(location) => location,
-            None if lock(&self.perf_maps).len() >= self.max_binaries / 4 => return None,
-            None => {
-                let location = Arc::new(PerfMapLocation::new(dir, key.started, &self.mounts)?);
-                lock(&self.perf_maps).entry(key).or_insert(location).clone()
+        if let Some(location) = lock(&self.perf_maps).get(&key) {
+            return Some(location.clone());
+        }
+        let permit = self.perf_map_budget.acquire(owner_of(pid, dir), urgency)?;
+        let location = Arc::new(PerfMapLocation::new(dir, key.started, &self.mounts, permit)?);
+
+        let mut perf_maps = lock(&self.perf_maps);
+        let rivals: Vec<(ProcessKey, Arc<PerfMapLocation>)> = perf_maps
+            .iter()
+            .filter(|(other_key, other)| **other_key != key && other.is_same_file_as(&location))
+            .map(|(other_key, other)| (*other_key, other.clone()))
+            .collect();
+        let location = perf_maps.entry(key).or_insert(location).clone();
+        drop(perf_maps);
+        for (rival_key, rival) in rivals {
+            rival.add_rival(&location);
+            // One that has gone wrote its lines before this process started, which tells them
+            // apart.
+            if self.is_alive(rival_key) {
+                location.add_rival(&rival);
             }
-        };
-        location.pin_early();
+        }
         Some(location)
+    }
+
+    fn is_alive(&self, process: ProcessKey) -> bool {
+        let stat = self.procfs.open_pid_dir(process.pid.leader()).ok().and_then(|dir| dir.stat());
+        stat.is_some_and(|stat| stat.started() == process.started)
     }
 }
 
-/// Returns the link in `map_files` of a mapping of the same file that overlaps `wanted`.
-fn find_link_in_maps(dir: &PidDir, wanted: &NewMapping) -> Option<String> {
-    let mut link = None;
-    // If the process has gone meanwhile, there is no such link.
-    let _ = dir.for_each_mapping(|listed| {
-        if listed.file == wanted.file && listed.start < wanted.end && wanted.start < listed.end {
-            link = Some(PidDir::map_files_link(listed.start, listed.end));
-        }
-    });
-    link
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const RECORDED: RawMapping<'_> = RawMapping {
+        start: 0x1000,
+        end: 0x9000,
+        offset: 0,
+        file: FileId { major: 8, minor: 1, inode: 42 },
+        path: b"/usr/bin/app",
+    };
+
+    fn is_recorded_one(listed: RawMapping<'_>) -> bool {
+        let mapping = Image::user_mapping(Pid(1), RECORDED);
+        NewMapping { mapping: &mapping, file: RECORDED.file, pid: Pid(1), urgency: Urgency::Mapped }
+            .is_listed_as(listed)
+    }
+
+    #[test]
+    fn a_line_of_maps_counts_if_only_the_device_or_the_extent_differs() {
+        let overlay = FileId { major: 0, minor: 77, inode: 1 << 62 | 42 };
+        assert!(is_recorded_one(RawMapping { start: 0x3000, offset: 0x2000, ..RECORDED }));
+        assert!(is_recorded_one(RawMapping { path: b"/renamed", ..RECORDED }));
+        assert!(is_recorded_one(RawMapping { file: overlay, ..RECORDED }));
+        assert!(is_recorded_one(RawMapping {
+            file: overlay,
+            path: b"/merged/usr/bin/app (deleted)",
+            ..RECORDED
+        }));
+    }
+
+    #[test]
+    fn another_file_or_another_part_of_the_file_does_not_count() {
+        assert!(!is_recorded_one(RawMapping {
+            file: FileId { inode: 43, ..RECORDED.file },
+            ..RECORDED
+        }));
+        assert!(!is_recorded_one(RawMapping {
+            file: FileId { minor: 2, ..RECORDED.file },
+            path: b"/usr/bin/other",
+            ..RECORDED
+        }));
+        assert!(!is_recorded_one(RawMapping { offset: 0x1000, ..RECORDED }));
+        assert!(!is_recorded_one(RawMapping {
+            start: 0x9000,
+            end: 0xa000,
+            offset: 0x8000,
+            ..RECORDED
+        }));
+    }
 }

@@ -4,15 +4,66 @@
 //! the program works around, such as a process that was gone before it could be read.
 
 use super::status;
-use crate::util::text;
+use crate::error::Result;
+use crate::util::{self, Dropped, QueueSender, byte_queue, lock, text};
+use crossbeam_channel::{Receiver, RecvTimeoutError};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use std::io::{self, Write};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
-/// While this is set, nothing is printed, because another part of the program owns the terminal.
+/// While this is set, nothing is printed, because `top` has the terminal or the stream is blocked.
 static IS_MUTED: AtomicBool = AtomicBool::new(false);
 
+/// While a [`LogThread`] exists, messages go here instead of straight to standard error.
+static QUEUE: Mutex<Option<QueueSender<String>>> = Mutex::new(None);
+
+const MAX_QUEUED_BYTES: usize = 1 << 20;
+/// How long the program's end waits for standard error to take the last messages.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
+
 struct Logger;
+
+fn print(text: &str) {
+    // There is nowhere left to report a failure of this write.
+    let _ = io::stderr().write_all(text.as_bytes());
+}
+
+/// The thread that prints messages while a recording runs. Dropping it prints what is left.
+///
+/// Standard error may be a file on the very disk that has blocked, or a pipe that nobody reads. No
+/// thread of the recorder may wait for that.
+pub struct LogThread {
+    /// Disconnects when the thread ends.
+    ended: Receiver<()>,
+}
+
+impl LogThread {
+    /// Starts the thread, and sends all later messages through it.
+    pub fn start() -> Result<Self> {
+        let (sender, receiver) = byte_queue::<String>(MAX_QUEUED_BYTES, Dropped::LogMessage);
+        let (alive, ended) = crossbeam_channel::bounded::<()>(0);
+        util::spawn("nsr-log", move || {
+            let _alive = alive;
+            while let Some(text) = receiver.recv() {
+                print(&text);
+            }
+        })?;
+        *lock(&QUEUE) = Some(sender);
+        Ok(Self { ended })
+    }
+}
+
+impl Drop for LogThread {
+    fn drop(&mut self) {
+        *lock(&QUEUE) = None;
+        if self.ended.recv_timeout(FLUSH_TIMEOUT) == Err(RecvTimeoutError::Timeout) {
+            // Any later message would wait for ever too.
+            IS_MUTED.store(true, Relaxed);
+        }
+    }
+}
 
 /// Returns whether standard error is the journal.
 ///
@@ -53,8 +104,15 @@ impl Log for Logger {
             return;
         }
         let lines = format_message(record.level(), &record.args().to_string(), is_journal());
-        // There is nowhere left to report a failure of this write.
-        let _ = io::stderr().write_all([status::erase_sequence(), &lines].concat().as_bytes());
+        let text = [status::erase_sequence(), &lines].concat();
+        let queue = lock(&QUEUE).clone();
+        match queue {
+            Some(queue) => {
+                let heap_bytes = text.len();
+                queue.send(text, heap_bytes);
+            }
+            None => print(&text),
+        }
     }
 
     fn flush(&self) {}

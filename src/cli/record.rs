@@ -149,6 +149,7 @@ impl RecordArgs {
             None => None,
         };
         let signals = stop_signals(&[])?;
+        let _log_thread = logger::LogThread::start()?;
 
         let mut options = RecordOptions {
             without_lost_counters: self.without_lost_counters,

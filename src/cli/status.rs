@@ -1,7 +1,7 @@
 //! What `nsrecord record` says about its progress: a status line while it runs, and then a summary.
 
 use crate::agent::RecorderStats;
-use crate::util::{text, units};
+use crate::util::{Dropped, text, units};
 use crate::view;
 use std::io::{self, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -85,5 +85,8 @@ pub fn log_summary(stats: &RecorderStats, elapsed: Duration, destination: &str) 
     }
     for (cause, &duration) in &stats.pipeline.missing.gaps {
         log::warn!("Gaps of {} in all: {}", units::duration(duration), cause.describe());
+    }
+    for kind in Dropped::ALL.into_iter().filter(|kind| kind.total() > 0) {
+        log::warn!("Dropped {} {}", units::count(kind.total()), kind.describe());
     }
 }

@@ -121,6 +121,13 @@ impl FunctionTable {
         let after = self
             .entries
             .partition_point(|entry| (entry.binary, entry.function.start) <= (binary, offset));
+        // If even an entry beyond those that are searched reaches this far, it may be a withdrawal.
+        if let Some(index) = after.checked_sub(MAX_OVERLAPS + 1)
+            && self.entries[index].binary == binary
+            && self.max_ends[index] > offset
+        {
+            return Err(SymbolError::CHANGED);
+        }
         let mut covering = (0..after)
             .rev()
             .take(MAX_OVERLAPS)

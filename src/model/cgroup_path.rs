@@ -318,6 +318,13 @@ fn systemd_unit<'a>(dirs: &[&'a str]) -> Option<&'a str> {
     Some(name)
 }
 
+/// Returns the path of the container, VM or job that the cgroup at `path` is in, or else `path`.
+pub fn container_root_of(path: &[u8]) -> &[u8] {
+    let root_len =
+        str::from_utf8(path).map_or(0, |text| ParsedCgroupPath::parse(text).root_path_len);
+    path.get(..root_len).filter(|root| !root.is_empty()).unwrap_or(path)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

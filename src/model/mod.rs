@@ -13,7 +13,9 @@ mod loss;
 mod namespace;
 mod time;
 
-pub use cgroup_path::{ParsedCgroupPath, WorkloadKind, is_at_or_below, is_engine_id};
+pub use cgroup_path::{
+    ParsedCgroupPath, WorkloadKind, container_root_of, is_at_or_below, is_engine_id,
+};
 pub use container::{ContainerMetadata, Label};
 pub(crate) use ids::id_types;
 pub use ids::{

@@ -138,7 +138,7 @@ impl ImportedBinaries {
 
     /// Answers a request. A file gets only its build id, by which a reader looks for its names.
     pub fn symbolize(&mut self, request: SymbolRequest) -> SymbolResponse {
-        let SymbolRequest { target, source, offsets } = request;
+        let SymbolRequest { target, source, offsets, .. } = request;
         let symbols = match source {
             SymbolSource::Jit(_) => ResolvedSymbols::empty(SymbolError::NO_PERF_MAP),
             SymbolSource::Image { image, .. } => match &image.kind {

@@ -128,7 +128,7 @@ impl<'a> Replay<'a> {
         // Copies of stacks are left out, because their binaries are not at hand for unwinding.
         batch.push(event, header_misc, &RawSample { user_regs: &[], ..sample });
         let cpu = sample.cpu.filter(|cpu| cpu.0 != u32::MAX);
-        self.stages.write_callchain_samples(SampleRun::new(cpu, self.batch.clone(), 0..1));
+        self.stages.write_without_workers(SampleRun::new(cpu, self.batch.clone(), 0..1));
     }
 
     /// Adds `sideband`, which is the decoded form of `record`.
@@ -194,7 +194,7 @@ impl<'a> Replay<'a> {
             (RecordBody::Mmap { task, .. }, Some(raw)) if is_of_kernel(task) => {
                 self.binaries.kernel_mapping(raw, record_id).map(TrackerEvent::KernelMap)
             }
-            _ => to_tracker_event(sideband, cpu, |task, raw: RawMapping<'_>| {
+            _ => to_tracker_event(sideband, |task, raw: RawMapping<'_>| {
                 let owner =
                     MappingOwner { pid: task.pid, is_in_container: self.is_in_container(task) };
                 self.binaries.user_mapping(owner, raw, record_id)

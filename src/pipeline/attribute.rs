@@ -4,12 +4,17 @@
 //! time order, and returns the samples as [`AttributedRun`]s. What it does not know, it leaves
 //! unknown, and queues a [`Lookup`] so that later samples fare better.
 
+use super::maps_checks::{MapsCheck, MapsChecks};
 use super::target::{DetachedTargets, TargetFilter};
 use crate::attributed::{AttributedRun, Attribution, SampleRun};
 use crate::binaries::ImageRef;
 use crate::host::CgroupSource;
 use crate::model::{CgroupKey, ContainerMetadata, Gap, MonotonicNs, Namespace, Pid, TaskId, Tid};
-use crate::track::{Cgroups, TaskState, TaskTransition, TimedEvent, Tracker, TrackerConfig};
+use crate::sink::SampledMapping;
+use crate::track::{
+    Cgroups, TaskState, TaskTransition, TimedEvent, Tracker, TrackerConfig, TrackerEvent,
+};
+use crate::util::Dropped;
 use foldhash::HashSet;
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -79,6 +84,7 @@ pub struct Attributor {
     /// The task of samples with pid 0.
     pid_zero: TaskState,
     lookups: HashSet<Lookup>,
+    maps_checks: MapsChecks,
 }
 
 impl Attributor {
@@ -103,6 +109,7 @@ impl Attributor {
             cgroup_source: config.cgroup_source,
             pid_zero,
             lookups: HashSet::default(),
+            maps_checks: MapsChecks::default(),
         }
     }
 
@@ -133,20 +140,23 @@ impl Attributor {
         }
     }
 
-    /// Adds a cgroup, and returns whether it or its path is new. `created` is `None` for one that
-    /// was found in the hierarchy.
+    /// Adds a cgroup, and returns the cgroups about which that is news: it, and then any children
+    /// that were known before it. `created` is `None` for one that was found in the hierarchy.
     pub fn add_cgroup(
         &mut self,
         key: CgroupKey,
         path: &[u8],
         created: Option<MonotonicNs>,
-    ) -> bool {
+    ) -> Vec<CgroupKey> {
         if let Some(time) = created
             && self.target.names_cgroup(path)
         {
             self.detached.on_cgroup_replaced(time);
         }
-        self.cgroups.upsert(key, Some(path), created)
+        if !self.cgroups.upsert(key, Some(path), created) {
+            return Vec::new();
+        }
+        [vec![key], self.cgroups.adopt_children(key)].concat()
     }
 
     /// Sets the container whose root a cgroup is.
@@ -173,6 +183,11 @@ impl Attributor {
         time: MonotonicNs,
         mut on_transition: impl FnMut(&TaskState, TaskTransition),
     ) {
+        if let TrackerEvent::Mmap { pid, mapping } = &event.event
+            && mapping.image.file_id().is_some()
+        {
+            self.maps_checks.on_file_mapped(*pid, time);
+        }
         let mut cgroup_of_exited = CgroupKey::NONE;
         let follows_processes = !self.target.pids().is_empty();
         self.tracker.apply(event, later, |task, transition| {
@@ -203,7 +218,7 @@ impl Attributor {
         let run = samples.pop_task_run()?;
         let (sample, time) = run.last()?;
         let id = sample.task;
-        let thread = match self.tracker.on_sample(id, run.cpu(), sample.cgroup, time) {
+        let thread = match self.tracker.on_sample(id, sample.cgroup, time) {
             Some(sampled) => SampledThread {
                 state: sampled.task.state.clone(),
                 proc_cgroup: sampled.task.proc_cgroup.clone(),
@@ -273,12 +288,23 @@ impl Attributor {
     fn request(&mut self, lookup: Lookup) {
         if self.lookups.len() < MAX_PENDING_LOOKUPS {
             self.lookups.insert(lookup);
+        } else if !self.lookups.contains(&lookup) {
+            Dropped::Lookup.add(1);
         }
     }
 
     /// Returns the lookups that have been queued since the last call, each once.
     pub fn take_lookups(&mut self) -> Vec<Lookup> {
         self.lookups.drain().collect()
+    }
+
+    /// Returns the checks of processes' mappings that are due at `time`, and those for `sampled`.
+    pub fn take_maps_checks(
+        &mut self,
+        sampled: Vec<SampledMapping>,
+        time: MonotonicNs,
+    ) -> Vec<MapsCheck> {
+        self.maps_checks.take_due(&self.tracker, sampled, time)
     }
 
     /// Returns the times from the last call to `time` in which a part of the target was detached.

@@ -1,16 +1,16 @@
 //! The pipeline's edges: the [`Input`]s that it is given, and the [`Services`] that it calls.
 
-use super::{Lookup, PipelineStats};
-use crate::binaries::{ImageRef, PinnedBinary};
+use super::{Lookup, MapsCheck, PipelineStats};
+use crate::binaries::ImageRef;
 use crate::format::EncodedChunks;
 use crate::host::CgroupEvent;
 use crate::model::{CgroupKey, CpuId, Gap, Loss, MonotonicNs, TimeSpan};
 use crate::records::SampleBatch;
 use crate::ring::WatermarkSource;
 use crate::sink::FailedWrite;
-use crate::symbols::{SymbolRequest, SymbolResponse};
+use crate::symbols::{SegmentBinary, SymbolRequest, SymbolResponse};
 use crate::track::TimedEvent;
-use std::sync::Arc;
+use crate::unwind::Prerequisite;
 use std::time::Duration;
 
 /// Something that has arrived for the pipeline from a reader, a worker or the supervisor.
@@ -30,6 +30,11 @@ pub enum Input {
     },
     /// Something that the cgroup watcher has found out.
     Cgroup(CgroupEvent),
+    /// Other code has turned out to be where these offsets of a binary were taken to be mapped.
+    WithdrawNames {
+        binary: SegmentBinary,
+        offsets: std::ops::Range<u64>,
+    },
     /// A source will send watermarks, and has nothing older than `since`.
     NewSource {
         source: WatermarkSource,
@@ -53,6 +58,7 @@ pub enum Input {
 #[derive(Debug)]
 pub struct Tick {
     pub lookups: Vec<Lookup>,
+    pub maps_checks: Vec<MapsCheck>,
     /// Whether the kernel's modules must be listed again.
     pub has_new_modules: bool,
     /// Whether the memory that a burst has taken should go back to the host. It is set once a
@@ -87,8 +93,8 @@ pub trait Services {
     /// Returns the responses that have arrived since the last call.
     fn take_symbols(&mut self) -> Vec<SymbolResponse>;
 
-    /// Starts to load a binary's unwind table, and waits for it.
-    fn load_unwind_table(&mut self, binary: Arc<PinnedBinary>, timeout: Duration) -> Duration;
+    /// Starts to load what a sample needs, and waits for it.
+    fn load(&mut self, needed: Prerequisite, timeout: Duration) -> Duration;
 
     /// Takes back a batch whose samples have all been processed.
     fn recycle(&mut self, batch: SampleBatch);

@@ -106,6 +106,9 @@ impl Pipeline {
                 }
             }
             Input::Cgroup(event) => self.on_cgroup_event(event),
+            Input::WithdrawNames { binary, offsets } => {
+                self.stages.segments().withdraw_names(binary, offsets)
+            }
             Input::NewSource { source, since } => self.watermarks.add_source(source, since),
             Input::Watermark { source, time } => self.watermarks.advance(source, time),
             Input::Loss(loss) => self.record_loss(loss),
@@ -282,8 +285,8 @@ impl Pipeline {
     fn process_samples(&mut self, mut samples: SampleRun, services: &mut impl Services) {
         while let Some(mut run) = self.stages.attribute(&mut samples) {
             self.busiest.add(run.attribution().cgroup, run.len());
-            while let Some(BlockedRun { binary, rest }) = self.stages.write_run(&run) {
-                let waited = services.load_unwind_table(binary, self.wait_budget_left);
+            while let Some(BlockedRun { needs, rest }) = self.stages.write_run(&run) {
+                let waited = services.load(needs, self.wait_budget_left);
                 self.spend_wait_budget(waited);
                 run = rest;
             }
@@ -326,6 +329,7 @@ impl Pipeline {
         self.wait_budget_left = WORKER_WAIT_BUDGET;
         services.on_tick(Tick {
             lookups: self.stages.take_lookups(),
+            maps_checks: self.stages.take_maps_checks(time),
             has_new_modules: self.stages.segments().take_has_new_modules(),
             should_shrink,
             stats: self.stats(time),
@@ -422,17 +426,22 @@ impl Pipeline {
 
     /// Abandons the segment of a failed write. The next one says what was lost with it.
     fn recover_from(&mut self, failed: FailedWrite) {
+        let mut unsealed = None;
         if failed.segment == self.stages.segments().segment() {
-            let unsealed = self.begin_file(self.stages.time().max(self.policy.chunk_start()));
-            self.count_as_unwritten(&unsealed);
+            unsealed = Some(self.begin_file(self.stages.time().max(self.policy.chunk_start())));
         }
         self.count_as_unwritten(&failed.stats);
+        if let Some(unsealed) = unsealed {
+            self.count_as_unwritten(&unsealed);
+        }
     }
 
     fn count_as_unwritten(&mut self, chunks: &ChunkStats) {
         self.stages.segments().carry_over(chunks);
         let unwritten = self.failed_writes.count(chunks);
-        self.record_gap(unwritten.gap);
+        for gap in unwritten.gaps {
+            self.record_gap(gap);
+        }
         for loss in unwritten.losses {
             self.record_loss(loss);
         }

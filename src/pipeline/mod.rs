@@ -15,6 +15,7 @@
 mod attribute;
 mod io;
 mod machine;
+mod maps_checks;
 mod sideband;
 mod sorter;
 mod stages;
@@ -27,6 +28,7 @@ mod watermarks;
 pub use attribute::{AttributorConfig, Lookup};
 pub use io::{Input, Services, Tick};
 pub use machine::{Pipeline, REORDER_WINDOW};
+pub use maps_checks::MapsCheck;
 pub use sideband::to_tracker_event;
 pub use stages::Stages;
 pub use stats::PipelineStats;

@@ -1,21 +1,20 @@
 //! Turning the kernel's sideband records into the tracker's events.
 
 use crate::binaries::{Image, ImageRef};
-use crate::model::{CpuId, TaskId};
+use crate::model::TaskId;
 use crate::records::{RawMapping, RecordBody, Sideband, namespace_inodes};
 use crate::track::{Mapping, TrackerEvent};
 
-/// Returns the event that a record from `cpu` stands for, if the tracker has one for it.
+/// Returns the event that a record stands for, if the tracker has one for it.
 ///
 /// For an MMAP2 record, `to_mapping` is given the thread that wrote it, and chooses the image.
 pub fn to_tracker_event(
     record: Sideband<'_>,
-    cpu: Option<CpuId>,
     to_mapping: impl FnOnce(TaskId, RawMapping<'_>) -> Mapping<ImageRef>,
 ) -> Option<TrackerEvent<ImageRef>> {
     let event = match record.body {
         RecordBody::Fork { task, parent } => TrackerEvent::Fork { task, parent },
-        RecordBody::Exit { task, .. } => TrackerEvent::Exit { task, cpu },
+        RecordBody::Exit { task, .. } => TrackerEvent::Exit { task },
         RecordBody::Comm { task, is_exec } => {
             TrackerEvent::Comm { task, name: record.bytes.into(), is_exec }
         }

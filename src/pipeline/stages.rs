@@ -4,26 +4,26 @@
 //! [`SegmentWriter`], and writes what the attributor learns about tasks and cgroups. The recorder,
 //! the import of perf.data and the benchmarks all use it. Its caller decides when to seal.
 
+use super::MapsCheck;
 use super::attribute::{Attributed, Attributor, AttributorConfig, Lookup};
 use crate::attributed::{AttributedRun, AttributedSample, SampleRun};
-use crate::binaries::{ImageRef, PinnedBinary};
+use crate::binaries::ImageRef;
 use crate::format::ChunkStats;
 use crate::model::{Cause, CgroupKey, ContainerMetadata, Gap, Loss, MonotonicNs, Pid, TimeSpan};
 use crate::sink::{RunHeader, SegmentWriter};
 use crate::symbols::{SymbolRequest, SymbolResponse};
 use crate::track::{Task, TaskTransition, TimedEvent, TrackerEvent};
-use crate::unwind::{Stack, UnwindBlocked, Unwinder};
+use crate::unwind::{Blocked, Prerequisite, Stack, Unwinder};
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 /// The most cgroups, and the most tasks, that are written before they are sampled. It keeps the
 /// start of a segment well within its limits. The rest are defined when they are sampled.
 const MAX_INITIAL_DEFINITIONS: usize = 20_000;
 const MAX_INITIAL_CONTAINERS: usize = MAX_INITIAL_DEFINITIONS / 8;
 
-/// The rest of a run whose first sample cannot be unwound until a binary's table is loaded.
+/// The rest of a run whose first sample needs something that a worker must load.
 pub struct BlockedRun {
-    pub binary: Arc<PinnedBinary>,
+    pub needs: Prerequisite,
     pub rest: AttributedRun,
 }
 
@@ -112,6 +112,15 @@ impl Stages {
             self.attributor.set_cgroup_member(cgroup, pid);
             return self.emit_member_task(cgroup, pid);
         }
+        match event.event {
+            TrackerEvent::Comm { task, is_exec: true, .. } => {
+                if let Some(process) = self.attributor.tracker().process(task.pid) {
+                    self.segments.end_jit_code(Some(process.address_space.id), event.time);
+                }
+            }
+            TrackerEvent::SidebandLost { .. } => self.segments.end_jit_code(None, event.time),
+            _ => {}
+        }
         self.attributor.apply(event, later, self.time, |task, transition| {
             if !self.encoding_paused {
                 self.segments.add_transition(self.time, task, transition);
@@ -134,42 +143,49 @@ impl Stages {
         Some(run)
     }
 
-    /// Unwinds and writes the samples of `run`, up to the first that needs an unwind table.
+    /// Unwinds and writes the samples of `run`, up to the first that has a [`Prerequisite`].
     ///
-    /// The caller then has that table loaded, and passes the rest again. If the table is still
+    /// The caller then has that loaded, and passes the rest again. If an unwind table is still
     /// loading by then, the samples that need it keep the kernel's callchain, and are counted.
     #[inline]
     pub fn write_run(&mut self, run: &AttributedRun) -> Option<BlockedRun> {
         let mut appender =
             self.segments.append_samples(run.attribution(), self.attributor.cgroups());
         let mut written_count = 0;
-        for sample in run.samples() {
-            let latest = if sample.has_previous_stack {
-                appender.add_with_last_stack(&sample)
-            } else {
-                match self.unwinder.unwind(&sample, &mut self.stack) {
-                    Ok(()) => {}
-                    Err(UnwindBlocked::NeedsTable(binary)) => {
-                        return Some(BlockedRun { binary, rest: run.clone().skip(written_count) });
+        for mut sample in run.samples() {
+            loop {
+                if !appender.knows_stack_of(&sample) {
+                    let unwound = self.unwinder.unwind(&sample, &mut self.stack);
+                    let has_fallen_back = matches!(unwound, Err(Blocked::TableLoading));
+                    let interned = match unwound {
+                        Err(Blocked::Needs(needs)) => Err(needs),
+                        _ => appender.set_stack(&sample, &self.stack),
+                    };
+                    if let Err(needs) = interned {
+                        return Some(BlockedRun { needs, rest: run.clone().skip(written_count) });
                     }
-                    Err(UnwindBlocked::TableLoading) => {
-                        self.stack.copy_callchain(sample.callchain);
+                    if has_fallen_back {
                         count_fallback(&mut self.unwind_fallbacks, &sample);
                     }
                 }
-                appender.add(&sample, &self.stack)
-            };
-            self.time = self.time.max(latest);
-            written_count += sample.count();
+                let appended = appender.add(&sample);
+                self.time = self.time.max(appended.latest);
+                written_count += appended.count;
+                match sample.next_repeat() {
+                    Some(repeat) if appended.count == 1 => sample = repeat,
+                    _ => break,
+                }
+            }
         }
         None
     }
 
-    /// Attributes and writes samples that have no copies of stacks, and so need no unwind table.
-    pub fn write_callchain_samples(&mut self, mut samples: SampleRun) {
-        while let Some(run) = self.attribute(&mut samples) {
-            let blocked = self.write_run(&run);
-            debug_assert!(blocked.is_none(), "only a copy of a stack needs a table");
+    /// Attributes and writes samples for a caller that has no workers, and so loads nothing.
+    pub fn write_without_workers(&mut self, mut samples: SampleRun) {
+        while let Some(mut run) = self.attribute(&mut samples) {
+            while let Some(blocked) = self.write_run(&run) {
+                run = blocked.rest;
+            }
         }
     }
 
@@ -180,10 +196,12 @@ impl Stages {
 
     /// Returns the requests for the symbols of the addresses that are new since the last call.
     pub fn take_symbol_requests(&mut self, ends_segment: bool) -> Vec<SymbolRequest> {
-        let tracker = self.attributor.tracker();
-        self.segments.take_symbol_requests(ends_segment, |pid, address_space| {
-            tracker.is_running(pid, address_space)
-        })
+        self.segments.take_symbol_requests(ends_segment, self.attributor.tracker())
+    }
+
+    /// Returns the checks of processes' mappings that are due at the tick at `time`.
+    pub fn take_maps_checks(&mut self, time: MonotonicNs) -> Vec<MapsCheck> {
+        self.attributor.take_maps_checks(self.segments.take_sampled_mappings(), time)
     }
 
     /// Writes the symbols of a response, unless its segment has ended.
@@ -193,8 +211,8 @@ impl Stages {
 
     /// Adds a cgroup. `created` is `None` for one that was found in the hierarchy.
     pub fn add_cgroup(&mut self, key: CgroupKey, path: &[u8], created: Option<MonotonicNs>) {
-        if self.attributor.add_cgroup(key, path, created) {
-            self.emit_cgroup(key);
+        for changed in self.attributor.add_cgroup(key, path, created) {
+            self.emit_cgroup(changed);
         }
     }
 

@@ -123,7 +123,7 @@ impl Aggregator {
         self.builder.add_weight(entry, weight);
     }
 
-    #[inline(never)]
+    #[inline]
     fn find_entry(&mut self, segment: &Segment, sample: &SampleRef<'_>) -> EntryIndex {
         let task = self.task(segment, sample.encoded.context);
         let stack = if !self.groups_by_stack {
@@ -210,7 +210,7 @@ impl Visitor for Aggregator {
         Ok(())
     }
 
-    #[inline(always)]
+    #[inline]
     fn on_sample(&mut self, segment: &Segment, sample: &SampleRef<'_>) -> Result<()> {
         let ids = SampleIds {
             event: sample.event,

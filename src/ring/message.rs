@@ -18,10 +18,7 @@ pub enum WatermarkSource {
 /// A message from a reader to the writer.
 #[derive(Debug)]
 pub enum ReaderMessage {
-    Sideband {
-        cpu: CpuId,
-        batch: SidebandBatch,
-    },
+    Sideband(SidebandBatch),
     Samples {
         cpu: CpuId,
         batch: SampleBatch,

@@ -173,6 +173,6 @@ impl<M: From<ReaderMessage>> BatchSender<M> {
         }
         let batch = std::mem::replace(&mut self.sideband, self.link.pool.take_sideband());
         self.link.budget.add_batch(batch.size());
-        self.link.send(ReaderMessage::Sideband { cpu: self.cpu, batch });
+        self.link.send(ReaderMessage::Sideband(batch));
     }
 }

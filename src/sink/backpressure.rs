@@ -5,7 +5,11 @@
 //! [`FailedWrites`] turns the chunks of a failed write into a gap and losses for the next segment.
 
 use crate::format::{ChunkStats, SampleCount};
-use crate::model::{Cause, Gap, Loss, MonotonicNs};
+use crate::model::{Cause, Gap, Loss, MonotonicNs, TimeSpan};
+use std::collections::VecDeque;
+
+/// How many separate times of failure are remembered. A failed write is reported within seconds.
+const MAX_COUNTED_SPANS: usize = 64;
 
 /// Whether encoding is paused because too much waits for the output.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -54,7 +58,8 @@ impl Backpressure {
 /// What a recording lacks because some chunks were not written.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Unwritten {
-    pub gap: Gap,
+    /// The parts of their span that no earlier failure has covered.
+    pub gaps: Vec<Gap>,
     /// One for each series of samples in the chunks.
     pub losses: Vec<Loss>,
 }
@@ -62,18 +67,39 @@ pub struct Unwritten {
 /// The account of the time that failed writes have cost so far.
 #[derive(Debug, Default)]
 pub struct FailedWrites {
-    counted_until: MonotonicNs,
+    /// The spans that have been counted, oldest first. They do not touch.
+    counted: VecDeque<TimeSpan<MonotonicNs>>,
 }
 
 impl FailedWrites {
-    /// Returns the gap and the losses for chunks that were not written.
+    /// Returns the gaps and the losses for chunks that were not written.
     ///
-    /// A chunk that holds an earlier failure's gap spans that time too. So if it fails as well,
-    /// only the rest of its span is a new gap.
+    /// Each instant is in one gap only, although failures can be reported in any order, and a chunk
+    /// that holds an earlier failure's gap spans that time too.
     pub fn count(&mut self, chunks: &ChunkStats) -> Unwritten {
         let span = chunks.span;
-        let from = span.from.max(self.counted_until).min(span.to);
-        self.counted_until = self.counted_until.max(span.to);
+        let mut gaps = Vec::new();
+        let mut uncounted_from = span.from;
+        let mut merged = span;
+        self.counted.retain(|counted| {
+            if !counted.overlaps(span) {
+                return true;
+            }
+            if uncounted_from < counted.from {
+                gaps.push(Gap::on_all_cpus(Cause::DISK, uncounted_from, counted.from));
+            }
+            uncounted_from = uncounted_from.max(counted.to);
+            merged = merged.union(*counted);
+            false
+        });
+        if uncounted_from < span.to {
+            gaps.push(Gap::on_all_cpus(Cause::DISK, uncounted_from, span.to));
+        }
+        self.counted
+            .insert(self.counted.partition_point(|counted| counted.from < merged.from), merged);
+        if self.counted.len() > MAX_COUNTED_SPANS {
+            self.counted.pop_front();
+        }
         let to_loss = |&SampleCount { event, count }: &SampleCount| Loss {
             span,
             cause: Cause::DISK,
@@ -81,17 +107,14 @@ impl FailedWrites {
             event: Some(event),
             count,
         };
-        Unwritten {
-            gap: Gap::on_all_cpus(Cause::DISK, from, span.to),
-            losses: chunks.samples.iter().map(to_loss).collect(),
-        }
+        Unwritten { gaps, losses: chunks.samples.iter().map(to_loss).collect() }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{EventId, TimeSpan};
+    use crate::model::EventId;
 
     fn disk_gap(from: u64, to: u64) -> Gap {
         Gap::on_all_cpus(Cause::DISK, MonotonicNs(from), MonotonicNs(to))
@@ -118,7 +141,9 @@ mod tests {
         let mut failures = FailedWrites::default();
         let first = failures.count(&chunks(10, 20, 5));
         let second = failures.count(&chunks(10, 30, 7));
-        assert_eq!([first.gap, second.gap], [disk_gap(10, 20), disk_gap(20, 30)]);
+        assert_eq!([first.gaps, second.gaps], [[disk_gap(10, 20)], [disk_gap(20, 30)]]);
+        assert_eq!(failures.count(&chunks(50, 60, 0)).gaps, [disk_gap(50, 60)]);
+        assert_eq!(failures.count(&chunks(5, 55, 0)).gaps, [disk_gap(5, 10), disk_gap(30, 50)]);
         assert_eq!([first.losses[0].count, second.losses[0].count], [5, 7]);
         assert_eq!(second.losses[0].event, Some(EventId(1)));
     }

@@ -29,4 +29,5 @@ pub use memory::MemoryStore;
 pub use output::{DiskUsage, FailedWrite, Output, Rotation};
 pub use policy::{Boundary, FillLevel, SealPolicy};
 pub use segment_writer::{RunHeader, SegmentWriter};
+pub use stack_interner::SampledMapping;
 pub use symbol_requests::SymbolCounts;

@@ -4,18 +4,20 @@
 //! values, and never see a segment's ids. Whatever a record refers to is defined on first use.
 
 use super::FillLevel;
-use super::stack_interner::StackInterner;
+use super::stack_interner::{InternedStack, SampledMapping, StackInterner};
 use super::symbol_requests::{PendingSymbols, SymbolCounts};
 use crate::attributed::{AttributedSample, Attribution};
+use crate::binaries::ImageRef;
 use crate::format::records::{self, EventInfo, SegmentHeader, TaskContext};
 use crate::format::{
     CgroupId, ChunkStats, CommId, ContextId, ContextKey, EncodedChunks, EncodedSample, Encoder,
-    NamespaceSetId, SegmentId, StackId, TaskEntry, TaskEvent,
+    Function, NamespaceSetId, SegmentId, TaskEntry, TaskEvent,
 };
 use crate::model::{AddressSpaceId, CgroupKey, Gap, Loss, MonotonicNs, Pid, Tid, WallOffset};
-use crate::symbols::{SymbolRequest, SymbolResponse};
-use crate::track::{Cgroups, TaskState, TaskTransition};
-use crate::unwind::Stack;
+use crate::symbols::{SegmentBinary, SymbolRequest, SymbolResponse};
+use crate::track::{Cgroups, TaskState, TaskTransition, Tracker};
+use crate::unwind::{Prerequisite, Stack};
+use std::ops::Range;
 
 /// A segment is full once this many mappings have been written to it.
 const MAX_SEGMENT_MAPPINGS: usize = 100_000;
@@ -45,7 +47,7 @@ pub struct SegmentWriter {
 pub struct SampleAppender<'a> {
     writer: &'a mut SegmentWriter,
     context: ContextId,
-    last_stack: StackId,
+    last_stack: InternedStack,
 }
 
 impl SegmentWriter {
@@ -200,20 +202,38 @@ impl SegmentWriter {
     ) -> SampleAppender<'_> {
         let Attribution { task, cgroup, is_kernel_thread, .. } = attribution;
         let context = self.context_id(task, *cgroup, *is_kernel_thread, cgroups);
-        SampleAppender { writer: self, context, last_stack: StackId::default() }
+        SampleAppender { writer: self, context, last_stack: InternedStack::default() }
     }
 
     /// Returns the requests for the symbols of the addresses that are new since the last call.
-    ///
-    /// `is_running` says whether a process is alive and still has an address space.
     pub fn take_symbol_requests(
         &mut self,
         ends_segment: bool,
-        is_running: impl Fn(Pid, AddressSpaceId) -> bool,
+        tracker: &Tracker<ImageRef>,
     ) -> Vec<SymbolRequest> {
-        self.symbols.take_requests(&self.encoder, ends_segment, |process| {
-            is_running(process.pid, process.address_space)
-        })
+        self.symbols.take_requests(&self.encoder, ends_segment, tracker)
+    }
+
+    /// See [`PendingSymbols::end_jit_code`].
+    pub fn end_jit_code(&mut self, address_space: Option<AddressSpaceId>, time: MonotonicNs) {
+        self.symbols.end_jit_code(address_space, time);
+    }
+
+    /// Returns the files' mappings that were sampled beside JIT code since the last call.
+    pub fn take_sampled_mappings(&mut self) -> Vec<SampledMapping> {
+        self.stacks.take_sampled_mappings()
+    }
+
+    /// Withdraws the names at `offsets` of a binary from all samples of its segment, unless that
+    /// has ended.
+    pub fn withdraw_names(&mut self, binary: SegmentBinary, offsets: Range<u64>) {
+        if binary.segment == self.segment() {
+            let size = offsets.end.wrapping_sub(offsets.start);
+            self.encoder.define_functions(
+                binary.binary,
+                vec![Function { start: offsets.start, size, name: Box::default() }],
+            );
+        }
     }
 
     /// Writes the symbols of a response that has arrived at `time`, unless its segment has ended.
@@ -303,24 +323,51 @@ impl SegmentWriter {
     }
 }
 
+/// What [`SampleAppender::add`] has written.
+pub struct Appended {
+    /// How many samples, counting repeats.
+    pub count: usize,
+    /// The latest of their times.
+    pub latest: MonotonicNs,
+}
+
 impl SampleAppender<'_> {
-    /// Adds a sample with `stack`, and its repeats. Returns the latest of their times.
+    /// Returns whether `sample` has the stack of the one before it, which need not be found again.
     #[inline]
-    pub fn add(&mut self, sample: &AttributedSample<'_>, stack: &Stack) -> MonotonicNs {
-        let SegmentWriter { encoder, stacks, symbols, .. } = &mut *self.writer;
-        self.last_stack = stacks.intern(encoder, symbols, sample, stack);
-        self.add_with_last_stack(sample)
+    pub fn knows_stack_of(&self, sample: &AttributedSample<'_>) -> bool {
+        sample.has_previous_stack && !self.last_stack.is_provisional
     }
 
-    /// Like [`Self::add`], for a sample that has the stack of the one before it.
+    /// Sets the stack of the next sample. It fails if a file must be pinned first.
     #[inline]
-    pub fn add_with_last_stack(&mut self, sample: &AttributedSample<'_>) -> MonotonicNs {
+    pub fn set_stack(
+        &mut self,
+        sample: &AttributedSample<'_>,
+        stack: &Stack,
+    ) -> Result<(), Prerequisite> {
+        let SegmentWriter { encoder, stacks, symbols, .. } = &mut *self.writer;
+        self.last_stack = stacks.intern(encoder, symbols, sample, stack)?;
+        Ok(())
+    }
+
+    /// Adds a sample with the stack that was last set. Its repeats are added too, unless that stack
+    /// holds only for its own sample.
+    #[inline]
+    pub fn add(&mut self, sample: &AttributedSample<'_>) -> Appended {
         let AttributedSample { time, period, payload, .. } = *sample;
-        let encoded =
-            EncodedSample { time, context: self.context, stack: self.last_stack, period, payload };
+        let encoded = EncodedSample {
+            time,
+            context: self.context,
+            stack: self.last_stack.id,
+            period,
+            payload,
+        };
         let encoder = &mut self.writer.encoder;
         encoder.add_sample(sample.event, sample.cpu, &encoded);
+        if self.last_stack.is_provisional {
+            return Appended { count: 1, latest: time };
+        }
         let last_repeat = encoder.repeat_sample(sample.repeats.iter().map(|repeat| repeat.time));
-        last_repeat.map_or(time, |last_repeat| last_repeat.max(time))
+        Appended { count: sample.count(), latest: last_repeat.map_or(time, |last| last.max(time)) }
     }
 }

@@ -6,10 +6,12 @@ use super::symbol_requests::{BinaryRef, PendingSymbols, ProcessRef};
 use crate::attributed::AttributedSample;
 use crate::binaries::{Image, ImageRef};
 use crate::format::{BinaryId, Encoder, Location, LocationId, StackId, TaskEntry, TaskEvent};
-use crate::model::{AddressSpaceId, StackEnd, TaskId};
-use crate::track::{Mapping, Maps};
-use crate::unwind::Stack;
+use crate::model::{AddressSpaceId, Pid, StackEnd, TaskId};
+use crate::symbols::SegmentBinary;
+use crate::track::Mapping;
+use crate::unwind::{Prerequisite, Stack};
 use foldhash::HashSet;
+use std::ops::Range;
 
 /// A mapping for which the segment has a [`TaskEvent::Mmap`].
 #[derive(PartialEq, Eq, Hash)]
@@ -17,6 +19,28 @@ struct EmittedMapping {
     address_space: AddressSpaceId,
     start: u64,
     binary: BinaryId,
+}
+
+/// A file's mapping that has just been sampled in a process with JIT code.
+///
+/// `mremap` may have moved such code there after the file was unmapped, with no record of either.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct SampledMapping {
+    pub pid: Pid,
+    pub address_space: AddressSpaceId,
+    pub range: Range<u64>,
+    /// The offset in the file of the start of `range`.
+    pub offset: u64,
+    pub binary: SegmentBinary,
+}
+
+/// The result of [`StackInterner::intern`].
+#[derive(Clone, Copy, Debug, Default)]
+pub struct InternedStack {
+    pub id: StackId,
+    /// Whether it holds only for its own sample, because a later one with the same addresses may
+    /// get names that this one has not.
+    pub is_provisional: bool,
 }
 
 /// A mapping with its binary in the segment.
@@ -36,6 +60,9 @@ struct InternedFrame {
 pub struct StackInterner {
     kernel_image: ImageRef,
     emitted_mappings: HashSet<EmittedMapping>,
+    sampled_mappings: HashSet<SampledMapping>,
+    /// Whether the current stack has a frame in a file that changed too close to the sample.
+    has_unproven_frame: bool,
     /// The current stack, innermost first.
     locations: Vec<LocationId>,
     /// The previous stack, outermost first.
@@ -49,6 +76,8 @@ impl StackInterner {
         Self {
             kernel_image: Image::kernel(),
             emitted_mappings: HashSet::default(),
+            sampled_mappings: HashSet::default(),
+            has_unproven_frame: false,
             locations: Vec::new(),
             previous: Vec::new(),
             previous_end: StackEnd::default(),
@@ -58,6 +87,7 @@ impl StackInterner {
     /// Forgets the previous segment's ids.
     pub fn begin_segment(&mut self) {
         self.emitted_mappings.clear();
+        self.sampled_mappings.clear();
         self.previous.clear();
     }
 
@@ -66,33 +96,45 @@ impl StackInterner {
         self.emitted_mappings.len()
     }
 
+    /// Returns the files' mappings that were sampled beside JIT code since the last call.
+    pub fn take_sampled_mappings(&mut self) -> Vec<SampledMapping> {
+        self.sampled_mappings.drain().collect()
+    }
+
     /// Returns the id of `sample`'s `stack`, and defines whatever is new to the segment.
+    ///
+    /// It fails if a frame is in a file that nobody has tried to pin, and will not for that file
+    /// again.
     pub fn intern(
         &mut self,
         encoder: &mut Encoder,
         symbols: &mut PendingSymbols,
         sample: &AttributedSample<'_>,
         stack: &Stack,
-    ) -> StackId {
+    ) -> Result<InternedStack, Prerequisite> {
         self.locations.clear();
-        self.push_kernel_frames(encoder, symbols, &sample.attribution.kernel_maps, &stack.kernel);
-        let is_all_mapped = self.push_user_frames(encoder, symbols, sample, &stack.user);
-        self.intern_locations(encoder, if is_all_mapped { stack.end } else { StackEnd::Truncated })
+        self.has_unproven_frame = false;
+        self.push_kernel_frames(encoder, symbols, sample, &stack.kernel);
+        let is_all_mapped = self.push_user_frames(encoder, symbols, sample, &stack.user)?;
+        let id = self
+            .intern_locations(encoder, if is_all_mapped { stack.end } else { StackEnd::Truncated });
+        Ok(InternedStack { id, is_provisional: self.has_unproven_frame })
     }
 
     fn push_kernel_frames(
         &mut self,
         encoder: &mut Encoder,
         symbols: &mut PendingSymbols,
-        modules: &Maps<ImageRef>,
+        sample: &AttributedSample<'_>,
         pcs: &[u64],
     ) {
         let mut core = None;
         for &pc in pcs {
-            let binary = match modules.find(pc) {
-                Some(mapping) => &PendingSymbols::binary(encoder, &mapping.image),
-                None => &*core
-                    .get_or_insert_with(|| PendingSymbols::binary(encoder, &self.kernel_image)),
+            let binary = match sample.attribution.kernel_maps.find(pc) {
+                Some(mapping) => &PendingSymbols::binary(encoder, &mapping.image, sample.time),
+                None => &*core.get_or_insert_with(|| {
+                    PendingSymbols::binary(encoder, &self.kernel_image, sample.time)
+                }),
             };
             // The offset in a kernel binary is the inverted address.
             self.locations.push(symbols.location(encoder, binary, !pc));
@@ -107,11 +149,11 @@ impl StackInterner {
         symbols: &mut PendingSymbols,
         sample: &AttributedSample<'_>,
         pcs: &[u64],
-    ) -> bool {
+    ) -> Result<bool, Prerequisite> {
         let mut current: Option<MappedBinary<'_>> = None;
         for (depth, &pc) in pcs.iter().enumerate() {
             if !current.as_ref().is_some_and(|current| current.mapping.contains(pc)) {
-                current = self.find_binary(encoder, symbols, sample, pc);
+                current = self.find_binary(encoder, symbols, sample, pc)?;
             }
             let Some(MappedBinary { mapping, binary }) = &current else {
                 // Code without frame pointers leaves junk from here on. The sampled address is
@@ -120,11 +162,11 @@ impl StackInterner {
                     let unmapped = Location { binary: BinaryId::UNKNOWN, offset: pc };
                     self.locations.push(encoder.location(unmapped, || ()));
                 }
-                return false;
+                return Ok(false);
             };
             self.locations.push(symbols.location(encoder, binary, mapping.offset_of(pc)));
         }
-        true
+        Ok(true)
     }
 
     /// Returns the mapping that holds `pc` with its binary, and writes the mapping if it is new.
@@ -134,15 +176,28 @@ impl StackInterner {
         symbols: &mut PendingSymbols,
         sample: &AttributedSample<'a>,
         pc: u64,
-    ) -> Option<MappedBinary<'a>> {
-        let address_space = sample.attribution.address_space.as_ref()?;
-        let mapping = address_space.maps.find(pc)?;
-        let pid = sample.attribution.task.id.pid;
-        let process = ProcessRef { pid, address_space: address_space.id };
-        let binary = symbols.user_binary(encoder, &mapping.image, process);
+    ) -> Result<Option<MappedBinary<'a>>, Prerequisite> {
+        let Some(space) = &sample.attribution.address_space else { return Ok(None) };
+        let Some(mapping) = space.maps.find(pc) else { return Ok(None) };
+        let task = sample.attribution.task.id;
+        if let Some(pin) = Prerequisite::claim_pin(task, mapping) {
+            return Err(pin);
+        }
+        let pid = task.pid;
+        let process = ProcessRef {
+            pid,
+            address_space: space.id,
+            replaced_anonymous_code_at: space.replaced_anonymous_code_at,
+        };
+        let binary = symbols.user_binary(encoder, &mapping.image, process, sample.time);
+        self.has_unproven_frame |= binary.is_unproven;
+
         let Mapping { start, end, offset, .. } = *mapping;
-        let key = EmittedMapping { address_space: address_space.id, start, binary: binary.id };
-        if self.emitted_mappings.insert(key) {
+        if self.emitted_mappings.insert(EmittedMapping {
+            address_space: space.id,
+            start,
+            binary: binary.id,
+        }) {
             let event = TaskEvent::Mmap { binary: binary.id, start, size: end - start, offset };
             encoder.add_task_event(TaskEntry {
                 time: sample.time,
@@ -150,7 +205,17 @@ impl StackInterner {
                 event,
             });
         }
-        Some(MappedBinary { mapping, binary })
+        if space.has_anonymous_code && mapping.image.file_id().is_some() {
+            let binary = SegmentBinary { segment: encoder.segment(), binary: binary.id };
+            self.sampled_mappings.insert(SampledMapping {
+                pid,
+                address_space: space.id,
+                range: start..end,
+                offset,
+                binary,
+            });
+        }
+        Ok(Some(MappedBinary { mapping, binary }))
     }
 
     /// Returns the id of the stack of `self.locations`.

@@ -9,6 +9,7 @@ use crate::format::records::{BinaryDetails, BinaryKind, SymbolError};
 use crate::format::{BinaryId, BinaryKey, Encoder, Location, LocationId};
 use crate::model::{AddressSpaceId, MonotonicNs, Pid};
 use crate::symbols::{JitCode, ResolvedSymbols, SegmentBinary, SymbolRequest, SymbolSource};
+use crate::track::Tracker;
 use foldhash::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -30,6 +31,8 @@ pub struct SymbolCounts {
 pub struct ProcessRef {
     pub pid: Pid,
     pub address_space: AddressSpaceId,
+    /// See [`AddressSpace`](crate::track::AddressSpace).
+    pub replaced_anonymous_code_at: Option<MonotonicNs>,
 }
 
 /// The binary that an image is in the segment, with what a request for its symbols needs.
@@ -37,12 +40,18 @@ pub struct BinaryRef<'a> {
     pub id: BinaryId,
     image: &'a ImageRef,
     pin_result: Option<&'a PinResult>,
+    /// The time of the sample that has hit it.
+    time: MonotonicNs,
+    /// Whether a later sample in the same image may get another binary, which has names.
+    pub is_unproven: bool,
 }
 
 /// The offsets of one binary that have not been requested yet.
 struct QueuedOffsets {
     source: SymbolSource,
     offsets: Vec<u64>,
+    /// The time of the oldest sample in the binary since the last request.
+    since: MonotonicNs,
 }
 
 /// What has been requested and received for one binary of the segment.
@@ -94,7 +103,11 @@ struct JitState {
 impl JitState {
     /// Returns an entry for the queue that has no offsets, and so only reads the perf map again.
     fn empty_queue_entry(&self) -> QueuedOffsets {
-        QueuedOffsets { source: SymbolSource::Jit(self.code.clone()), offsets: Vec::new() }
+        QueuedOffsets {
+            source: SymbolSource::Jit(self.code.clone()),
+            offsets: Vec::new(),
+            since: MonotonicNs::MAX,
+        }
     }
 
     fn on_response(&mut self, has_code_changed: bool, time: MonotonicNs) {
@@ -129,12 +142,17 @@ impl PendingSymbols {
         }
     }
 
-    /// Returns the binary of an image that is not JIT code, and defines it if it is new.
+    /// Returns the binary of an image that is not JIT code for a sample at `time`, and defines it
+    /// if it is new.
     #[inline]
-    pub fn binary<'a>(encoder: &mut Encoder, image: &'a ImageRef) -> BinaryRef<'a> {
-        let state = image.state();
+    pub fn binary<'a>(
+        encoder: &mut Encoder,
+        image: &'a ImageRef,
+        time: MonotonicNs,
+    ) -> BinaryRef<'a> {
+        let state = image.state_at(time);
         let id = encoder.binary(state.binary_key(), image.binary_kind(), &image.path);
-        BinaryRef { id, image, pin_result: state.pin_result }
+        BinaryRef { id, image, pin_result: state.pin_result, time, is_unproven: state.is_unproven }
     }
 
     /// Returns the binary of any image that `process` has mapped, and defines it if it is new.
@@ -144,15 +162,16 @@ impl PendingSymbols {
         encoder: &mut Encoder,
         image: &'a ImageRef,
         process: ProcessRef,
+        time: MonotonicNs,
     ) -> BinaryRef<'a> {
         let ImageKind::Jit { pid: mapped_by, perf_map } = &image.kind else {
-            return Self::binary(encoder, image);
+            return Self::binary(encoder, image, time);
         };
-        let ProcessRef { pid, address_space } = process;
+        let ProcessRef { pid, address_space, replaced_anonymous_code_at } = process;
         let jit = self.jits.entry(address_space).or_insert_with(|| {
             let own_perf_map = perf_map.get().filter(|_| *mapped_by == pid).cloned();
             JitState {
-                code: Arc::new(JitCode::new(pid, own_perf_map)),
+                code: Arc::new(JitCode::new(pid, own_perf_map, replaced_anonymous_code_at)),
                 epoch: 0,
                 epoch_start: MonotonicNs::ZERO,
                 has_changed: false,
@@ -163,8 +182,9 @@ impl PendingSymbols {
         let id =
             *jit.binary.get_or_insert_with(|| encoder.binary(key, BinaryKind::JIT, &image.path));
         // Even without new offsets its map is read again, to learn whether known ones have changed.
-        self.queued.entry(id).or_insert_with(|| jit.empty_queue_entry());
-        BinaryRef { id, image, pin_result: None }
+        let queued = self.queued.entry(id).or_insert_with(|| jit.empty_queue_entry());
+        queued.since = queued.since.min(time);
+        BinaryRef { id, image, pin_result: None, time, is_unproven: false }
     }
 
     /// Returns the id of the location at `offset` in `binary`, and queues the offset if it is new.
@@ -182,23 +202,38 @@ impl PendingSymbols {
                     pin_result: binary.pin_result.cloned(),
                 },
                 offsets: Vec::new(),
+                since: binary.time,
             });
+            queued.since = queued.since.min(binary.time);
             queued.offsets.push(offset);
         })
     }
 
+    /// Notes that an exec has replaced an address space at `time`, or with `None`, that any may
+    /// have been. What is written to its perf map from then on is not about its code.
+    pub fn end_jit_code(&mut self, address_space: Option<AddressSpaceId>, time: MonotonicNs) {
+        if let Some(id) = address_space {
+            if let Some(jit) = self.jits.get(&id) {
+                jit.code.on_exec(time);
+            }
+        } else {
+            for jit in self.jits.values() {
+                jit.code.on_exec(time);
+            }
+        }
+    }
+
     /// Empties the queue, and returns the requests for the offsets that are in no known function.
     ///
-    /// A perf map gets a last reading when the segment ends, or when `is_running` denies its
-    /// process.
+    /// A perf map gets a last reading when the segment ends, or when its program has.
     pub fn take_requests(
         &mut self,
         encoder: &Encoder,
         ends_segment: bool,
-        is_running: impl Fn(ProcessRef) -> bool,
+        tracker: &Tracker<ImageRef>,
     ) -> Vec<SymbolRequest> {
         self.jits.retain(|&address_space, jit| {
-            let is_running = is_running(ProcessRef { pid: jit.code.pid(), address_space });
+            let is_running = tracker.is_running(jit.code.pid(), address_space);
             if let Some(binary) = jit.binary
                 && (ends_segment || !is_running)
             {
@@ -207,7 +242,7 @@ impl PendingSymbols {
             is_running
         });
         let mut requests = Vec::new();
-        for (binary, QueuedOffsets { source, mut offsets }) in self.queued.drain() {
+        for (binary, QueuedOffsets { source, mut offsets, since }) in self.queued.drain() {
             let state = self.binaries.entry(binary).or_default();
             let queued_count = offsets.len();
             offsets.retain(|&offset| !state.has_name_at(offset));
@@ -216,7 +251,7 @@ impl PendingSymbols {
             if !offsets.is_empty() || matches!(source, SymbolSource::Jit(_)) {
                 state.open_requests += 1;
                 let target = SegmentBinary { segment: encoder.segment(), binary };
-                requests.push(SymbolRequest { target, source, offsets });
+                requests.push(SymbolRequest { target, source, offsets, since });
             }
         }
         requests

@@ -5,6 +5,7 @@
 //! - The [`StoreWriter`] is the recorder's [`Output`](crate::sink::Output), and holds the lock.
 
 mod layout;
+mod lock;
 mod retention;
 mod writer;
 

@@ -2,6 +2,7 @@
 
 use super::Retention;
 use super::layout::{self, StoredFile};
+use super::lock::DirLock;
 use crate::error::{Error, Result, ResultExt};
 use crate::format::EncodedChunks;
 use crate::model::UnixNs;
@@ -10,11 +11,11 @@ use crate::sys;
 use crate::util::units;
 use nix::unistd::{AccessFlags, eaccess};
 use std::collections::VecDeque;
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 const BLOCK_BYTES: u64 = 4096;
 
@@ -27,8 +28,7 @@ struct OpenFile {
 /// The one writer of a store.
 pub struct StoreWriter {
     path: PathBuf,
-    /// Holds the lock, which the kernel releases however the recorder ends.
-    locked_dir: File,
+    locked_dir: LockedDir,
     retention: Retention,
     /// Oldest first.
     closed_files: VecDeque<StoredFile>,
@@ -45,22 +45,17 @@ fn disk_bytes(size: u64) -> u64 {
     size.next_multiple_of(BLOCK_BYTES)
 }
 
-/// Creates the directory if needed, and returns it locked. Fails with `WouldBlock` if it is in use.
-fn lock_dir(path: &Path) -> io::Result<File> {
-    const ATTEMPTS: u32 = 50;
-    const PAUSE: Duration = Duration::from_millis(10);
+/// A store's directory, open and locked.
+struct LockedDir {
+    file: File,
+    _lock: DirLock,
+}
+
+/// Creates the directory if needed, and locks it. Fails with `WouldBlock` if it is in use.
+fn lock_dir(path: &Path) -> io::Result<LockedDir> {
     fs::DirBuilder::new().recursive(true).mode(0o700).create(path)?;
     eaccess(path, AccessFlags::W_OK)?;
-    let dir = File::open(path)?;
-    // A recorder that was just killed holds its lock until the kernel has closed its events.
-    for _ in 0..ATTEMPTS {
-        match dir.try_lock() {
-            Ok(()) => return Ok(dir),
-            Err(TryLockError::WouldBlock) => std::thread::sleep(PAUSE),
-            Err(TryLockError::Error(error)) => return Err(error),
-        }
-    }
-    Err(io::ErrorKind::WouldBlock.into())
+    Ok(LockedDir { _lock: DirLock::acquire(path)?, file: File::open(path)? })
 }
 
 fn describe_open_error(path: &Path, error: io::Error) -> Error {
@@ -98,7 +93,7 @@ impl StoreWriter {
     }
 
     fn warn_if_disk_is_too_small(&self) {
-        let space = nix::sys::statvfs::fstatvfs(&self.locked_dir);
+        let space = nix::sys::statvfs::fstatvfs(&self.locked_dir.file);
         let Some(space) = space.ok_or_debug("cannot read the store's free space") else { return };
         let free_bytes = space.blocks_available().saturating_mul(space.fragment_size());
         let max_bytes = self.retention.max_bytes();
@@ -153,7 +148,7 @@ impl StoreWriter {
         if stored.size == 0 {
             return fs::remove_file(stored.path);
         }
-        let synced = file.sync_data().and_then(|()| self.locked_dir.sync_all());
+        let synced = file.sync_data().and_then(|()| self.locked_dir.file.sync_all());
         if let Err(error) = &synced {
             log::error!(
                 "{} may not have reached the disk, and reports will show what is damaged: {error}",
@@ -167,7 +162,7 @@ impl StoreWriter {
 
     /// Creates the next file, and the directory too if somebody has removed or replaced that.
     fn create_file(&mut self, start: UnixNs) -> io::Result<OpenFile> {
-        let locked = self.locked_dir.metadata()?;
+        let locked = self.locked_dir.file.metadata()?;
         let is_same_dir =
             |dir: fs::Metadata| dir.dev() == locked.dev() && dir.ino() == locked.ino();
         if !self.path.metadata().is_ok_and(is_same_dir) {
@@ -250,6 +245,7 @@ impl Output for StoreWriter {
 mod tests {
     use super::*;
     use crate::format::{ChunkStats, MAGIC, SegmentId};
+    use std::time::Duration;
 
     const DAY: Duration = Duration::from_secs(86_400);
 
@@ -279,7 +275,7 @@ mod tests {
         }
         assert_eq!(numbers(dir.path()), [2, 3, 4]);
         assert_eq!(store.usage(), DiskUsage { bytes: 120 << 10, files: 3 });
-        store.locked_dir.unlock().unwrap();
+        drop(store);
         write_file(&mut open(dir.path()), 80 << 10).unwrap();
         assert_eq!(numbers(dir.path()), [4, 5]);
     }

@@ -1,17 +1,44 @@
-//! Naming the JIT code of one process, from a perf map that may come or grow after the samples.
+//! Naming the JIT code of one program, from a perf map that may come or grow after the samples.
+//!
+//! A perf map has no times and no author. A line names an address only if nothing speaks against
+//! it:
+//!
+//! - It was not written by an earlier process, or before the exec that started this program.
+//! - It was not written after the exec that ended this program.
+//! - No rival has code at that address. See [`PerfMapLocation`].
+//! - It has not replaced another line since the sample. See [`PerfMap`].
+//!
+//! A file that was written in one piece after the sample, as the JVM's is, may name code that has
+//! replaced the sampled code unseen. Those names are given, and marked as late.
 
 use super::perf_map::{PerfMap, Refresh};
 use super::{ResolvedSymbols, SegmentBinary};
 use crate::binaries::{BinaryRegistry, OpenFile, PerfMapLocation, SymbolResult};
 use crate::format::records::SymbolError;
-use crate::model::Pid;
-use crate::sys::FileStat;
-use crate::util::lock;
+use crate::model::{MonotonicNs, Pid, UnixNs};
+use crate::sys::{FileStat, clock};
+use crate::util::{ReadAt, lock};
+use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 const MAX_UNRESOLVED_ADDRESSES: usize = 1 << 16;
+/// How long after a sample the first peek may come, and still show that the map has only grown
+/// since.
+const MAX_PEEK_DELAY: Duration = Duration::from_millis(50);
+/// How long after a sample a runtime that appends has written the line for it.
+const MAX_APPEND_DELAY: Duration = Duration::from_secs(3);
 
-/// What earlier requests about one process have left.
+/// An address that has had no line so far.
+#[derive(Clone, Copy, Debug)]
+struct Unresolved {
+    address: u64,
+    /// No sample at it is older than this.
+    since: MonotonicNs,
+}
+
+/// What earlier requests about one program have left.
 #[derive(Debug, Default)]
 struct PerfMapState {
     map: PerfMap,
@@ -19,28 +46,68 @@ struct PerfMapState {
     file_stat: Option<FileStat>,
     /// Set once the map has turned out to be unusable, after which it is not read again.
     error: Option<SymbolError>,
-    /// Addresses that have had no entry so far. The JVM writes its map only at the end.
-    unresolved: Vec<u64>,
+    /// The JVM writes its map only at the end, so these are tried again.
+    unresolved: Vec<Unresolved>,
     /// The binary that they were requested for.
     unresolved_in: SegmentBinary,
+    /// No line that has been read is newer than this.
+    written_by: MonotonicNs,
+    /// The functions that were returned lately, oldest first.
+    recent: VecDeque<RecentFunction>,
 }
 
-/// The JIT code of one process.
+/// A function whose name may have to be withdrawn, since an exec becomes known only after a delay.
+#[derive(Debug)]
+struct RecentFunction {
+    addresses: Range<u64>,
+    /// Its line is no newer than this.
+    written_by: MonotonicNs,
+}
+
+/// What one refresh has shown about when the lines that it has read were written.
+#[derive(Clone, Copy)]
+struct NewLines {
+    /// None of them is newer than this.
+    written_by: MonotonicNs,
+    /// From this time on the file is known to have only grown. `None` if it was written anew.
+    grown_since: Option<MonotonicNs>,
+}
+
+impl NewLines {
+    /// Returns whether such a line may describe later code than a sample at the time `since`.
+    fn are_late_for(self, since: MonotonicNs) -> bool {
+        match self.grown_since {
+            Some(start) if start <= since + MAX_PEEK_DELAY => {
+                self.written_by > since + MAX_APPEND_DELAY
+            }
+            _ => self.written_by > since,
+        }
+    }
+}
+
+/// The JIT code of one process, from its fork or exec to its next exec or its exit.
 #[derive(Debug)]
 pub struct JitCode {
     pid: Pid,
+    /// The exec that started it, if an earlier program of the process may have written the map.
+    not_before: Option<MonotonicNs>,
+    /// The exec that has ended it.
+    not_after: OnceLock<MonotonicNs>,
     location: OnceLock<Arc<PerfMapLocation>>,
     state: Mutex<PerfMapState>,
 }
 
 impl JitCode {
     /// Creates it. Without a `location`, as for code that was inherited, the map is found by `pid`.
-    pub fn new(pid: Pid, location: Option<Arc<PerfMapLocation>>) -> Self {
-        Self {
-            pid,
-            location: location.map_or_else(OnceLock::new, OnceLock::from),
-            state: Mutex::default(),
-        }
+    ///
+    /// Lines from before `not_before` are those of an earlier program of the process.
+    pub fn new(
+        pid: Pid,
+        location: Option<Arc<PerfMapLocation>>,
+        not_before: Option<MonotonicNs>,
+    ) -> Self {
+        let location = location.map_or_else(OnceLock::new, OnceLock::from);
+        Self { pid, not_before, not_after: OnceLock::new(), location, state: Mutex::default() }
     }
 
     /// Returns its process.
@@ -48,83 +115,196 @@ impl JitCode {
         self.pid
     }
 
+    /// Notes that its process has exec'd at `time`, so that later lines are another program's.
+    pub fn on_exec(&self, time: MonotonicNs) {
+        self.not_after.get_or_init(|| time);
+    }
+
     /// Refreshes the map, and returns the functions at `addresses` and at earlier unresolved ones.
+    ///
+    /// No sample at `addresses` is older than `since`.
     pub(super) fn symbolize(
         &self,
         registry: &BinaryRegistry,
         target: SegmentBinary,
         addresses: &[u64],
+        since: MonotonicNs,
     ) -> ResolvedSymbols {
         let mut state = lock(&self.state);
-        let earlier_count = state.add_unresolved(target, addresses);
-        let file = match state.error {
-            Some(error) => Err(error),
-            None => self.open_map(registry),
+        let earlier_count = state.add_unresolved(target, addresses, since);
+        if let Some(error) = state.error {
+            return ResolvedSymbols::empty(error);
+        }
+        if let Some(&exec_time) = self.not_after.get()
+            && state.written_by >= exec_time
+        {
+            return state.withdraw_since(exec_time);
+        }
+        // The writer had seen no exec by the time of this request's samples.
+        if !addresses.is_empty() {
+            while state.recent.pop_front_if(|function| function.written_by < since).is_some() {}
+        }
+        let Some(location) = self.find_location(registry) else {
+            return ResolvedSymbols::empty(SymbolError::NO_PERF_MAP);
         };
-        match file {
-            Ok(file) => state.resolve(&file, earlier_count),
-            Err(error) => ResolvedSymbols::empty(error),
+        let file = match self.open_map(location) {
+            Ok(file) => file,
+            Err(error) => return ResolvedSymbols::empty(error),
+        };
+        match self.refresh(&mut state, location, &file) {
+            // Addresses that have been tried on these very lines need not be tried again.
+            Ok(None) => state.resolve(&file, location, earlier_count, None),
+            Ok(new_lines) => state.resolve(&file, location, 0, new_lines),
+            Err(error) => {
+                // A file that is cut while it is read is being rewritten, and may be fine next
+                // time.
+                if error == SymbolError::TOO_LARGE || !file.has_changed_since_open() {
+                    state.error = Some(error);
+                    state.map = PerfMap::default();
+                }
+                state.file_stat = None;
+                ResolvedSymbols::empty(error).with_code_changed(true)
+            }
         }
     }
 
-    fn open_map(&self, registry: &BinaryRegistry) -> SymbolResult<OpenFile> {
+    fn find_location(&self, registry: &BinaryRegistry) -> Option<&PerfMapLocation> {
         if self.location.get().is_none()
             && let Some(location) = registry.perf_map_of(self.pid)
         {
             self.location.get_or_init(|| location);
         }
-        let pinned = self.location.get().and_then(|location| location.find_map());
-        OpenFile::new(pinned.ok_or(SymbolError::NO_PERF_MAP)?)
+        self.location.get().map(Arc::as_ref)
+    }
+
+    /// Returns the time before which a file cannot have been written by this program.
+    fn earliest_mtime(&self, location: &PerfMapLocation) -> UnixNs {
+        match self.not_before {
+            Some(exec_time) => exec_time.to_unix(clock::wall_offset()),
+            None => location.earliest_mtime(),
+        }
+    }
+
+    fn open_map(&self, location: &PerfMapLocation) -> SymbolResult<OpenFile> {
+        let file = OpenFile::new(location.find_map().ok_or(SymbolError::NO_PERF_MAP)?)?;
+        if file.stat().mtime < self.earliest_mtime(location) {
+            return Err(SymbolError::NO_PERF_MAP);
+        }
+        Ok(file)
+    }
+
+    /// Reads what is new in `file`. Returns `None` if nothing is, or if that is another program's.
+    fn refresh(
+        &self,
+        state: &mut PerfMapState,
+        location: &PerfMapLocation,
+        file: &OpenFile,
+    ) -> SymbolResult<Option<NewLines>> {
+        let stat = file.stat();
+        let written_by = clock::latest_time_of_file_stamp(stat.mtime);
+        let may_be_successors = self.not_after.get().is_some_and(|&end| written_by >= end);
+        if may_be_successors || state.file_stat == Some(*stat) {
+            return Ok(None);
+        }
+        state.written_by = written_by;
+        let mut grown_since = None;
+        if state.file_stat.is_none() {
+            grown_since = self.apply_peeks(&mut state.map, location, file, written_by);
+        }
+        location.peek_once(self.earliest_mtime(location));
+        let had_lines = state.file_stat.is_some();
+        state.file_stat = Some(*stat);
+        if state.map.refresh(file, written_by)? == Refresh::Appended && had_lines {
+            grown_since = Some(MonotonicNs::ZERO);
+        }
+        Ok(Some(NewLines { written_by, grown_since }))
+    }
+
+    /// Prepares the first reading by the peeks, and returns since when the file has only grown.
+    fn apply_peeks(
+        &self,
+        map: &mut PerfMap,
+        location: &PerfMapLocation,
+        file: &OpenFile,
+        written_by: MonotonicNs,
+    ) -> Option<MonotonicNs> {
+        let earliest_mtime = self.earliest_mtime(location);
+        let peeks = location.peeks();
+        let (predecessors, own) =
+            peeks.split_at(peeks.partition_point(|peek| peek.mtime < earliest_mtime));
+        // Where its predecessor's lines end is not known, only where its own have begun.
+        if predecessors.last().is_some_and(|last| last.tail.is_intact_in(file)) {
+            map.ignore_names_before(own.first().map_or(file.size(), |first| first.tail.end));
+        }
+        let first = own.first()?;
+        if !first.tail.is_intact_in(file) {
+            map.assume_all_replaced_by(written_by);
+            return None;
+        }
+        Some(first.time.min(clock::latest_time_of_file_stamp(first.mtime)))
     }
 }
 
 impl PerfMapState {
     /// Adds `addresses` to the unresolved ones, and returns how many of those there were before.
-    fn add_unresolved(&mut self, target: SegmentBinary, addresses: &[u64]) -> usize {
+    fn add_unresolved(
+        &mut self,
+        target: SegmentBinary,
+        addresses: &[u64],
+        since: MonotonicNs,
+    ) -> usize {
         if self.unresolved_in != target {
             self.unresolved_in = target;
             self.unresolved = Vec::new();
+            self.recent = VecDeque::new();
         }
         let earlier_count = self.unresolved.len();
-        self.unresolved.extend(addresses.iter().take(MAX_UNRESOLVED_ADDRESSES - earlier_count));
+        let added = addresses.iter().take(MAX_UNRESOLVED_ADDRESSES - earlier_count);
+        self.unresolved.extend(added.map(|&address| Unresolved { address, since }));
         earlier_count
     }
 
-    /// Looks up the unresolved addresses, of which the first `earlier_count` have been tried
-    /// before.
-    fn resolve(&mut self, file: &OpenFile, earlier_count: usize) -> ResolvedSymbols {
-        let has_file_changed = self.file_stat != Some(*file.stat());
-        self.file_stat = Some(*file.stat());
-        let refresh = match self.map.refresh(file) {
-            Ok(refresh) => refresh,
-            Err(error) => {
-                // A file that is cut while it is read is being rewritten, and may be fine next
-                // time.
-                if error == SymbolError::TOO_LARGE || file.is_unchanged_since(file.stat()) {
-                    self.error = Some(error);
-                    self.map = PerfMap::default();
-                }
-                return ResolvedSymbols::empty(error).with_code_changed(true);
-            }
-        };
+    /// Returns the withdrawal of the names whose lines may have been written at or after `time`.
+    fn withdraw_since(&mut self, time: MonotonicNs) -> ResolvedSymbols {
+        let mut symbols = ResolvedSymbols::empty(SymbolError::CHANGED);
+        for function in self.recent.drain(..).filter(|function| function.written_by >= time) {
+            symbols.withdraw(function.addresses);
+        }
+        symbols
+    }
+
+    /// Looks up the unresolved addresses from the index `first` on.
+    fn resolve(
+        &mut self,
+        file: &OpenFile,
+        location: &PerfMapLocation,
+        first: usize,
+        new_lines: Option<NewLines>,
+    ) -> ResolvedSymbols {
         let mut symbols = ResolvedSymbols::empty(SymbolError::NO_FUNCTION);
-        let first_to_try = if has_file_changed { 0 } else { earlier_count };
-        for (index, address) in (first_to_try..).zip(self.unresolved.split_off(first_to_try)) {
-            let Some(function) = self.map.function_at(address, file) else {
-                self.unresolved.push(address);
+        for unresolved in self.unresolved.split_off(first) {
+            let Unresolved { address, since } = unresolved;
+            let Some(function) = self.map.function_at(address, since, file) else {
+                self.unresolved.push(unresolved);
                 continue;
             };
-            // A runtime that appends is a moment behind at most. One that writes a whole map at
-            // once can be minutes behind.
-            if index < earlier_count && refresh == Refresh::FromStart {
+            if location.is_ambiguous(address, file.stat()) {
+                symbols.withdraw(address..address + 1);
+                continue;
+            }
+            let has_name = !function.name.is_empty();
+            if has_name && new_lines.is_some_and(|lines| lines.are_late_for(since)) {
                 symbols.mark_late_names();
             }
+            symbols.has_code_changed |= !has_name;
+            let addresses = function.start..function.start + function.size;
+            self.recent.push_back(RecentFunction { addresses, written_by: self.written_by });
             symbols.add(function);
         }
         for range in self.map.take_invalidated() {
+            symbols.has_code_changed = true;
             symbols.withdraw(range);
         }
-        let has_code_changed = symbols.functions.iter().any(|function| function.name.is_empty());
-        symbols.with_code_changed(has_code_changed)
+        symbols
     }
 }

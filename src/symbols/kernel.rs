@@ -70,12 +70,15 @@ struct CoreSymbols {
     table: SymbolTable,
     /// From `_stext` to `_etext`.
     text: Range<u64>,
+    /// The starts of `load_elf_binary`, of its twin for 32-bit programs, and of their cold parts.
+    elf_loader_starts: Vec<u64>,
 }
 
 impl CoreSymbols {
     fn parse(kallsyms: impl Read) -> SymbolResult<Self> {
         let mut builder = KallsymsBuilder::default();
         let mut text = 0..0;
+        let mut elf_loader_starts = Vec::new();
         for_each_line(kallsyms, |line| {
             builder.add(line);
             match line.name {
@@ -83,6 +86,9 @@ impl CoreSymbols {
                 b"_etext" => {
                     text.end = line.address;
                     return ControlFlow::Break(());
+                }
+                name if name.starts_with(b"load_elf_binary") => {
+                    elf_loader_starts.push(line.address)
                 }
                 _ => {}
             }
@@ -92,7 +98,11 @@ impl CoreSymbols {
         if text.is_empty() {
             return Err(SymbolError::DENIED);
         }
-        Ok(Self { table: builder.finish(|start, next| next.unwrap_or(start)), text })
+        Ok(Self {
+            table: builder.finish(|start, next| next.unwrap_or(start)),
+            text,
+            elf_loader_starts,
+        })
     }
 }
 
@@ -168,6 +178,13 @@ impl KernelSymbols {
     /// Returns the addresses of the kernel's own code, or the reason why they are unknown.
     pub fn text_range(&mut self) -> SymbolResult<Range<u64>> {
         Ok(self.core()?.text.clone())
+    }
+
+    /// Returns the addresses of `load_elf_binary`, or none if they are hidden.
+    pub fn elf_loader_ranges(&mut self) -> Vec<Range<u64>> {
+        let starts = self.core().map(|core| core.elf_loader_starts.clone()).unwrap_or_default();
+        let functions = starts.into_iter().filter_map(|start| self.function_at(start));
+        functions.map(|function| function.start..function.start + function.size).collect()
     }
 
     /// Returns the functions at the sorted `offsets` of the kernel's own binary.

@@ -1,12 +1,13 @@
 //! The `/tmp/perf-PID.map` in which Node, the JVM, Python and others name their JIT code.
 //!
 //! A map has no times, and a runtime reuses addresses. So a [`PerfMap`] follows the file as it
-//! grows. Where an entry replaces another between two readings, samples of that time get no name.
+//! grows. A line that replaces another names only the samples from after the file was last written.
 
 use super::table::MAX_NAME_BYTES;
-use crate::binaries::{SymbolResult, read_exact};
+use crate::binaries::{SymbolResult, Tail, read_exact};
 use crate::format::Function;
 use crate::format::records::SymbolError;
+use crate::model::MonotonicNs;
 use crate::util::ReadAt;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -17,13 +18,12 @@ const MAX_ENTRIES: usize = 500_000;
 const MAX_ENTRIES_IN_ALL: usize = 1_500_000;
 const MAX_BYTES_PER_REFRESH: u64 = 256 << 20;
 const READ_BYTES: u64 = 64 << 10;
-/// How many of the last bytes that were read are kept, to notice that the file was rewritten.
-const TAIL_BYTES: usize = 256;
 
 /// The entries of all perf maps.
 static ENTRIES_IN_ALL: AtomicUsize = AtomicUsize::new(0);
 
-/// One line of a map. Its start is its key.
+/// One line of a map, whose start is its key. Without a name, it is what is left of a replaced
+/// line.
 #[derive(Clone, Copy, Debug)]
 struct Entry {
     end: u64,
@@ -33,6 +33,8 @@ struct Entry {
     name_checksum: u32,
     /// Whether its name has been returned for an address.
     is_used: bool,
+    /// Earlier samples in its range may have run the code of a line that it has replaced.
+    valid_from: MonotonicNs,
 }
 
 /// A line `START SIZE NAME`, with the numbers in hexadecimal.
@@ -60,22 +62,6 @@ impl Line {
     }
 }
 
-/// Ranges of addresses whose entries were replaced during one refresh: their ends by their starts.
-#[derive(Debug, Default)]
-struct ReplacedRanges(BTreeMap<u64, u64>);
-
-impl ReplacedRanges {
-    fn add(&mut self, start: u64, end: u64) {
-        let known_end = self.0.entry(start).or_default();
-        *known_end = end.max(*known_end);
-    }
-
-    fn contains(&self, address: u64) -> bool {
-        const MAX_OVERLAPS: usize = 16;
-        self.0.range(..=address).rev().take(MAX_OVERLAPS).any(|(_, &end)| address < end)
-    }
-}
-
 /// The entries of one perf map, as far as it has been read.
 #[derive(Debug, Default)]
 pub struct PerfMap {
@@ -83,12 +69,12 @@ pub struct PerfMap {
     entries: BTreeMap<u64, Entry>,
     /// What this map has added to [`ENTRIES_IN_ALL`].
     counted_entries: usize,
-    /// How far the file has been read, and the bytes just before that.
-    position: u64,
-    tail: Vec<u8>,
-    /// Names are asked for with a delay, so the refresh before the last one counts too.
-    replaced_in_last_refresh: ReplacedRanges,
-    replaced_in_earlier_refresh: ReplacedRanges,
+    /// The end of what has been read.
+    tail: Tail,
+    /// See [`Self::ignore_names_before`].
+    first_name_offset: u64,
+    /// No line is valid for a sample before this, because the file had others that were never read.
+    valid_from: MonotonicNs,
     /// The ranges whose names were returned and have been replaced since.
     invalidated: Vec<Range<u64>>,
 }
@@ -103,29 +89,34 @@ pub enum Refresh {
 }
 
 impl PerfMap {
-    /// Reads what is new in the file.
-    pub fn refresh(&mut self, file: &dyn ReadAt) -> SymbolResult<Refresh> {
-        self.replaced_in_earlier_refresh = std::mem::take(&mut self.replaced_in_last_refresh);
-        let tail_size = self.tail.len() as u64;
-        let tail_now = read_exact(file, self.position - tail_size, tail_size, READ_BYTES);
-        if !tail_now.is_ok_and(|tail| tail == self.tail) {
-            self.position = 0;
-            self.tail.clear();
+    /// Makes the lines before the file's `offset` name nothing, until the file is written anew.
+    ///
+    /// They may be another program's, or not. So a later line in their place counts as a change.
+    pub fn ignore_names_before(&mut self, offset: u64) {
+        self.first_name_offset = offset;
+    }
+
+    /// Notes that the file was rewritten by `time`, and that what it held before is unknown.
+    pub fn assume_all_replaced_by(&mut self, time: MonotonicNs) {
+        self.valid_from = time;
+    }
+
+    /// Reads what is new in the file, none of which was written after `written_by`.
+    pub fn refresh(&mut self, file: &dyn ReadAt, written_by: MonotonicNs) -> SymbolResult<Refresh> {
+        if !self.tail.is_intact_in(file) {
+            self.tail = Tail::default();
+            self.first_name_offset = 0;
         }
-        let refresh = if self.position == 0 { Refresh::FromStart } else { Refresh::Appended };
-        if file.size().saturating_sub(self.position) > MAX_BYTES_PER_REFRESH {
+        let refresh = if self.tail.end == 0 { Refresh::FromStart } else { Refresh::Appended };
+        if file.size().saturating_sub(self.tail.end) > MAX_BYTES_PER_REFRESH {
             return Err(SymbolError::TOO_LARGE);
         }
-        while self.position < file.size() {
-            let bytes = read_exact(
-                file,
-                self.position,
-                READ_BYTES.min(file.size() - self.position),
-                READ_BYTES,
-            )?;
+        while self.tail.end < file.size() {
+            let size = READ_BYTES.min(file.size() - self.tail.end);
+            let bytes = read_exact(file, self.tail.end, size, READ_BYTES)?;
             match bytes.iter().rposition(|&byte| byte == b'\n') {
-                Some(last_newline) => self.read_lines(&bytes[..=last_newline]),
-                None if bytes.len() as u64 == READ_BYTES => return Err(SymbolError::MALFORMED),
+                Some(last_newline) => self.read_lines(&bytes[..=last_newline], written_by),
+                None if size == READ_BYTES => return Err(SymbolError::MALFORMED),
                 // An unfinished line waits for the next refresh.
                 None => break,
             }
@@ -134,46 +125,58 @@ impl PerfMap {
         Ok(refresh)
     }
 
-    /// Adds the complete `lines` that are at the current position.
-    fn read_lines(&mut self, lines: &[u8]) {
+    /// Adds the complete `lines` that follow what has been read.
+    fn read_lines(&mut self, lines: &[u8], written_by: MonotonicNs) {
+        let mut position = self.tail.end;
         for bytes in lines.split_inclusive(|&byte| byte == b'\n') {
             if let Some(Line { addresses, name }) = Line::parse(bytes) {
                 let entry = Entry {
                     end: addresses.end,
-                    name_offset: self.position + name.start as u64,
-                    name_length: name.len() as u16,
+                    name_offset: position + name.start as u64,
+                    name_length: if position < self.first_name_offset {
+                        0
+                    } else {
+                        name.len() as u16
+                    },
                     name_checksum: crc32fast::hash(&bytes[name]),
                     is_used: false,
+                    valid_from: self.valid_from,
                 };
-                self.insert(addresses.start, entry);
+                self.insert(addresses.start, entry, written_by);
             }
-            self.position += bytes.len() as u64;
+            position += bytes.len() as u64;
         }
-        self.tail = lines[lines.len().saturating_sub(TAIL_BYTES)..].into();
+        self.tail = Tail::of(lines, position);
     }
 
     /// Adds an entry in place of those that it overlaps.
-    fn insert(&mut self, start: u64, mut entry: Entry) {
+    fn insert(&mut self, start: u64, mut entry: Entry, written_by: MonotonicNs) {
         while let Some((&old_start, &old)) = self.entries.range(..entry.end).next_back()
             && old.end > start
         {
             self.entries.remove(&old_start);
-            let has_same_name = old.name_checksum == entry.name_checksum;
-            if has_same_name {
-                entry.is_used |= old.is_used;
-            } else {
-                self.replaced_in_last_refresh.add(old_start, old.end);
-            }
+            let has_same_name = old.name_length > 0 && old.name_checksum == entry.name_checksum;
+            entry.is_used |= has_same_name && old.is_used;
+            entry.valid_from =
+                entry.valid_from.max(if has_same_name { old.valid_from } else { written_by });
             let is_still_covered = has_same_name && start <= old_start && old.end <= entry.end;
             if old.is_used && !is_still_covered {
                 self.invalidated.push(old_start..old.end);
+            }
+            // What sticks out stays without a name, so that a later line there counts as a change.
+            let rest = Entry { name_length: 0, is_used: false, ..old };
+            if old.end > entry.end {
+                self.entries.insert(entry.end, rest);
+            }
+            if old_start < start {
+                self.entries.insert(old_start, Entry { end: start, ..rest });
             }
         }
         self.entries.insert(start, entry);
     }
 
     fn check_limits(&mut self) -> SymbolResult<()> {
-        let count = self.entries.len() + self.replaced_in_last_refresh.0.len();
+        let count = self.entries.len();
         let change = count.wrapping_sub(self.counted_entries);
         self.counted_entries = count;
         let in_all = ENTRIES_IN_ALL.fetch_add(change, Relaxed).wrapping_add(change);
@@ -187,16 +190,20 @@ impl PerfMap {
         }
     }
 
-    /// Returns the function at `address`. One without a name says that the code there has changed.
-    pub fn function_at(&mut self, address: u64, file: &dyn ReadAt) -> Option<Function> {
-        if self.replaced_in_last_refresh.contains(address)
-            || self.replaced_in_earlier_refresh.contains(address)
-        {
-            return Some(Function { start: address, size: 1, name: Box::default() });
-        }
+    /// Returns the function at `address` for samples from the time `since` on. One without a name
+    /// says that the code there has changed meanwhile.
+    pub fn function_at(
+        &mut self,
+        address: u64,
+        since: MonotonicNs,
+        file: &dyn ReadAt,
+    ) -> Option<Function> {
         let (&start, entry) = self.entries.range_mut(..=address).next_back()?;
-        if address >= entry.end {
+        if address >= entry.end || entry.name_length == 0 {
             return None;
+        }
+        if since < entry.valid_from {
+            return Some(Function { start: address, size: 1, name: Box::default() });
         }
         let name =
             read_exact(file, entry.name_offset, entry.name_length.into(), READ_BYTES).ok()?;
@@ -221,26 +228,42 @@ impl Drop for PerfMap {
 mod tests {
     use super::*;
 
-    #[test]
-    fn jit_code_that_is_replaced_is_unknown_until_the_change_is_past() {
-        let mut map = PerfMap::default();
-        let mut names_after_refresh = |file: &Vec<u8>| {
-            map.refresh(file).unwrap();
-            [0x1008, 0x2008, 0x3008].map(|address| match map.function_at(address, file) {
+    /// Returns the names at three addresses for samples since `since`. "-" is none, "" withdrawn.
+    fn names(map: &mut PerfMap, file: &Vec<u8>, since: u64) -> [String; 3] {
+        [0x1008, 0x2008, 0x3008].map(|address| {
+            match map.function_at(address, MonotonicNs(since), file) {
                 Some(function) => String::from_utf8(function.name.into()).unwrap(),
                 None => "-".into(),
-            })
-        };
+            }
+        })
+    }
+
+    #[test]
+    fn a_line_that_replaces_another_names_only_later_samples_however_often_the_map_is_read() {
+        let mut map = PerfMap::default();
         let mut file = b"1000 20 JS:*old a.js:1\n0x2000 0x10 kept\n3000 10 unfini".to_vec();
-        assert_eq!(names_after_refresh(&file), ["JS:*old a.js:1", "kept", "-"]);
-
+        map.refresh(&file, MonotonicNs(10)).unwrap();
+        assert_eq!(names(&mut map, &file, 0), ["JS:*old a.js:1", "kept", "-"]);
         file.extend(b"shed\n1000 10 new\n");
-        assert_eq!(names_after_refresh(&file), ["", "kept", "unfinished"]);
-        assert_eq!(names_after_refresh(&file), ["", "kept", "unfinished"]);
-        assert_eq!(names_after_refresh(&file), ["new", "kept", "unfinished"]);
+        for _ in 0..5 {
+            assert_eq!(map.refresh(&file, MonotonicNs(20)), Ok(Refresh::Appended));
+            assert_eq!(names(&mut map, &file, 19), ["", "kept", "unfinished"]);
+        }
+        assert_eq!(map.take_invalidated().pop(), Some(0x1000..0x1020));
+        assert_eq!(names(&mut map, &file, 20), ["new", "kept", "unfinished"]);
 
-        let rewritten =
-            b"2000 10 kept\n1000 10 new\n3000 10 unfinished\n4000 1 longer than before\n";
-        assert_eq!(names_after_refresh(&rewritten.into()), ["new", "kept", "unfinished"]);
+        let file =
+            b"2000 10 kept\n1000 10 new\n3000 10 unfinished\n4000 1 longer than before\n".into();
+        assert_eq!(map.refresh(&file, MonotonicNs(30)), Ok(Refresh::FromStart));
+        assert_eq!(names(&mut map, &file, 20), ["new", "kept", "unfinished"]);
+    }
+
+    #[test]
+    fn code_that_was_replaced_in_two_steps_does_not_take_the_second_name() {
+        let file = b"1000 2000 old\n1000 10 first\n2000 10 second\n".to_vec();
+        let mut map = PerfMap::default();
+        map.refresh(&file, MonotonicNs(10)).unwrap();
+        assert_eq!(names(&mut map, &file, 9), ["", "", "-"]);
+        assert_eq!(names(&mut map, &file, 10), ["first", "second", "-"]);
     }
 }

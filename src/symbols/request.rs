@@ -4,6 +4,7 @@ use super::JitCode;
 use crate::binaries::{Elf, ImageRef, PinResult};
 use crate::format::records::{BinaryDetails, BinaryKind, LoadSegment, SymbolError};
 use crate::format::{BinaryId, Function, SegmentId};
+use crate::model::MonotonicNs;
 use crate::util::QueueKey;
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use std::sync::Arc;
 const MAX_NAME_BYTES: usize = 4 << 20;
 
 /// A binary of one segment.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct SegmentBinary {
     pub segment: SegmentId,
     pub binary: BinaryId,
@@ -49,6 +50,8 @@ pub struct SymbolRequest {
     pub target: SegmentBinary,
     pub source: SymbolSource,
     pub offsets: Vec<u64>,
+    /// No sample at those offsets is older than this.
+    pub since: MonotonicNs,
 }
 
 /// The answer to a [`SymbolRequest`].
@@ -139,6 +142,11 @@ impl ResolvedSymbols {
             size: range.end - range.start,
             name: Box::default(),
         });
+    }
+
+    /// Returns about how many bytes it points to.
+    pub fn heap_bytes(&self) -> usize {
+        self.name_bytes + size_of_val(&*self.functions)
     }
 
     /// Sets [`Self::has_code_changed`].

@@ -41,12 +41,12 @@ impl Symbolizer {
 
     /// Returns the functions at the requested offsets, or the reason why there are none.
     pub fn symbolize(&self, request: SymbolRequest) -> SymbolResponse {
-        let SymbolRequest { target, source, mut offsets } = request;
+        let SymbolRequest { target, source, mut offsets, since } = request;
         offsets.sort_unstable();
         let symbols = match source {
-            SymbolSource::Jit(code) => code.symbolize(&self.registry, target, &offsets),
+            SymbolSource::Jit(code) => code.symbolize(&self.registry, target, &offsets, since),
             SymbolSource::Image { image, pin_result } => self
-                .symbolize_image(&image, pin_result, target.segment, &offsets)
+                .symbolize_image(&image, pin_result, target.segment, &offsets, since)
                 .unwrap_or_else(|error| {
                     log::debug!(
                         "no names for {}: {}",
@@ -57,6 +57,11 @@ impl Symbolizer {
                 }),
         };
         SymbolResponse { target, symbols }
+    }
+
+    /// Returns the addresses of the kernel's loader of ELF programs, or none if they are hidden.
+    pub fn elf_loader_ranges(&self) -> Vec<std::ops::Range<u64>> {
+        lock(&self.kernel).elf_loader_ranges()
     }
 
     /// Evicts the tables that have been idle, and returns whether there were any.
@@ -70,11 +75,12 @@ impl Symbolizer {
         pin_result: Option<PinResult>,
         segment: SegmentId,
         offsets: &[u64],
+        since: MonotonicNs,
     ) -> SymbolResult<ResolvedSymbols> {
         match image.kind {
             ImageKind::File(_) => {
                 let binary = pin_result.unwrap_or(Err(SymbolError::STALLED))?;
-                self.symbolize_file(&binary, &image.path, segment, offsets)
+                self.symbolize_file(&binary, &image.path, segment, offsets, since)
             }
             ImageKind::Vdso => symbolize_vdso(offsets),
             ImageKind::Kernel => lock(&self.kernel).symbolize_core(offsets),
@@ -94,8 +100,9 @@ impl Symbolizer {
         path: &[u8],
         segment: SegmentId,
         offsets: &[u64],
+        since: MonotonicNs,
     ) -> SymbolResult<ResolvedSymbols> {
-        let open = binary.open()?;
+        let open = binary.open(since)?;
         let OpenBinary { file, elf, cache_key } = &open;
         let now = clock::now();
         let cached =
@@ -110,7 +117,7 @@ impl Symbolizer {
         };
         let symbols = ResolvedSymbols::of_elf(elf, own_symbols.error())
             .with_functions(offsets, |offset| function_at_offset(&elf.loads, offset, find));
-        binary.check_unchanged(file)?;
+        binary.check_unchanged(file, since)?;
         Ok(symbols)
     }
 

@@ -1,8 +1,9 @@
 //! The clock that the kernel puts in its records, and how it relates to the wall clock.
 
 use crate::model::{MonotonicNs, UnixNs, WallOffset};
-use nix::time::{ClockId, clock_gettime};
+use nix::time::{ClockId, clock_getres, clock_gettime};
 use std::sync::LazyLock;
+use std::time::Duration;
 
 const NANOS_PER_SECOND: i64 = 1_000_000_000;
 
@@ -47,7 +48,7 @@ pub fn unix_now() -> UnixNs {
 /// Returns the present distance between [`now`] and the wall clock.
 pub fn wall_offset() -> WallOffset {
     // The thread can be preempted between two readings, so the quickest of a few attempts counts.
-    let mut shortest = std::time::Duration::MAX;
+    let mut shortest = Duration::MAX;
     let mut offset = WallOffset::default();
     for _ in 0..4 {
         let before = now();
@@ -71,4 +72,27 @@ pub fn from_boottime(nanos: u64) -> MonotonicNs {
 /// Returns what turns a result of [`from_boottime`] into Unix time, also after a suspend.
 pub fn boot_wall_offset() -> WallOffset {
     WallOffset(unix_now().0 - (read_nanos(ClockId::CLOCK_BOOTTIME) - OFFSETS.boottime))
+}
+
+/// Returns the latest time at which a file can have been changed that has `stamp` as that time.
+///
+/// Filesystems read a clock that advances only at each tick of the kernel, and some keep only whole
+/// seconds. A stamp in the future comes from another host's clock, and says only "before now".
+pub fn latest_time_of_file_stamp(stamp: UnixNs) -> MonotonicNs {
+    /// FAT keeps even seconds.
+    const WHOLE_SECONDS_ERROR: Duration = Duration::from_secs(2);
+    // The tick that updates the clock can itself be late, so two are allowed for.
+    static TICK_ERROR: LazyLock<Duration> = LazyLock::new(|| {
+        2 * clock_getres(ClockId::CLOCK_REALTIME_COARSE)
+            .map_or(Duration::from_millis(10), Duration::from)
+    });
+    let time = stamp.to_monotonic(wall_offset());
+    let now = now();
+    if time > now + *TICK_ERROR {
+        now + *TICK_ERROR
+    } else if stamp.0 % NANOS_PER_SECOND == 0 && time > MonotonicNs::ZERO {
+        time + WHOLE_SECONDS_ERROR
+    } else {
+        time + *TICK_ERROR
+    }
 }

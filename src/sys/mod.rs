@@ -17,10 +17,10 @@ pub use file::{
     FileStat, cached_stat, create_private, fd_path, open_regular, pin, pin_at, pin_beneath,
     pin_if_cached, read_bounded,
 };
-pub use mount::{clone_mount, mount_detached};
+pub use mount::{clone_mount, clone_mount_in, mount_detached};
 pub use process::{
     is_signal_ignored, namespace_id, page_size, pidfd, raise_thread_priority, release_free_memory,
-    reset_thread_priority, sysctl,
+    reset_thread_priority, start_empty_fd_table, sysctl,
 };
 pub use waker::Waker;
 

@@ -2,8 +2,10 @@
 
 use super::own_new_fd;
 use nix::errno::Errno;
+use nix::sched::{CloneFlags, setns, unshare};
 use std::ffi::CStr;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 /// Mounts a filesystem of the given type, and returns its root. It lasts as long as the descriptor.
 pub fn mount_detached(filesystem: &CStr) -> nix::Result<OwnedFd> {
@@ -32,4 +34,19 @@ pub fn clone_mount(pinned: impl AsFd) -> nix::Result<OwnedFd> {
     let fd = pinned.as_fd().as_raw_fd();
     // SAFETY: the path is a static string, and the result is a new descriptor.
     unsafe { own_new_fd(libc::syscall(libc::SYS_open_tree, fd, c"".as_ptr(), flags)) }
+}
+
+/// Like [`clone_mount`], for a mount of the mount namespace `namespace`. It needs CAP_SYS_CHROOT.
+///
+/// Entering a namespace changes a thread's root, so a new thread does that, and nothing else.
+pub fn clone_mount_in(namespace: BorrowedFd<'_>, pinned: BorrowedFd<'_>) -> io::Result<OwnedFd> {
+    let enter_and_clone = || {
+        unshare(CloneFlags::CLONE_FS)?;
+        setns(namespace, CloneFlags::CLONE_NEWNS)?;
+        clone_mount(pinned)
+    };
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, enter_and_clone)?;
+        Ok(thread.join().map_err(|_| io::ErrorKind::Other)??)
+    })
 }

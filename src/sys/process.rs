@@ -77,3 +77,14 @@ pub fn release_free_memory() {
         libc::malloc_trim(0)
     };
 }
+
+/// Gives the calling thread a table of descriptors of its own, which is empty. It needs Linux 5.9.
+///
+/// # Safety
+/// The calling thread never again uses or drops a descriptor that it did not open afterwards.
+pub unsafe fn start_empty_fd_table() -> nix::Result<()> {
+    // SAFETY: the call takes no pointer, and closes nothing for other threads.
+    let result =
+        unsafe { libc::syscall(libc::SYS_close_range, 0, u32::MAX, libc::CLOSE_RANGE_UNSHARE) };
+    nix::errno::Errno::result(result).map(drop)
+}

@@ -165,9 +165,10 @@ pub fn symbol_lists(data: &[u8]) {
     let mut perf_map = PerfMap::default();
     let mut kernel = KernelSymbols::parse(data, MODULES);
     for file in [data[..data.len() / 2].to_vec(), data.to_vec()] {
-        _ = perf_map.refresh(&file);
+        _ = perf_map.refresh(&file, MonotonicNs(1));
         for address in [0, 1, 0x10, 0x1000, 0x2fff, u64::MAX] {
-            let found = [perf_map.function_at(address, &file), kernel.function_at(address)];
+            let found =
+                [perf_map.function_at(address, MonotonicNs(1), &file), kernel.function_at(address)];
             for function in found.iter().flatten() {
                 assert_covers(function, address);
             }

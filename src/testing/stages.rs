@@ -116,9 +116,7 @@ impl Encoding {
             if let RecordBody::Cgroup { key } = record.body {
                 self.0.add_cgroup(key, record.bytes, Some(record.time));
             }
-            let event = to_tracker_event(record, Some(CpuId(0)), |task, raw| {
-                Image::user_mapping(task.pid, raw)
-            });
+            let event = to_tracker_event(record, |task, raw| Image::user_mapping(task.pid, raw));
             if let Some(event) = event {
                 self.0.apply_event(TimedEvent::new(record.time, event), &VecDeque::new());
             }
@@ -128,7 +126,7 @@ impl Encoding {
     /// Adds `samples` as those of `cpu`.
     pub fn add(&mut self, cpu: u32, samples: &Decoded) {
         let all = 0..samples.0.times().len();
-        self.0.write_callchain_samples(SampleRun::new(Some(CpuId(cpu)), samples.0.clone(), all));
+        self.0.write_without_workers(SampleRun::new(Some(CpuId(cpu)), samples.0.clone(), all));
     }
 
     /// Sets the wall clock for everything that is not sealed yet.

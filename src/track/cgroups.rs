@@ -5,7 +5,7 @@
 
 use crate::model::{CgroupKey, ContainerMetadata, MonotonicNs, Pid};
 use foldhash::HashMap;
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 /// How long a cgroup is kept after its removal. Exiting tasks still carry its id.
@@ -43,7 +43,7 @@ struct Removal {
 pub struct Cgroups {
     by_key: HashMap<CgroupKey, Cgroup>,
     /// The newest cgroup with a kernel's id at each path.
-    by_path: HashMap<Box<[u8]>, CgroupKey>,
+    by_path: BTreeMap<Box<[u8]>, CgroupKey>,
     /// The cgroups that are known only by their path in /proc.
     by_proc_path: HashMap<Box<[u8]>, CgroupKey>,
     /// Oldest first.
@@ -88,6 +88,33 @@ impl Cgroups {
         let newest = self.by_path.entry(path.into()).or_default();
         *newest = key.max(*newest);
         true
+    }
+
+    /// Makes a cgroup the parent of the newer ones right below its path, and returns those.
+    ///
+    /// Records from two CPUs can arrive in either order, so a child can be known first. It then has
+    /// no parent, or an older cgroup that had the same path.
+    pub fn adopt_children(&mut self, key: CgroupKey) -> Vec<CgroupKey> {
+        let Some(path) = self.get(key).and_then(|cgroup| cgroup.path.clone()) else {
+            return Vec::new();
+        };
+        let prefix: Box<[u8]> = [path.strip_suffix(b"/").unwrap_or(&path), b"/"].concat().into();
+        let descendants = self
+            .by_path
+            .range(prefix.clone()..)
+            .take_while(|(other, _)| other.starts_with(&prefix));
+        let mut adopted = Vec::new();
+        for (child_path, &child_key) in descendants {
+            if child_key > key
+                && parent_path(child_path) == Some(&path)
+                && let Some(child) = self.by_key.get_mut(&child_key)
+                && child.parent < Some(key)
+            {
+                child.parent = Some(key);
+                adopted.push(child_key);
+            }
+        }
+        adopted
     }
 
     /// Returns the key for a path from `/proc/PID/cgroup`, to which a sample is attributed at
@@ -154,10 +181,11 @@ impl Cgroups {
 
     fn forget(&mut self, key: CgroupKey) {
         let Some(path) = self.by_key.remove(&key).and_then(|cgroup| cgroup.path) else { return };
-        let paths =
-            if key.kernel_id().is_some() { &mut self.by_path } else { &mut self.by_proc_path };
-        if paths.get(&path) == Some(&key) {
-            paths.remove(&path);
+        if self.by_path.get(&path) == Some(&key) {
+            self.by_path.remove(&path);
+        }
+        if self.by_proc_path.get(&path) == Some(&key) {
+            self.by_proc_path.remove(&path);
         }
     }
 }

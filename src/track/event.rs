@@ -1,7 +1,7 @@
 //! The tracker's input: sideband records, and what was read from /proc.
 
 use super::Mapping;
-use crate::model::{CgroupKey, CpuId, MonotonicNs, NamespaceKind, Pid, TaskId, Tid, WallOffset};
+use crate::model::{CgroupKey, MonotonicNs, NamespaceKind, Pid, TaskId, Tid, WallOffset};
 use crate::records::NamespaceInode;
 use std::sync::{Arc, OnceLock};
 
@@ -58,7 +58,6 @@ pub enum TrackerEvent<I> {
     },
     Exit {
         task: TaskId,
-        cpu: Option<CpuId>,
     },
     Comm {
         task: TaskId,
@@ -74,6 +73,12 @@ pub enum TrackerEvent<I> {
     Mmap {
         pid: Pid,
         mapping: Mapping<I>,
+    },
+    /// /proc shows no file in a range of a process, and has `moved_in` there instead.
+    Unmapped {
+        pid: Pid,
+        range: std::ops::Range<u64>,
+        moved_in: Vec<Mapping<I>>,
     },
     /// A module or generated code is in the kernel.
     KernelMap(Mapping<I>),

@@ -3,7 +3,16 @@
 use std::sync::Arc;
 
 /// The kernel's default `vm.max_map_count`. Beyond it, new mappings stay unknown.
-const MAX_MAPPINGS: usize = 65_530;
+pub const MAX_MAPPINGS: usize = 65_530;
+
+/// What the tracker needs to know of the caller's handle for a mapped image.
+pub trait MappedImage: Clone {
+    /// Returns whether it is memory that belongs to no file, such as JIT code.
+    fn is_anonymous(&self) -> bool;
+
+    /// Returns this handle's share of the memory that it points to, in bytes.
+    fn heap_bytes(&self) -> usize;
+}
 
 /// A range of addresses that holds a part of an image.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,6 +59,27 @@ impl<I: Clone> Maps<I> {
         self.0.get(index).filter(|mapping| mapping.start <= address)
     }
 
+    /// Returns all mappings, lowest first.
+    pub fn iter(&self) -> impl Iterator<Item = &Mapping<I>> {
+        self.0.iter()
+    }
+
+    /// Returns the mappings that have an address in `range`, lowest first.
+    pub fn overlapping(&self, range: std::ops::Range<u64>) -> impl Iterator<Item = &Mapping<I>> {
+        let first = self.0.partition_point(|mapping| mapping.end <= range.start);
+        self.0[first..].iter().take_while(move |mapping| mapping.start < range.end)
+    }
+
+    /// Returns the number of mappings.
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Returns how many clones share the list.
+    pub(super) fn share_count(&self) -> usize {
+        Arc::strong_count(&self.0)
+    }
+
     /// Returns whether there are no mappings.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
@@ -57,7 +87,7 @@ impl<I: Clone> Maps<I> {
 
     /// Adds a mapping in place of whatever was in its range.
     ///
-    /// The kernel reports no `munmap`, so this is the only way in which a process's mappings go.
+    /// The kernel reports no `munmap`, so this is the usual way in which a process's mappings go.
     pub fn insert(&mut self, mapping: Mapping<I>) {
         self.remove(mapping.start, mapping.end);
         if mapping.start < mapping.end && self.0.len() < MAX_MAPPINGS {

@@ -10,9 +10,11 @@
 mod cgroups;
 mod event;
 mod lookahead;
+mod mapping_budget;
 mod maps;
 mod namespace_changes;
 mod namespaces;
+mod reaped;
 mod snapshots;
 mod task;
 #[cfg(test)]
@@ -24,7 +26,7 @@ pub use event::{
     ObservedNamespace, PendingProcInfo, ProcThreadInfo, ProcessSnapshot, ThreadSnapshot,
     TimedEvent, TrackerEvent,
 };
-pub use maps::{Mapping, Maps};
+pub use maps::{MAX_MAPPINGS, MappedImage, Mapping, Maps};
 pub use namespaces::NamespaceSet;
 pub use task::{AddressSpace, Process, Task, TaskState};
 pub use tracker::{TaskTransition, Tracker, TrackerConfig};

@@ -3,6 +3,7 @@
 //! The record leaves out the time namespace, so a worker reads that from /proc a moment later.
 //! Most of this file decides whether such a reading also holds for the time of the record.
 
+use super::MappedImage;
 use super::lookahead::LaterEvents;
 use super::namespaces::{NamespaceOrigin, Namespaces};
 use super::{ObservedNamespace, ProcThreadInfo, Tracker};
@@ -82,7 +83,7 @@ fn time_namespaces_after(
     TimeNamespaces { own, for_children }
 }
 
-impl<I: Clone> Tracker<I> {
+impl<I: MappedImage> Tracker<I> {
     /// Applies a NAMESPACES record, and returns whether the thread's namespaces have changed.
     pub(super) fn apply_namespaces(
         &mut self,

@@ -1,11 +1,12 @@
 //! The [`Tracker`]'s handling of snapshots from /proc, which fill in what no record has told.
 
+use super::MappedImage;
 use super::namespaces::NamespaceOrigin;
 use super::tracker::TASK_GRACE_PERIOD;
 use super::{ObservedNamespace, ProcThreadInfo, ProcessSnapshot, ThreadSnapshot, Tracker};
 use crate::model::{MonotonicNs, Namespace, Pid, TaskId, Tid};
 
-impl<I: Clone> Tracker<I> {
+impl<I: MappedImage> Tracker<I> {
     /// Applies a snapshot whose reading began at `time`, and returns the threads that it revealed.
     pub(super) fn apply_snapshot(
         &mut self,
@@ -42,19 +43,21 @@ impl<I: Clone> Tracker<I> {
         }
         let process = self.get_or_insert_process(pid, time);
         process.is_kernel_thread = is_kernel_thread;
+        let mut added_bytes = 0;
         if !process.has_all_mappings
             && let Some(mappings) = mappings
         {
             for mapping in mappings {
-                process.address_space.maps.insert(mapping);
+                added_bytes += process.address_space.insert(mapping);
             }
             process.has_all_mappings = true;
         }
+        self.charge_mapping_bytes(added_bytes);
         found
     }
 
     /// Returns whether a snapshot of `pid` from `time` could undo newer records.
-    fn is_outdated(&self, pid: Pid, time: MonotonicNs) -> bool {
+    pub(super) fn is_outdated(&self, pid: Pid, time: MonotonicNs) -> bool {
         let has_newer_event = self.process(pid).is_some_and(|process| process.last_event > time);
         let has_exited_since = self.task(pid.leader()).is_some_and(|task| task.exited > Some(time));
         // An exit from before the grace period may have been forgotten.

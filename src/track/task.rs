@@ -74,6 +74,34 @@ impl Task {
 pub struct AddressSpace<I> {
     pub id: AddressSpaceId,
     pub maps: Maps<I>,
+    /// Whether it has ever had executable memory that belongs to no file.
+    pub has_anonymous_code: bool,
+    /// The time of the exec that made it, if that was seen.
+    pub exec_time: Option<MonotonicNs>,
+    /// The time of its exec, if an earlier program of the process had such memory.
+    pub replaced_anonymous_code_at: Option<MonotonicNs>,
+}
+
+impl<I: super::MappedImage> AddressSpace<I> {
+    /// Creates one without mappings.
+    pub fn new(id: AddressSpaceId) -> Self {
+        Self {
+            id,
+            maps: Maps::default(),
+            has_anonymous_code: false,
+            exec_time: None,
+            replaced_anonymous_code_at: None,
+        }
+    }
+
+    /// Adds a mapping, and returns about how many bytes of memory that has taken.
+    pub fn insert(&mut self, mapping: super::Mapping<I>) -> usize {
+        let copied = if self.maps.share_count() > 1 { self.maps.len() } else { 0 };
+        let bytes = (copied + 1) * size_of_val(&mapping) + mapping.image.heap_bytes();
+        self.has_anonymous_code |= mapping.image.is_anonymous();
+        self.maps.insert(mapping);
+        bytes
+    }
 }
 
 /// A process that has a live thread, or that had one very recently.

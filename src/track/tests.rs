@@ -1,5 +1,5 @@
 use super::*;
-use crate::model::{CgroupKey, CpuId, MonotonicNs, NamespaceKind, Pid, TaskId, Tid};
+use crate::model::{CgroupKey, MonotonicNs, NamespaceKind, Pid, TaskId, Tid};
 use crate::records::NamespaceInode;
 use crate::testing::seeded;
 use proptest::collection::vec;
@@ -8,6 +8,16 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 type Event = TrackerEvent<&'static str>;
+
+impl MappedImage for &'static str {
+    fn is_anonymous(&self) -> bool {
+        *self == "anonymous"
+    }
+
+    fn heap_bytes(&self) -> usize {
+        if *self == "huge" { 1 << 20 } else { 0 }
+    }
+}
 
 const SECOND: u64 = 1_000_000_000;
 
@@ -27,7 +37,7 @@ fn fork(tid: u32, parent_tid: u32) -> Event {
 }
 
 fn exit(tid: u32) -> Event {
-    Event::Exit { task: task(tid), cpu: Some(CpuId(0)) }
+    Event::Exit { task: task(tid) }
 }
 
 fn exec(pid: u32, name: &str) -> Event {
@@ -124,10 +134,9 @@ impl TestHost {
         str::from_utf8(self.tracker.task(Tid(tid))?.state.comm.as_ref()?).ok()
     }
 
-    /// Returns the tid that a sample on CPU 0 is attributed to.
+    /// Returns the tid that a sample is attributed to.
     fn sample(&mut self, id: TaskId, cgroup: u64, time: u64) -> Option<Tid> {
-        let sampled =
-            self.tracker.on_sample(id, Some(CpuId(0)), CgroupKey(cgroup), MonotonicNs(time))?;
+        let sampled = self.tracker.on_sample(id, CgroupKey(cgroup), MonotonicNs(time))?;
         Some(sampled.task.state.id.tid)
     }
 }
@@ -234,6 +243,45 @@ fn samples_after_an_exit_keep_their_task_until_they_stop() {
     assert!(host.tracker.process(Pid(20)).is_none());
     host.tracker.evict(MonotonicNs(5 * SECOND));
     assert!(host.tracker.task(Tid(20)).is_none());
+}
+
+#[test]
+fn a_sample_without_a_tid_goes_to_no_task_if_two_have_just_exited() {
+    let mut host = TestHost::after([fork(20, 10), fork(30, 10), exit(20), exit(30)]);
+    assert_eq!(host.sample(TaskId::NONE, 9, 100), None);
+    assert_eq!(host.sample(TaskId { pid: Pid(20), tid: Tid::NONE }, 9, 100), Some(Tid(20)));
+}
+
+#[test]
+fn a_second_exit_record_does_not_take_the_comm_away() {
+    let host = TestHost::after([fork(20, 10), exec(20, "brief"), exit(20), exit(20)]);
+    assert_eq!(host.comm(20), Some("brief"));
+}
+
+#[test]
+fn the_process_with_the_most_mappings_pays_for_the_lack_of_memory() {
+    let mmap = |pid: u32, start: u64, image| Event::Mmap {
+        pid: Pid(pid),
+        mapping: Mapping { start, end: start + 1, offset: 0, image },
+    };
+    let mut host = TestHost::after([fork(20, 10), mmap(10, 0, "modest")]);
+    host.apply((0..200).map(|start| mmap(20, start, "huge")));
+    let count_of = |pid| host.tracker.process(Pid(pid)).unwrap().address_space.maps.len();
+    assert_eq!(count_of(10), 1);
+    assert!(count_of(20) < 128, "{}", count_of(20));
+}
+
+#[test]
+fn a_cgroup_finds_its_parent_in_any_order_and_never_an_older_one_at_that_path() {
+    let records: [(u64, &[u8]); 3] = [(5, b"/pod"), (8, b"/pod"), (9, b"/pod/container")];
+    for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
+        let mut cgroups = Cgroups::default();
+        for (id, path) in order.map(|index| records[index]) {
+            cgroups.upsert(CgroupKey(id), Some(path), None);
+            cgroups.adopt_children(CgroupKey(id));
+        }
+        assert_eq!(cgroups.get(CgroupKey(9)).unwrap().parent, Some(CgroupKey(8)), "{order:?}");
+    }
 }
 
 proptest! {

@@ -1,7 +1,9 @@
 //! Following threads and processes through fork, exec and exit.
 //!
-//! `namespace_changes` and `snapshots` add the [`Tracker`]'s handling of those two kinds of event.
+//! `namespace_changes` and `snapshots` add the [`Tracker`]'s handling of those two kinds of event,
+//! `reaped` that of samples without a tid, and `mapping_budget` its limit on memory.
 
+use super::MappedImage;
 use super::lookahead::{LaterEvents, has_upcoming_mmap};
 use super::namespace_changes::{NamespacesRecord, ProcReading};
 use super::namespaces::{NamespaceOrigin, Namespaces};
@@ -10,7 +12,7 @@ use super::{
     TrackerEvent,
 };
 use crate::model::{
-    AddressSpaceId, CgroupKey, CpuId, MonotonicNs, Namespace, Pid, TaskId, TaskVersion, Tid,
+    AddressSpaceId, CgroupKey, MonotonicNs, Namespace, Pid, TaskId, TaskVersion, Tid,
 };
 use crate::records::NamespaceInode;
 use foldhash::HashMap;
@@ -25,11 +27,6 @@ pub(super) const TASK_GRACE_PERIOD: Duration = Duration::from_secs(2);
 const MAPS_GRACE_PERIOD: Duration = Duration::from_millis(200);
 /// The least time between two readings of /proc that one task's samples cause.
 const REFRESH_INTERVAL: Duration = Duration::from_secs(1);
-/// How long after its exit, or its last sample since, a task can be the one of a sample with no
-/// tid.
-const REAPED_WINDOW: Duration = Duration::from_secs(1);
-/// How many of the last exits are searched for that task.
-const MAX_REAPED_CANDIDATES: usize = 64;
 
 /// The settings of a [`Tracker`].
 #[derive(Clone, Debug, Default)]
@@ -70,9 +67,9 @@ pub struct SampledTask<'a> {
 }
 
 /// A task or a process whose grace period began at `time`.
-struct Ended<T> {
-    time: MonotonicNs,
-    id: T,
+pub(super) struct Ended<T> {
+    pub time: MonotonicNs,
+    pub id: T,
 }
 
 /// The state of every thread and process on the host, as of the last event that was applied.
@@ -84,18 +81,19 @@ pub struct Tracker<I> {
     /// The kernel's code outside its own image: modules and generated code.
     kernel_maps: Maps<I>,
     /// Oldest first.
-    ended_tasks: VecDeque<Ended<Tid>>,
+    pub(super) ended_tasks: VecDeque<Ended<Tid>>,
     ended_processes: VecDeque<Ended<Pid>>,
-    last_exit_by_cpu: HashMap<Option<CpuId>, Tid>,
+    /// The memory that new mappings have taken since the budget was last checked.
+    pub(super) unchecked_mapping_bytes: usize,
     /// Events before this time are ignored, because others that they build on are missing.
-    sideband_lost_until: MonotonicNs,
+    pub(super) sideband_lost_until: MonotonicNs,
     /// The latest time that it has been told of.
     pub(super) time: MonotonicNs,
     /// The last number that was given to a task version or an address space.
     last_serial: u64,
 }
 
-impl<I: Clone> Tracker<I> {
+impl<I: MappedImage> Tracker<I> {
     /// Creates a tracker that knows no task.
     pub fn new(config: TrackerConfig) -> Self {
         Self {
@@ -106,7 +104,7 @@ impl<I: Clone> Tracker<I> {
             kernel_maps: Maps::default(),
             ended_tasks: VecDeque::new(),
             ended_processes: VecDeque::new(),
-            last_exit_by_cpu: HashMap::default(),
+            unchecked_mapping_bytes: 0,
             sideband_lost_until: MonotonicNs::ZERO,
             time: MonotonicNs::ZERO,
             last_serial: 0,
@@ -126,6 +124,12 @@ impl<I: Clone> Tracker<I> {
     /// Returns the process with this pid, which may have exited.
     pub fn process(&self, pid: Pid) -> Option<&Process<I>> {
         self.processes.get(&pid)
+    }
+
+    /// Returns the processes that have a live thread, in no order.
+    pub fn live_processes(&self) -> impl Iterator<Item = (Pid, &Process<I>)> {
+        let processes = self.processes.iter().map(|(&pid, process)| (pid, process));
+        processes.filter(|(_, process)| process.live_threads > 0)
     }
 
     /// Returns the mappings of the kernel's modules and generated code.
@@ -164,12 +168,11 @@ impl<I: Clone> Tracker<I> {
     pub fn on_sample(
         &mut self,
         id: TaskId,
-        cpu: Option<CpuId>,
         cgroup: CgroupKey,
         time: MonotonicNs,
     ) -> Option<SampledTask<'_>> {
         let tid = if id.tid == Tid::NONE && self.config.attributes_reaped_tasks {
-            self.find_reaped_task(id.pid, cpu, cgroup, time)?
+            self.find_reaped_task(id.pid, cgroup, time)?
         } else {
             id.tid
         };
@@ -188,32 +191,6 @@ impl<I: Clone> Tracker<I> {
             task.last_refresh = Some(time);
         }
         Some(SampledTask { task, is_new_to_target, may_refresh, is_unconfirmed })
-    }
-
-    /// Returns the task of a sample that has no tid, because it was reaped during its last
-    /// instructions. It has only just exited, most likely on the same CPU.
-    fn find_reaped_task(
-        &self,
-        pid: Pid,
-        cpu: Option<CpuId>,
-        cgroup: CgroupKey,
-        time: MonotonicNs,
-    ) -> Option<Tid> {
-        let candidate = |tid: &Tid| {
-            let task = self.tasks.get(tid)?;
-            let is_recent = task.exited?.max(task.last_sampled) + REAPED_WINDOW > time;
-            (is_recent && (pid == Pid::NONE || task.state.id.pid == pid)).then_some(task)
-        };
-        if let Some(task) = self.last_exit_by_cpu.get(&cpu).and_then(candidate)
-            && [CgroupKey::NONE, cgroup].contains(&task.last_cgroup)
-        {
-            return Some(task.state.id.tid);
-        }
-        let last_exits = self.ended_tasks.iter().rev().take(MAX_REAPED_CANDIDATES);
-        last_exits
-            .filter_map(|ended| candidate(&ended.id))
-            .find(|task| task.last_cgroup == cgroup || pid != Pid::NONE)
-            .map(|task| task.state.id.tid)
     }
 
     /// Applies an event, and calls `on_transition` for each task that it has changed.
@@ -244,6 +221,9 @@ impl<I: Clone> Tracker<I> {
                 }
                 return;
             }
+            TrackerEvent::Unmapped { pid, range, moved_in } => {
+                return self.apply_unmapped(pid, range, moved_in, time);
+            }
             TrackerEvent::ProcCgroup { tid, path } => return self.set_proc_cgroup(tid, &path),
             TrackerEvent::Mmap { pid, mapping } => {
                 tid = pid.leader();
@@ -254,9 +234,9 @@ impl<I: Clone> Tracker<I> {
                 self.apply_fork(task, parent, time);
                 Some(TaskTransition::Forked { parent })
             }
-            TrackerEvent::Exit { task, cpu } => {
+            TrackerEvent::Exit { task } => {
                 tid = task.tid;
-                Some(self.apply_exit(task, cpu, time, later))
+                self.apply_exit(task, time, later)
             }
             TrackerEvent::Comm { task, name, is_exec } => {
                 tid = task.tid;
@@ -330,25 +310,45 @@ impl<I: Clone> Tracker<I> {
             self.start_task(leader.clone(), time);
             transition = Some(TaskTransition::Detached);
         }
-        self.get_or_insert_process(pid, time).address_space.maps.insert(mapping);
+        let bytes = self.get_or_insert_process(pid, time).address_space.insert(mapping);
+        self.charge_mapping_bytes(bytes);
         transition
+    }
+
+    fn apply_unmapped(
+        &mut self,
+        pid: Pid,
+        range: std::ops::Range<u64>,
+        moved_in: Vec<Mapping<I>>,
+        time: MonotonicNs,
+    ) {
+        if !self.is_outdated(pid, time)
+            && let Some(process) = self.processes.get_mut(&pid)
+        {
+            process.address_space.maps.remove(range.start, range.end);
+            for mapping in moved_in {
+                process.address_space.insert(mapping);
+            }
+        }
     }
 
     fn apply_exit(
         &mut self,
         id: TaskId,
-        cpu: Option<CpuId>,
         time: MonotonicNs,
         later: &VecDeque<TimedEvent<I>>,
-    ) -> TaskTransition {
+    ) -> Option<TaskTransition> {
+        // perf writes an EXIT for each of its events.
+        if self.task(id.tid).is_some_and(|task| task.state.id == id && !task.is_alive()) {
+            return None;
+        }
         // An exec that raises privileges reports an exit between its COMM and its first mapping.
         if self.is_mid_exec(id.pid) && has_upcoming_mmap(id.pid, later) {
-            return TaskTransition::Detached;
+            return Some(TaskTransition::Detached);
         }
         self.get_or_insert_task(id, time);
         self.end_task(id.tid, time);
-        self.last_exit_by_cpu.insert(cpu, id.tid);
-        TaskTransition::Exited
+        Some(TaskTransition::Exited)
     }
 
     fn apply_comm(&mut self, id: TaskId, name: Box<[u8]>, is_exec: bool, time: MonotonicNs) {
@@ -382,6 +382,7 @@ impl<I: Clone> Tracker<I> {
         let mut process = self.new_process(time);
         if let Some(parent) = self.process(parent_id.pid).filter(|parent| parent.live_threads > 0) {
             process.address_space.maps = parent.address_space.maps.clone();
+            process.address_space.has_anonymous_code = parent.address_space.has_anonymous_code;
             process.has_all_mappings = parent.has_all_mappings;
             process.is_kernel_thread = parent.is_kernel_thread;
         }
@@ -407,8 +408,13 @@ impl<I: Clone> Tracker<I> {
                 self.end_task(sibling.state.id.tid, time);
             }
         }
-        let address_space = self.new_address_space();
+        let mut address_space = self.new_address_space();
+        address_space.exec_time = Some(time);
         let process = self.get_or_insert_process(pid, time);
+        let old = &process.address_space;
+        if old.has_anonymous_code || old.replaced_anonymous_code_at.is_some() {
+            address_space.replaced_anonymous_code_at = Some(time);
+        }
         process.address_space = address_space;
         process.has_all_mappings = true;
         process.is_kernel_thread = false;
@@ -432,7 +438,7 @@ impl<I: Clone> Tracker<I> {
 
     fn new_address_space(&mut self) -> AddressSpace<I> {
         self.last_serial += 1;
-        AddressSpace { id: AddressSpaceId(self.last_serial), maps: Maps::default() }
+        AddressSpace::new(AddressSpaceId(self.last_serial))
     }
 
     fn new_process(&mut self, time: MonotonicNs) -> Process<I> {

@@ -2,14 +2,15 @@
 //!
 //! With frame pointers the kernel has done the work. With `--call-graph dwarf`, the [`Unwinder`]
 //! walks the copy by the rules in each binary's `.eh_frame`, which is parsed into a [`Cfi`].
-//! It does no I/O: where a table is not in the [`UnwindTables`] yet, it returns [`UnwindBlocked`],
-//! and the caller has a worker load that table.
+//! It does no I/O: where a table is not in the [`UnwindTables`] yet, it returns [`Blocked`], and
+//! the caller has a worker load that [`Prerequisite`].
 //!
 //! framehop is not used because it cannot pass a signal frame, and falls back to frame pointers
 //! without saying so.
 
 mod arch;
 mod cfi;
+mod exec;
 mod registers;
 mod tables;
 #[cfg(test)]
@@ -18,14 +19,46 @@ mod walker;
 
 #[cfg(feature = "testing")]
 pub use cfi::Cfi;
-pub use tables::{UnwindBlocked, UnwindTables};
+pub use exec::ElfLoader;
+pub use tables::UnwindTables;
 pub use walker::Unwinder;
 
-use crate::model::StackEnd;
+use crate::binaries::{ImageRef, PinnedBinary};
+use crate::model::{MonotonicNs, StackEnd, TaskId};
 use crate::records::Callchain;
+use crate::track::Mapping;
+use std::sync::Arc;
 
 /// The kernel's default limit for a callchain. One that reaches it has been cut.
 const KERNEL_MAX_CALLCHAIN: usize = 127;
+
+/// Something that a worker must load before a sample's frames can be found or named.
+#[derive(Debug)]
+pub enum Prerequisite {
+    /// The pin of a file that `task` has mapped.
+    Pin { task: TaskId, mapping: Mapping<ImageRef> },
+    /// A binary's table, for samples from the time `since` on.
+    UnwindTable { binary: Arc<PinnedBinary>, since: MonotonicNs },
+    /// The addresses of the [`ElfLoader`].
+    ElfLoader,
+}
+
+impl Prerequisite {
+    /// Returns the pin that a sample of `task` in `mapping` needs, if nobody has tried to make it.
+    #[inline]
+    pub fn claim_pin(task: TaskId, mapping: &Mapping<ImageRef>) -> Option<Self> {
+        mapping.image.claim_pinning().then(|| Self::Pin { task, mapping: mapping.clone() })
+    }
+}
+
+/// The reason why a sample cannot be unwound yet.
+#[derive(Debug)]
+pub enum Blocked {
+    /// The caller must have this loaded. It is asked for only once.
+    Needs(Prerequisite),
+    /// A table was requested earlier, and is still being loaded.
+    TableLoading,
+}
 
 /// A sample's frames as addresses, innermost first.
 ///
@@ -51,10 +84,8 @@ impl Stack {
         };
     }
 
-    /// Replaces its frames with the kernel's part of `callchain`, followed by `user`.
-    fn copy_unwound(&mut self, callchain: Callchain<'_>, user: &[u64], end: StackEnd) {
-        self.kernel.clear();
-        self.kernel.extend(callchain.kernel_pcs());
+    /// Replaces its user frames.
+    fn set_user_frames(&mut self, user: &[u64], end: StackEnd) {
         self.user.clear();
         self.user.extend(user);
         self.end = end;

@@ -1,6 +1,7 @@
 //! The unwind tables that are in memory. The writer looks them up, and workers load them.
 
 use super::cfi::Cfi;
+use super::{Blocked, Prerequisite};
 use crate::binaries::{Cache, Cached, OpenBinary, PinnedBinary};
 use crate::model::MonotonicNs;
 use crate::util::lock;
@@ -11,15 +12,6 @@ use std::time::Duration;
 const CACHE_BUDGET_BYTES: usize = 128 << 20;
 /// How long after a load was requested it is requested again. The pool may have dropped the job.
 const RETRY_AFTER: Duration = Duration::from_secs(90);
-
-/// The reason why a copy of a stack cannot be unwound yet.
-#[derive(Debug)]
-pub enum UnwindBlocked {
-    /// The caller must have [`UnwindTables::load`] called for this binary.
-    NeedsTable(Arc<PinnedBinary>),
-    /// A table was requested earlier, and is still being loaded.
-    TableLoading,
-}
 
 enum TableState {
     /// A load was requested at this time.
@@ -54,12 +46,12 @@ impl UnwindTables {
         &self,
         binary: &Arc<PinnedBinary>,
         now: MonotonicNs,
-    ) -> Result<Option<Arc<Cached<Cfi>>>, UnwindBlocked> {
+    ) -> Result<Option<Arc<Cached<Cfi>>>, Blocked> {
         let mut entries = lock(&self.entries);
         match entries.get(&binary.content_hash()).map(|entry| &entry.state) {
             Some(TableState::Unreadable) => return Ok(None),
             Some(TableState::Loading(since)) if now < *since + RETRY_AFTER => {
-                return Err(UnwindBlocked::TableLoading);
+                return Err(Blocked::TableLoading);
             }
             Some(TableState::Cached(table)) => {
                 if let Some(table) = table.upgrade() {
@@ -70,12 +62,12 @@ impl UnwindTables {
         }
         let entry = Entry { binary: Arc::downgrade(binary), state: TableState::Loading(now) };
         entries.insert(binary.content_hash(), entry);
-        Err(UnwindBlocked::NeedsTable(binary.clone()))
+        Err(Blocked::Needs(Prerequisite::UnwindTable { binary: binary.clone(), since: now }))
     }
 
-    /// Reads a binary's table. This may hang, so it is for workers.
-    pub fn load(&self, binary: &Arc<PinnedBinary>) {
-        let state = match binary.open() {
+    /// Reads a binary's table for samples from `since` on. This may hang, so it is for workers.
+    pub fn load(&self, binary: &Arc<PinnedBinary>, since: MonotonicNs) {
+        let state = match binary.open(since) {
             Ok(OpenBinary { file, elf, cache_key }) => TableState::Cached(Arc::downgrade(
                 &self.cache.get_or_load(cache_key, || Cfi::load(&elf, &file)),
             )),

@@ -132,7 +132,7 @@ fn run_of(
         task: TaskState::untracked(TaskId::NONE),
         is_kernel_thread: false,
         cgroup: CgroupKey::ROOT,
-        address_space: Some(AddressSpace { id: AddressSpaceId(1), maps }),
+        address_space: Some(AddressSpace { maps, ..AddressSpace::new(AddressSpaceId(1)) }),
         kernel_maps: Maps::default(),
     };
     AttributedRun::new(attribution, SampleRun::new(None, batch.into(), 0..1))
@@ -146,8 +146,10 @@ fn unwind(run: &AttributedRun) -> Stack {
     loop {
         match unwinder.unwind(&run.samples().next().unwrap(), &mut stack) {
             Ok(()) => return stack,
-            Err(UnwindBlocked::NeedsTable(binary)) => tables.load(&binary),
-            Err(UnwindBlocked::TableLoading) => panic!("every table that was asked for is loaded"),
+            Err(Blocked::Needs(Prerequisite::UnwindTable { binary, since })) => {
+                tables.load(&binary, since)
+            }
+            Err(other) => panic!("every file is pinned and every table loaded, but {other:?}"),
         }
     }
 }
@@ -214,11 +216,11 @@ fn a_missing_table_is_asked_for_once_and_again_after_a_long_time() {
     let tables = UnwindTables::default();
     let state_at = |seconds: u64| match tables.get(&binary, MonotonicNs(seconds * 1_000_000_000)) {
         Ok(_) => "loaded",
-        Err(UnwindBlocked::NeedsTable(_)) => "asked",
-        Err(UnwindBlocked::TableLoading) => "loading",
+        Err(Blocked::Needs(_)) => "asked",
+        Err(Blocked::TableLoading) => "loading",
     };
     assert_eq!([1, 2, 90, 91].map(state_at), ["asked", "loading", "loading", "asked"]);
-    tables.load(&binary);
+    tables.load(&binary, MonotonicNs::MAX);
     assert_eq!(state_at(92), "loaded");
 }
 

@@ -3,7 +3,8 @@
 use super::arch::{FRAME_POINTER, PROGRAM_COUNTER, vdso_signal_rule};
 use super::cfi::{Cfi, FrameRule};
 use super::registers::Registers;
-use super::{Stack, UnwindBlocked, UnwindTables};
+use super::{Blocked, Stack, UnwindTables};
+use super::{ElfLoader, Prerequisite};
 use crate::attributed::AttributedSample;
 use crate::binaries::{ImageKind, ImageRef, Vdso};
 use crate::model::{MonotonicNs, StackEnd};
@@ -60,6 +61,8 @@ struct VdsoTable {
 pub struct Unwinder {
     tables: Arc<UnwindTables>,
     vdso: Option<VdsoTable>,
+    /// `None` for records that are not from the running kernel.
+    elf_loader: Option<Arc<ElfLoader>>,
     rules: HashMap<RuleKey, UnwindRule>,
     context: UnwindContext<usize>,
     /// The user frames of the current walk.
@@ -75,37 +78,44 @@ impl Unwinder {
         Self {
             tables,
             vdso,
+            elf_loader: None,
             rules: HashMap::default(),
             context: UnwindContext::new(),
             pcs: Vec::new(),
         }
     }
 
+    /// Makes it leave out the user frames of samples inside `execve`, which are the old program's.
+    pub fn with_elf_loader(self, elf_loader: Arc<ElfLoader>) -> Self {
+        Self { elf_loader: Some(elf_loader), ..self }
+    }
+
     /// Replaces `stack` with the frames of `sample`: from its copy of the user stack if it has one,
-    /// and else from its callchain.
+    /// and else from its callchain. After an error, `stack` has the callchain.
     #[inline]
     pub fn unwind(
         &mut self,
         sample: &AttributedSample<'_>,
         stack: &mut Stack,
-    ) -> Result<(), UnwindBlocked> {
-        let callchain = sample.callchain;
+    ) -> Result<(), Blocked> {
+        stack.copy_callchain(sample.callchain);
+        if let Some(elf_loader) = &self.elf_loader
+            && elf_loader.is_in_exec(sample, stack)?
+        {
+            stack.set_user_frames(&[], StackEnd::Complete);
+            return Ok(());
+        }
         let address_space = sample.attribution.address_space.as_ref();
         let Some(address_space) = address_space.filter(|_| !sample.regs_and_stack.is_empty())
         else {
-            stack.copy_callchain(callchain);
             return Ok(());
         };
-        match self.walk(&address_space.maps, sample.regs_and_stack, sample.time)? {
-            WalkEnd::Ended(end) => stack.copy_unwound(callchain, &self.pcs, end),
+        match self.walk(&address_space.maps, sample)? {
+            WalkEnd::Ended(end) => stack.set_user_frames(&self.pcs, end),
             // Go switches stacks, and a deep stack does not fit in the copy. If the kernel found
-            // the same frames this far, its further ones are taken.
-            WalkEnd::LeftCopy
-                if callchain.user_pcs().take(self.pcs.len()).eq(self.pcs.iter().copied()) =>
-            {
-                stack.copy_callchain(callchain);
-            }
-            WalkEnd::LeftCopy => stack.copy_unwound(callchain, &self.pcs, StackEnd::Truncated),
+            // the same frames this far, its further ones are kept.
+            WalkEnd::LeftCopy if stack.user.starts_with(&self.pcs) => {}
+            WalkEnd::LeftCopy => stack.set_user_frames(&self.pcs, StackEnd::Truncated),
         }
         Ok(())
     }
@@ -114,12 +124,11 @@ impl Unwinder {
     fn walk(
         &mut self,
         maps: &Maps<ImageRef>,
-        regs_and_stack: &[u8],
-        time: MonotonicNs,
-    ) -> Result<WalkEnd, UnwindBlocked> {
+        sample: &AttributedSample<'_>,
+    ) -> Result<WalkEnd, Blocked> {
         const TRUNCATED: WalkEnd = WalkEnd::Ended(StackEnd::Truncated);
         self.pcs.clear();
-        let Some(mut registers) = Registers::from_sample(regs_and_stack) else {
+        let Some(mut registers) = Registers::from_sample(sample.regs_and_stack) else {
             return Ok(TRUNCATED);
         };
         let mut pc = registers.get(PROGRAM_COUNTER).unwrap_or_default();
@@ -127,8 +136,11 @@ impl Unwinder {
         while self.pcs.len() < MAX_FRAMES {
             self.pcs.push(pc);
             let Some(mapping) = maps.find(pc) else { break };
+            if let Some(pin) = Prerequisite::claim_pin(sample.attribution.task.id, mapping) {
+                return Err(Blocked::Needs(pin));
+            }
             let mut is_return_address = true;
-            let caller_pc = match self.rule_at(mapping, pc, time)? {
+            let caller_pc = match self.rule_at(mapping, pc, sample.time)? {
                 UnwindRule::Cfi(rule) => {
                     is_return_address = !rule.is_signal_frame;
                     let Some(caller_pc) = registers.step_by_rule(rule) else { break };
@@ -160,9 +172,9 @@ impl Unwinder {
         mapping: &Mapping<ImageRef>,
         pc: u64,
         time: MonotonicNs,
-    ) -> Result<&UnwindRule, UnwindBlocked> {
+    ) -> Result<&UnwindRule, Blocked> {
         const NO_TABLE: UnwindRule = UnwindRule::FramePointer { is_known_to_be_kept: false };
-        let image = mapping.image.state();
+        let image = mapping.image.state_at(time);
         let binary = match (image.pin_result, &mapping.image.kind) {
             (Some(Ok(binary)), _) => Some(binary),
             (_, ImageKind::Vdso) => None,

@@ -3,14 +3,19 @@
 //! - [`text`] makes names from the host safe to show, and [`units`] reads and writes quantities.
 //! - [`ReadAt`] is a file or a buffer that can be read at any offset.
 //! - [`ReorderBuffer`] sorts a stream that is almost in time order.
-//! - [`WorkerPool`] runs jobs that may never return.
+//! - [`WorkerPool`] runs jobs that may never return, and a [`byte_queue`] carries their results.
+//! - [`Dropped`] counts what either has no room for.
 
+mod byte_queue;
+mod dropped;
 mod read_at;
 mod reorder;
 pub mod text;
 pub mod units;
 mod worker_pool;
 
+pub use byte_queue::{QueueReceiver, QueueSender, byte_queue};
+pub use dropped::Dropped;
 pub use read_at::ReadAt;
 pub use reorder::ReorderBuffer;
 pub use worker_pool::{Job, PoolConfig, QueueKey, WorkerPool};

@@ -192,6 +192,7 @@ impl WorkerPool {
             self.0.has_work.notify_one();
         }
         if !refused.is_empty() {
+            super::Dropped::Job.add(refused.len());
             log::debug!(
                 "{} is stuck or full, and dropped {} jobs",
                 config.thread_name,

@@ -8,8 +8,11 @@
 
 mod prefetch;
 mod scanner;
+mod stale_maps;
 mod symbols;
+mod target;
 
 pub use prefetch::Prefetcher;
-pub use scanner::HostScanner;
+pub use scanner::{Host, HostScanner};
 pub use symbols::{BatchHandle, SymbolWorkers};
+pub use target::LiveTarget;

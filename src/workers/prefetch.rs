@@ -4,10 +4,10 @@
 //! file and read each new namespace at once. They store the results in the images and events that
 //! are already on their way to the tracker.
 
-use super::HostScanner;
-use crate::binaries::{BinaryRegistry, Image, ImageKind, ImageRef, NewMapping};
-use crate::host::{BUNDLE_WATCH_PERIOD, CgroupSource, InfoDetail, Procfs, WatcherRequest};
-use crate::model::{CpuId, MonotonicNs, Pid, TaskId, Tid};
+use super::{Host, HostScanner};
+use crate::binaries::{Image, ImageKind, ImageRef};
+use crate::host::{BUNDLE_WATCH_PERIOD, CgroupSource, InfoDetail, WatcherRequest};
+use crate::model::{MonotonicNs, Pid, TaskId, Tid};
 use crate::pipeline::{Input, to_tracker_event};
 use crate::records::{RawMapping, RecordBody, Sideband, SidebandBatch, namespace_inodes};
 use crate::sys::clock;
@@ -44,7 +44,7 @@ struct PinKey {
 /// Mappings to pin, with a thread that made one of them.
 struct PinGroup {
     task: TaskId,
-    mappings: Vec<NewMapping>,
+    mappings: Vec<Mapping<ImageRef>>,
 }
 
 /// The reads that one batch of records calls for.
@@ -67,8 +67,7 @@ impl BatchWork {
 
 /// The writer's handle of the workers that must act before a task is gone.
 pub struct Prefetcher {
-    procfs: Arc<Procfs>,
-    registry: Arc<BinaryRegistry>,
+    host: Host,
     scanner: Arc<HostScanner>,
     pool: WorkerPool,
     host_namespace_inodes: Vec<u64>,
@@ -82,19 +81,15 @@ pub struct Prefetcher {
 
 impl Prefetcher {
     /// Creates a prefetcher. It reaches the cgroup watcher through `scanner`.
-    pub fn new(
-        procfs: Arc<Procfs>,
-        registry: Arc<BinaryRegistry>,
-        scanner: Arc<HostScanner>,
-    ) -> Self {
+    pub fn new(host: Host, scanner: Arc<HostScanner>) -> Self {
         Self {
-            host_namespace_inodes: procfs
+            host_namespace_inodes: host
+                .procfs
                 .host_namespaces()
                 .iter()
                 .map(|namespace| namespace.inode)
                 .collect(),
-            procfs,
-            registry,
+            host,
             scanner,
             pool: WorkerPool::new(POOL),
             last_container_activity: MonotonicNs::ZERO,
@@ -106,7 +101,6 @@ impl Prefetcher {
     /// Starts the reads for a batch, and appends its records to `inputs`.
     pub fn receive(
         &mut self,
-        cpu: CpuId,
         batch: &SidebandBatch,
         cgroup_source: CgroupSource,
         inputs: &mut Vec<Input>,
@@ -124,8 +118,8 @@ impl Prefetcher {
                 continue;
             }
             let proc_info = self.plan_thread_read(record, cgroup_source, &mut work);
-            let to_mapping = |task, raw: RawMapping<'_>| self.plan_pin(task, raw, time, &mut work);
-            if let Some(event) = to_tracker_event(record, Some(cpu), to_mapping) {
+            let to_mapping = |task, raw: RawMapping<'_>| self.plan_pin(task, raw, &mut work);
+            if let Some(event) = to_tracker_event(record, to_mapping) {
                 inputs.push(Input::Event(TimedEvent { time, event, proc_info }));
             }
         }
@@ -191,21 +185,20 @@ impl Prefetcher {
         &self,
         task: TaskId,
         raw: RawMapping<'_>,
-        time: MonotonicNs,
         work: &mut BatchWork,
     ) -> Mapping<ImageRef> {
         let mapping = Image::user_mapping(task.pid, raw);
         let image = &mapping.image;
         if let ImageKind::File(_) = image.kind
-            && let Some(binary) = self.registry.lookup_cached(raw.file)
+            && self.host.target.is_host()
+            && let Some(binary) = self.host.registry.lookup_cached(raw.file)
         {
             image.set_pin_result(Ok(binary));
         } else if matches!(image.kind, ImageKind::File(_) | ImageKind::Jit { .. }) {
-            let RawMapping { start, end, file, .. } = raw;
-            let key = PinKey { pid: task.pid, filesystem: file.queue_key() };
+            let key = PinKey { pid: task.pid, filesystem: raw.file.queue_key() };
             let group =
                 work.pins.entry(key).or_insert_with(|| PinGroup { task, mappings: Vec::new() });
-            group.mappings.push(NewMapping { image: image.clone(), start, end, file, time });
+            group.mappings.push(mapping.clone());
         }
         mapping
     }
@@ -229,7 +222,7 @@ impl Prefetcher {
     }
 
     fn thread_job(&self, tid: Tid, read: ThreadRead, cgroup_source: CgroupSource) -> Job {
-        let procfs = self.procfs.clone();
+        let procfs = self.host.procfs.clone();
         let detail = InfoDetail {
             unique_ids: read.has_changed_namespaces,
             cgroup: cgroup_source.reads_procfs(),
@@ -248,9 +241,11 @@ impl Prefetcher {
         let ancestors: Vec<Pid> = std::iter::successors(parent_of(&group.task.pid), parent_of)
             .take(MAX_ANCESTORS)
             .collect();
-        let registry = self.registry.clone();
+        let Host { registry, target, .. } = self.host.clone();
         Job::with_key(filesystem, move || {
-            registry.pin_new_mappings(group.task, &ancestors, &group.mappings)
+            if target.includes(group.task.pid, &ancestors) {
+                registry.pin_new_mappings(group.task, &ancestors, &group.mappings);
+            }
         })
     }
 }

@@ -1,16 +1,20 @@
 //! Reading the state that no record has told of: what is older than the recording, or was missed.
 
-use crate::binaries::BinaryRegistry;
+use super::LiveTarget;
+use super::stale_maps::check_maps;
+use crate::binaries::{BinaryRegistry, Image};
 use crate::error::Result;
 use crate::host::{
     CgroupSource, CgroupWatcher, Hierarchy, InfoDetail, Procfs, Runtimes, WatcherRequest,
 };
 use crate::model::{Pid, Tid};
-use crate::pipeline::{Input, Lookup};
+use crate::pipeline::{Input, Lookup, MapsCheck};
 use crate::symbols::list_kernel_code;
 use crate::sys::clock;
-use crate::track::{TimedEvent, TrackerEvent};
-use crate::util::{self, Job, PoolConfig, QueueKey, WorkerPool};
+use crate::track::{MappedImage, TimedEvent, TrackerEvent};
+use crate::util::{
+    self, Dropped, Job, PoolConfig, QueueKey, QueueReceiver, QueueSender, WorkerPool, byte_queue,
+};
 use crossbeam_channel::{Receiver, Sender, bounded};
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,6 +25,7 @@ const POOL: PoolConfig = PoolConfig {
     spawn_after: Duration::from_millis(200),
     hang_timeout: Duration::from_secs(2),
 };
+const MAX_RESULT_BYTES: usize = 128 << 20;
 /// How many batches of requests may wait for the cgroup watcher.
 const MAX_WATCHER_BATCHES: usize = 1024;
 /// How long the start of a recording waits for the walk of the cgroup hierarchy.
@@ -28,39 +33,58 @@ const CGROUP_WALK_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long the end of a recording waits for the cgroup watcher.
 const WATCHER_FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 
+/// The parts of the host that workers share.
+#[derive(Clone)]
+pub struct Host {
+    pub procfs: Arc<Procfs>,
+    pub registry: Arc<BinaryRegistry>,
+    pub target: Arc<LiveTarget>,
+}
+
 /// The handle of the workers that read /proc, and of the thread that watches cgroups.
 ///
 /// They send their results as [`Input`]s, which wait for the writer's next round and do not wake
 /// it.
 pub struct HostScanner {
-    procfs: Arc<Procfs>,
-    registry: Arc<BinaryRegistry>,
+    host: Host,
     pool: WorkerPool,
     watcher: Sender<Vec<WatcherRequest>>,
-    results: Sender<Input>,
+    results: QueueSender<Input>,
 }
 
-/// Sends a result to the writer. If that has ended, nobody needs the result.
-fn send(results: &Sender<Input>, input: Input) {
-    let _ = results.send(input);
+/// Sends a result to the writer, and counts its memory.
+fn send(results: &QueueSender<Input>, input: Input) {
+    /// About what a thread's snapshot, or a container's names and labels, take.
+    const TYPICAL_BYTES: usize = 512;
+    let mut heap_bytes = TYPICAL_BYTES;
+    if let Input::Event(TimedEvent { event: TrackerEvent::Snapshot(snapshot), .. }) = &input {
+        heap_bytes *= snapshot.threads.len();
+        for mapping in snapshot.mappings.iter().flatten() {
+            heap_bytes += size_of_val(mapping) + mapping.image.heap_bytes();
+        }
+    }
+    results.send(input, heap_bytes);
 }
 
 impl HostScanner {
-    /// Starts the cgroup watcher. Nothing is read until it is asked for.
+    /// Starts the cgroup watcher, and returns the scanner with the queue of its results. Nothing is
+    /// read until it is asked for.
     pub fn start(
-        procfs: Arc<Procfs>,
-        registry: Arc<BinaryRegistry>,
+        host: Host,
         hierarchy: Arc<Hierarchy>,
         runtimes: Runtimes,
-        results: Sender<Input>,
-    ) -> Result<Arc<Self>> {
+    ) -> Result<(Arc<Self>, QueueReceiver<Input>)> {
         let (watcher, requests) = bounded(MAX_WATCHER_BATCHES);
+        let (results, result_receiver) = byte_queue(MAX_RESULT_BYTES, Dropped::WorkerResult);
         let cgroup_results = results.clone();
         util::spawn("nsr-cgroups", move || {
             let emit = |event| send(&cgroup_results, Input::Cgroup(event));
             CgroupWatcher::new(hierarchy, runtimes, emit).run(&requests);
         })?;
-        Ok(Arc::new(Self { procfs, registry, pool: WorkerPool::new(POOL), watcher, results }))
+        Ok((
+            Arc::new(Self { host, pool: WorkerPool::new(POOL), watcher, results }),
+            result_receiver,
+        ))
     }
 
     /// Starts to read every cgroup, process and kernel module. The receiver that it returns
@@ -69,7 +93,7 @@ impl HostScanner {
         let (done, cgroups_done) = bounded(0);
         self.send_to_watcher(vec![WatcherRequest::Rescan(done)]);
         let scanner = self.clone();
-        self.pool.run(move || scanner.read_processes(scanner.procfs.pids(), cgroup_source));
+        self.pool.run(move || scanner.read_processes(scanner.host.procfs.pids(), cgroup_source));
         self.list_kernel_code();
         cgroups_done
     }
@@ -129,7 +153,10 @@ impl HostScanner {
     /// Gives `requests` to the cgroup watcher, or drops them if it is stuck. Cgroups then keep the
     /// paths from their records.
     pub fn send_to_watcher(&self, requests: Vec<WatcherRequest>) {
-        if !requests.is_empty() && self.watcher.try_send(requests).is_err() {
+        if !requests.is_empty()
+            && let Err(refused) = self.watcher.try_send(requests)
+        {
+            Dropped::CgroupRequest.add(refused.into_inner().len());
             log::debug!("the cgroup watcher is stuck, and some requests to it are dropped");
         }
     }
@@ -146,13 +173,21 @@ impl HostScanner {
     fn read_processes(&self, pids: Vec<Pid>, cgroup_source: CgroupSource) {
         let detail = InfoDetail { unique_ids: false, cgroup: cgroup_source.reads_procfs() };
         let to_job = |pid: Pid| {
-            let procfs = self.procfs.clone();
-            let registry = self.registry.clone();
+            let Host { procfs, registry, target } = self.host.clone();
             let results = self.results.clone();
             Job::with_key(QueueKey::Process(pid.0), move || {
                 let began = clock::now();
-                if let Some(snapshot) = procfs.snapshot(pid, detail, registry.snapshot_pinner(pid))
-                {
+                let snapshot = procfs.snapshot(
+                    pid,
+                    detail,
+                    |raw| Image::user_mapping(pid, raw),
+                    |dir, mappings| {
+                        if target.includes(pid, &[]) {
+                            registry.pin_listed_mappings(pid, dir, mappings);
+                        }
+                    },
+                );
+                if let Some(snapshot) = snapshot {
                     send(
                         &results,
                         Input::Event(TimedEvent::new(
@@ -166,8 +201,22 @@ impl HostScanner {
         self.pool.submit(pids.into_iter().map(to_job));
     }
 
+    /// Starts to compare processes' mappings with /proc.
+    pub fn submit_maps_checks(&self, checks: Vec<MapsCheck>) {
+        let to_job = |check: MapsCheck| {
+            let procfs = self.host.procfs.clone();
+            let results = self.results.clone();
+            Job::with_key(QueueKey::Process(check.pid.0), move || {
+                for input in check_maps(&procfs, &check) {
+                    send(&results, input);
+                }
+            })
+        };
+        self.pool.submit(checks.into_iter().map(to_job));
+    }
+
     fn read_thread_cgroups(&self, tids: Vec<Tid>) {
-        let procfs = self.procfs.clone();
+        let procfs = self.host.procfs.clone();
         let results = self.results.clone();
         self.pool.run(move || {
             for tid in tids {

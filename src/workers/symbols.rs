@@ -1,12 +1,14 @@
 //! Reading symbols and unwind tables on workers, so that a slow file holds up the writer only for
 //! as long as it chooses to wait.
 
-use crate::binaries::{BinaryRegistry, PinnedBinary};
+use crate::binaries::BinaryRegistry;
 use crate::symbols::{SymbolRequest, SymbolResponse, Symbolizer};
 use crate::sys::{self, clock};
-use crate::unwind::UnwindTables;
-use crate::util::{Job, PoolConfig, QueueKey, WorkerPool};
-use crossbeam_channel::{Receiver, Sender, TryRecvError, bounded, unbounded};
+use crate::unwind::{ElfLoader, Prerequisite, UnwindTables};
+use crate::util::{
+    Dropped, Job, PoolConfig, QueueKey, QueueReceiver, QueueSender, WorkerPool, byte_queue,
+};
+use crossbeam_channel::{Receiver, Sender, TryRecvError, bounded};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -17,6 +19,9 @@ const POOL: PoolConfig = PoolConfig {
     // A large table can take seconds on a busy host, and a dropped request is never made again.
     hang_timeout: Duration::from_secs(60),
 };
+const MAX_RESPONSE_BYTES: usize = 64 << 20;
+/// How often the pinned files are checked for having been deleted.
+const DELETION_CHECK_INTERVAL: Duration = Duration::from_millis(2500);
 /// Requests that have been open for this long are not waited for again.
 const STALE_REQUEST_AGE: Duration = Duration::from_secs(10);
 
@@ -73,21 +78,29 @@ pub struct SymbolWorkers {
     registry: Arc<BinaryRegistry>,
     symbolizer: Arc<Symbolizer>,
     unwind_tables: Arc<UnwindTables>,
+    elf_loader: Arc<ElfLoader>,
     pool: WorkerPool,
-    response_sender: Sender<SymbolResponse>,
-    responses: Receiver<SymbolResponse>,
+    response_sender: QueueSender<SymbolResponse>,
+    responses: QueueReceiver<SymbolResponse>,
+    last_deletion_check: Instant,
     /// The batches of symbol requests that may still be open.
     open_batches: Vec<BatchHandle>,
 }
 
 impl SymbolWorkers {
-    /// Creates workers that load unwind tables into `unwind_tables`.
-    pub fn new(registry: Arc<BinaryRegistry>, unwind_tables: Arc<UnwindTables>) -> Self {
-        let (response_sender, responses) = unbounded();
+    /// Creates workers that load unwind tables into `unwind_tables`, and fill in `elf_loader`.
+    pub fn new(
+        registry: Arc<BinaryRegistry>,
+        unwind_tables: Arc<UnwindTables>,
+        elf_loader: Arc<ElfLoader>,
+    ) -> Self {
+        let (response_sender, responses) = byte_queue(MAX_RESPONSE_BYTES, Dropped::WorkerResult);
         Self {
             symbolizer: Arc::new(Symbolizer::new(registry.clone())),
             registry,
             unwind_tables,
+            elf_loader,
+            last_deletion_check: Instant::now(),
             pool: WorkerPool::new(POOL),
             response_sender,
             responses,
@@ -102,8 +115,9 @@ impl SymbolWorkers {
             let symbolizer = self.symbolizer.clone();
             let responses = self.response_sender.clone();
             batch.add(request.source.queue_key(), move || {
-                // If the writer has ended, nobody needs the response.
-                let _ = responses.send(symbolizer.symbolize(request));
+                let response = symbolizer.symbolize(request);
+                let heap_bytes = response.symbols.heap_bytes();
+                responses.send(response, heap_bytes);
             });
         }
         let handle = batch.submit(&self.pool);
@@ -113,11 +127,27 @@ impl SymbolWorkers {
         handle
     }
 
-    /// Starts to load a binary's unwind table.
-    pub fn load_unwind_table(&self, binary: Arc<PinnedBinary>) -> BatchHandle {
-        let tables = self.unwind_tables.clone();
+    /// Starts to load what a sample needs.
+    pub fn load(&self, needed: Prerequisite) -> BatchHandle {
         let mut batch = Batch::new();
-        batch.add(binary.queue_key(), move || tables.load(&binary));
+        match needed {
+            Prerequisite::Pin { task, mapping } => {
+                let registry = self.registry.clone();
+                let filesystem = mapping.image.file_id().unwrap_or_default().queue_key();
+                batch.add(filesystem, move || registry.pin_sampled_mapping(task, mapping));
+            }
+            Prerequisite::UnwindTable { binary, since } => {
+                let tables = self.unwind_tables.clone();
+                batch.add(binary.queue_key(), move || tables.load(&binary, since));
+            }
+            Prerequisite::ElfLoader => {
+                let symbolizer = self.symbolizer.clone();
+                let elf_loader = self.elf_loader.clone();
+                batch.add(QueueKey::Named("kernel"), move || {
+                    elf_loader.set_ranges(symbolizer.elf_loader_ranges())
+                });
+            }
+        }
         batch.submit(&self.pool)
     }
 
@@ -138,8 +168,12 @@ impl SymbolWorkers {
 
     /// Releases the files and tables that nothing uses. If any table went, or with `should_shrink`,
     /// freed memory is returned to the kernel too.
-    pub fn release_unused(&self, should_shrink: bool) {
-        let unused_pins = self.registry.take_unused();
+    pub fn release_unused(&mut self, should_shrink: bool) {
+        let checks_deleted = self.last_deletion_check.elapsed() >= DELETION_CHECK_INTERVAL;
+        if checks_deleted {
+            self.last_deletion_check = Instant::now();
+        }
+        let unused_pins = self.registry.take_unused(checks_deleted);
         let now = clock::now();
         let evicted_symbols = self.symbolizer.evict_idle(now);
         let evicted_tables = self.unwind_tables.evict_idle(now);

@@ -196,6 +196,16 @@ mod tasks {
         );
     }
 
+    /// perf writes an EXIT for each event, and a task runs on for a moment after it.
+    #[test]
+    fn a_sample_after_two_exit_records_keeps_its_comm() {
+        let mut perf = with_clock();
+        perf.exit(at(1), APP);
+        perf.exit(at(2), APP);
+        perf.sample(Sample::new(at(3), APP));
+        assert_eq!(sample_fields(&dir_with(perf.file()), &["comm"]), json!([["app"]]));
+    }
+
     #[test]
     fn a_cgroups_path_names_its_container_or_unit() {
         let id = "ab12".repeat(16);

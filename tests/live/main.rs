@@ -14,12 +14,15 @@ mod runner;
 
 mod attribution;
 mod bad_binaries;
+mod changing_code;
 mod containers;
 mod daemon_set;
 mod exports;
 mod format_page;
+mod host_safety;
 mod install;
 mod losses;
+mod model;
 mod monitoring;
 mod perf;
 mod runtimes;

@@ -245,6 +245,7 @@ fn a_store_outlives_a_full_disk() {
     let gaps = array(&report["gaps"]);
     assert!(gaps.iter().all(|gap| gap["cause"] == "disk"), "{gaps:?}");
     let gap_seconds = (unix_nanos(&gaps[0]["to"]) - unix_nanos(&gaps[0]["from"])) as f64 / 1e9;
+    assert!(gap_seconds > 2.9, "the disk was full for all 30 rounds: {gaps:?}");
     let (_, after_gaps_of) = summary.split_once("Gaps of ").unwrap();
     let summary_seconds: f64 = after_gaps_of.split(' ').next().unwrap().parse().unwrap();
     assert!((summary_seconds - gap_seconds).abs() < 2.5, "{summary}");

@@ -103,6 +103,8 @@ pub struct Hierarchy {
     /// `None` if there is no mount whose place in the hierarchy is known.
     mount: Option<Mount>,
     is_v1: bool,
+    /// Whether the paths in /proc start at its root, which they do not in a cgroup namespace.
+    in_initial_namespace: bool,
     cgroup_source: CgroupSource,
 }
 
@@ -164,7 +166,7 @@ impl Hierarchy {
         } else {
             CgroupSource::Kernel
         };
-        Self { mount, is_v1, cgroup_source }
+        Self { mount, is_v1, in_initial_namespace, cgroup_source }
     }
 
     /// Returns whether it is a cgroup v1 hierarchy.
@@ -175,6 +177,12 @@ impl Hierarchy {
     /// Returns where samples' cgroups must come from when a recording starts.
     pub fn cgroup_source(&self) -> CgroupSource {
         self.cgroup_source
+    }
+
+    /// Returns the path of the cgroup that a thread is in, if /proc can tell.
+    pub fn cgroup_of(&self, thread: &crate::host::PidDir) -> Option<Box<[u8]>> {
+        let controller = if self.is_v1 { "perf_event" } else { "" };
+        self.in_initial_namespace.then(|| thread.cgroup_path_in(controller))?
     }
 
     /// Returns whether a mount shows all of it.

@@ -86,6 +86,7 @@ impl ContainerResolver {
             log::debug!(
                 "too many containers lack their names, so the oldest are no longer looked for"
             );
+            crate::util::Dropped::ContainerLookup.add(MAX_PENDING_CGROUPS / 4);
             self.pending.drain(..MAX_PENDING_CGROUPS / 4);
         }
         self.pending.push(PendingCgroup {

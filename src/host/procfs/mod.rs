@@ -11,7 +11,9 @@ use crate::error::ResultExt;
 use crate::model::{Namespace, NamespaceKind, Pid, Tid};
 use crate::records::{NamespaceInode, RawMapping};
 use crate::sys::{self, clock};
-use crate::track::{Mapping, ObservedNamespace, ProcThreadInfo, ProcessSnapshot, ThreadSnapshot};
+use crate::track::{
+    MAX_MAPPINGS, Mapping, ObservedNamespace, ProcThreadInfo, ProcessSnapshot, ThreadSnapshot,
+};
 use foldhash::HashMap;
 use std::fs::{self, File};
 use std::io;
@@ -189,12 +191,14 @@ impl Procfs {
 
     /// Reads everything about one process, or returns `None` if it is gone.
     ///
-    /// `to_mapping` is called for each executable mapping, with the directory of a live thread.
+    /// `to_mapping` is called for each executable mapping. Then `on_mappings` is given all its
+    /// results, with the directory of a live thread.
     pub fn snapshot<I>(
         &self,
         pid: Pid,
         detail: InfoDetail,
-        mut to_mapping: impl FnMut(&PidDir, RawMapping<'_>) -> Mapping<I>,
+        to_mapping: impl Fn(RawMapping<'_>) -> Mapping<I>,
+        on_mappings: impl FnOnce(&PidDir, &[Mapping<I>]),
     ) -> Option<ProcessSnapshot<I>> {
         let mut dir = self.try_pid_dir(pid.leader())?;
         let stat = dir.stat()?;
@@ -223,9 +227,14 @@ impl Procfs {
         let mut mappings = Vec::new();
         let has_mappings = stat.is_kernel_thread
             || dir
-                .for_each_mapping(|raw| mappings.push(to_mapping(&dir, raw)))
+                .for_each_mapping(|raw| {
+                    if mappings.len() < MAX_MAPPINGS {
+                        mappings.push(to_mapping(raw));
+                    }
+                })
                 .ok_or_debug(format_args!("cannot read the mappings of process {pid}"))
                 .is_some();
+        on_mappings(&dir, &mappings);
         Some(ProcessSnapshot {
             pid,
             parent_pid: stat.parent_pid,

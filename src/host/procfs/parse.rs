@@ -97,14 +97,18 @@ impl NamespaceIds {
 
 /// Returns a thread's path in systemd's v1 hierarchy, or else in v2, from the lines of `cgroup`.
 pub fn managed_cgroup(lines: &[u8]) -> &[u8] {
-    let path_in = |controllers: &[u8]| {
-        lines.split(|&byte| byte == b'\n').find_map(|line| {
-            let mut fields = line.splitn(3, |&byte| byte == b':').skip(1);
-            if fields.next()? == controllers { fields.next() } else { None }
-        })
-    };
-    let paths = [path_in(b"name=systemd"), path_in(b"")].into_iter().flatten();
-    paths.map(text::strip_deleted).find(|&path| path != b"/").unwrap_or(b"/")
+    let mut paths =
+        [cgroup_in(lines, b"name=systemd"), cgroup_in(lines, b"")].into_iter().flatten();
+    paths.find(|&path| path != b"/").unwrap_or(b"/")
+}
+
+/// Returns a thread's path in the v1 hierarchy that has `controller`, or in v2 if that is empty.
+pub fn cgroup_in<'a>(lines: &'a [u8], controller: &[u8]) -> Option<&'a [u8]> {
+    lines.split(|&byte| byte == b'\n').find_map(|line| {
+        let mut fields = line.splitn(3, |&byte| byte == b':').skip(1);
+        fields.next()?.split(|&byte| byte == b',').find(|&name| name == controller)?;
+        fields.next().map(text::strip_deleted)
+    })
 }
 
 #[cfg(test)]

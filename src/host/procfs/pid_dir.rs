@@ -81,6 +81,24 @@ impl PidDir {
         Some(parse::managed_cgroup(&self.read_bounded("cgroup", 1 << 16)?).into())
     }
 
+    /// Reads the path of the thread's cgroup in the v1 hierarchy of `controller`, or for "" in v2.
+    pub fn cgroup_path_in(&self, controller: &str) -> Option<Box<[u8]>> {
+        parse::cgroup_in(&self.read_bounded("cgroup", 1 << 16)?, controller.as_bytes())
+            .map(Box::from)
+    }
+
+    /// Opens the thread's mount namespace.
+    pub fn open_mount_namespace(&self) -> io::Result<File> {
+        open_in(self, "ns/mnt")
+    }
+
+    /// Returns whether the mount with this id is the root of the thread's mount namespace.
+    pub fn has_root_mount(&self, mount_id: u64) -> bool {
+        // After a `chroot`, the link shows the path from the namespace's root.
+        sys::cached_stat(self, "root").is_ok_and(|root| root.mount_id == mount_id)
+            && nix::fcntl::readlinkat(self, "root").is_ok_and(|path| path == "/")
+    }
+
     /// Visits the process's executable mappings. None is kept, so a huge process costs no memory.
     pub fn for_each_mapping(&self, mut visit: impl FnMut(RawMapping<'_>)) -> io::Result<()> {
         let mut lines = BufReader::new(open_in(self, "maps")?);

@@ -1,6 +1,5 @@
 //! A pipeline with two readers, whose services only take notes.
 
-use crate::binaries::PinnedBinary;
 use crate::format::records::SymbolError;
 use crate::format::{ChunkStats, EncodedChunks, SegmentId};
 use crate::model::{CgroupKey, CpuId, EventId, Gap, Loss, MonotonicNs, Pid, TaskId, WallOffset};
@@ -10,7 +9,7 @@ use crate::ring::{TickGrid, WatermarkSource};
 use crate::sink::{FailedWrite, Rotation};
 use crate::symbols::{ResolvedSymbols, SymbolRequest, SymbolResponse};
 use crate::testing::stages::{attributor_config, run_header};
-use crate::unwind::Unwinder;
+use crate::unwind::{Prerequisite, Unwinder};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
@@ -59,7 +58,7 @@ pub struct FakeServices {
     pub are_workers_stuck: bool,
     pub pause_warnings: usize,
     pub requests: Vec<SymbolRequest>,
-    pub table_loads: usize,
+    pub needed: Vec<Prerequisite>,
     pub waited: Duration,
     pub recycled_batches: usize,
     pub ticks: Vec<Tick>,
@@ -135,9 +134,9 @@ impl Services for FakeServices {
         std::mem::take(&mut self.responses)
     }
 
-    /// No table is ever loaded.
-    fn load_unwind_table(&mut self, _binary: Arc<PinnedBinary>, timeout: Duration) -> Duration {
-        self.table_loads += 1;
+    /// Nothing is ever loaded.
+    fn load(&mut self, needed: Prerequisite, timeout: Duration) -> Duration {
+        self.needed.push(needed);
         self.wait(timeout)
     }
 

@@ -177,7 +177,10 @@ fn after_failed_writes_a_new_file_says_what_they_held() {
     recording.run(2, 10);
     let (lost, services) = recording.stop();
     assert_eq!((services.sample_count(), lost, lost_in_recording(&services)), (40, 30, 30));
-    assert_eq!(services.gaps()[0].cause, Cause::DISK);
+    assert_eq!(
+        services.gaps(),
+        [Gap::on_all_cpus(Cause::DISK, at(START_MS + 1950), at(START_MS + 4950))]
+    );
     assert_eq!((file_starts(&services).len(), segment_count(&services)), (2, 2));
 }
 

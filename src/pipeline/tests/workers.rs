@@ -67,7 +67,7 @@ fn stuck_workers_cost_a_bounded_wait_and_no_sample() {
         assert!(recording.services.waited - waited_before <= Duration::from_millis(500));
     }
     let (lost, services) = recording.stop();
-    assert_eq!((services.sample_count(), lost, services.table_loads), (15, 0, 1));
+    assert_eq!((services.sample_count(), lost, services.needed.len()), (15, 0, 1));
     let fallbacks = services.losses().into_iter().filter(|loss| loss.cause == Cause::UNWINDING);
     assert_eq!(fallbacks.map(|loss| loss.count).sum::<u64>(), 15);
 }

@@ -6,6 +6,7 @@
 //! dropped.
 
 mod cgroup;
+mod code;
 mod metadata;
 mod process;
 mod python;
@@ -17,6 +18,7 @@ mod vm;
 mod workload;
 
 pub use cgroup::{Cgroup, perf_event_hierarchy};
+pub use code::{CodeLab, LIBRARY_IDS, Naming, PROGRAM_IDS};
 pub use metadata::{container_id, write_docker_config};
 pub use process::{Process, unique_name, wait_until};
 pub use recorder::{MARKER_EXIT_TRACEPOINT, MARKER_TRACEPOINT, unix_nanos};
