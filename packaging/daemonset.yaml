@@ -23,6 +23,8 @@ spec:
     spec:
       # Without it, the kernel reports every other task as pid 0.
       hostPID: true
+      # The recording matters most when the node is short of memory, so the kubelet must not evict it then.
+      priorityClassName: system-node-critical
       automountServiceAccountToken: false
       nodeSelector:
         kubernetes.io/os: linux
@@ -42,8 +44,8 @@ spec:
           resources:
             # A limit on CPU would throttle the readers just when the node is busy.
             requests:
-              cpu: 20m
-              memory: 64Mi
+              cpu: 50m
+              memory: 256Mi
             limits:
               memory: 1Gi
           securityContext:
@@ -52,7 +54,7 @@ spec:
             capabilities:
               drop: ["ALL"]
               # docs/operations.md says what each is for.
-              add: ["SYS_ADMIN", "SYS_PTRACE", "DAC_READ_SEARCH", "SYSLOG", "IPC_LOCK", "SYS_NICE"]
+              add: ["SYS_ADMIN", "SYS_PTRACE", "DAC_READ_SEARCH", "SYSLOG", "SYS_CHROOT", "IPC_LOCK", "SYS_NICE"]
             # The default profiles forbid reading the /proc entries of processes outside the container.
             seccompProfile:
               type: Unconfined

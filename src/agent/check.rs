@@ -119,7 +119,7 @@ fn check_recording(runtime_dirs: &RuntimeDirs) -> Vec<Check> {
         sys::sysctl("perf_event_paranoid").unwrap_or(2)
     );
     let mut checks = vec![Check::ok("recording", detail)];
-    for notice in setup.notices() {
+    for notice in setup.notices().iter().filter(|notice| !notice.is_usual()) {
         checks.push(Check::limited("view", notice.cause(), notice.remedy()));
     }
     checks.push(check_cgroups(setup.hierarchy()));

@@ -20,9 +20,17 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 const WRITE_INTERVAL: Duration = Duration::from_secs(5);
-const LOSS_CAUSES: [Cause; 4] = [Cause::RING, Cause::QUEUE, Cause::DISK, Cause::HARDWARE];
-const GAP_CAUSES: [Cause; 6] =
-    [Cause::RING, Cause::DISK, Cause::METADATA, Cause::THROTTLED, Cause::OFFLINE, Cause::DETACHED];
+const LOSS_CAUSES: [Cause; 6] =
+    [Cause::RING, Cause::QUEUE, Cause::DISK, Cause::HARDWARE, Cause::SHORT_TASKS, Cause::KERNEL];
+const GAP_CAUSES: [Cause; 7] = [
+    Cause::RING,
+    Cause::DISK,
+    Cause::METADATA,
+    Cause::THROTTLED,
+    Cause::OFFLINE,
+    Cause::DETACHED,
+    Cause::MULTIPLEXED,
+];
 
 /// A metric with one label. Its name and values are fixed words, and never names from the host.
 type Labelled<M> = Family<[(&'static str, &'static str); 1], M>;
@@ -68,6 +76,7 @@ fn register_counters(registry: &mut Registry, stats: &RecorderStats) {
     let symbols = stats.pipeline.symbols;
     counter("samples", "Samples that were written", stats.output.samples);
     counter("written_bytes", "Bytes that were written", stats.output.bytes);
+    counter("failed_syncs", "Files that may not have reached the disk", stats.output.failed_syncs);
     counter(
         "lost_task_records",
         "Records of tasks and cgroups that were lost",
@@ -223,6 +232,7 @@ mod tests {
             MonotonicNs(0),
             MonotonicNs(1_500_000_000),
         ));
+        stats.output.failed_syncs = 2;
         stats.pipeline.processed_until = MonotonicNs(2_000_000_000);
         let text = render(&stats, WallOffset(40_000_000_000));
         for line in [
@@ -230,6 +240,7 @@ mod tests {
             r#"nsrecord_lost_samples_total{cause="ring"} 0"#,
             r#"nsrecord_gap_seconds_total{cause="disk"} 1.5"#,
             "nsrecord_lost_task_records_total 3",
+            "nsrecord_failed_syncs_total 2",
             "nsrecord_symbols_resolved_ratio 1.0",
             "nsrecord_progress_timestamp_seconds 42.0",
         ] {

@@ -13,6 +13,7 @@
 mod check;
 mod metrics;
 mod notice;
+mod open_files;
 mod options;
 mod recorder;
 mod ring_sizes;

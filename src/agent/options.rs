@@ -80,6 +80,7 @@ impl RecordOptions {
     }
 
     /// Samples only this process with its threads and children, and any others that are added.
+    /// The id of a thread stands for its process.
     pub fn process(mut self, pid: u32) -> Self {
         self.pids.push(Pid(pid));
         self

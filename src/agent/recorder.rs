@@ -9,6 +9,7 @@ use super::{RecordOptions, RecorderStats, SharedStats};
 use crate::error::{Error, Result, ResultExt};
 use crate::events::describe_open_error;
 use crate::host::Runtimes;
+use crate::model::Pid;
 use crate::ring::{ReaderControl, TickGrid};
 use crate::sink::Output;
 use crate::sys::{Waker, clock};
@@ -42,6 +43,7 @@ pub struct Recorder {
     stop_signal: Arc<StopSignal>,
     failure_waker: Arc<Waker>,
     notices: Vec<Notice>,
+    pids: Vec<Pid>,
     /// `None` once it has been stopped.
     threads: Option<Threads>,
 }
@@ -98,6 +100,7 @@ impl Recorder {
         let procfs = setup.procfs().clone();
         let hierarchy = setup.hierarchy().clone();
         let notices = setup.notices().to_vec();
+        let pids = setup.pids().to_vec();
         let mut supervisor =
             Supervisor::new(setup, ReaderControl::new(ticks), link, run.wall_offset);
 
@@ -145,6 +148,7 @@ impl Recorder {
             stop_signal,
             failure_waker,
             notices,
+            pids,
             threads: Some(Threads { supervisor, writer }),
         })
     }
@@ -176,6 +180,11 @@ impl Recorder {
     /// Returns what the recording cannot see on this host.
     pub(crate) fn notices(&self) -> &[Notice] {
         &self.notices
+    }
+
+    /// Returns the processes that it follows. The id of a thread has become that of its process.
+    pub(crate) fn pids(&self) -> &[Pid] {
+        &self.pids
     }
 
     /// Returns the counts so far.

@@ -26,7 +26,7 @@ impl RingSizing {
     /// Returns the sizes to try first. It fails if the requested size cannot work.
     pub fn preferred(&self) -> Result<RingSizes> {
         let smallest = self.smallest().samples;
-        let has_large_samples = smallest > self.page_bytes;
+        let has_large_samples = self.call_graph.stack_copy_bytes().is_some();
         let samples = match self.requested_bytes {
             Some(bytes) if bytes > MAX_RING_BYTES => {
                 return Err(Error::usage(format!(
@@ -35,7 +35,7 @@ impl RingSizing {
                     units::size(MAX_RING_BYTES as u64)
                 )));
             }
-            Some(bytes) if has_large_samples && bytes.next_power_of_two() < smallest => {
+            Some(bytes) if bytes.next_power_of_two().max(self.page_bytes) < smallest => {
                 let size = units::size(bytes as u64);
                 return Err(Error::usage(format!(
                     "a ring of {size} cannot hold one copy of a stack"
@@ -108,6 +108,12 @@ mod tests {
             RingSizing { has_frequent_event: true, ..PLAIN }.preferred().unwrap().samples,
             4 << 20
         );
+    }
+
+    #[test]
+    fn pages_of_64_kib_change_no_default() {
+        let sizes = [PLAIN, DWARF].map(|sizing| RingSizing { page_bytes: 64 << 10, ..sizing });
+        assert_eq!(sizes.map(|sizing| sizing.preferred().unwrap().samples), [1 << 20, 4 << 20]);
     }
 
     #[test]

@@ -2,9 +2,10 @@
 
 use super::RecordOptions;
 use super::notice::Notice;
+use super::open_files::{self, EventFiles, FILES_FOR_SETUP, FILES_FOR_THREADS};
 use super::ring_sizes::RingSizing;
 use crate::error::{Error, ErrorKind, Result, ResultExt};
-use crate::events::{self, EventPlan, Sampling};
+use crate::events::{self, EventPlan, EventSpec, Sampling};
 use crate::format::records::SegmentHeader;
 use crate::format::{RunId, SegmentId};
 use crate::host::{self, Hierarchy, OpenCgroup, Procfs};
@@ -44,6 +45,7 @@ impl Setup {
     /// Checks `options`, and opens the events and rings of all online CPUs.
     pub fn open(options: &RecordOptions) -> Result<(Self, Vec<OpenCpu>)> {
         raise_resource_limits();
+        open_files::require_spare(FILES_FOR_SETUP)?;
         let online_cpus = host::online_cpus()?;
         let plan = plan_events(options, &online_cpus)?;
         let procfs = Arc::new(Procfs::new(options.runtime_dirs.host_root()));
@@ -51,7 +53,7 @@ impl Setup {
         let (target, filter) = if options.pids.is_empty() {
             open_cgroups(&options.cgroups, &hierarchy)?
         } else {
-            (find_threads(options, &procfs)?, TargetFilter::Processes(options.pids.clone()))
+            find_processes(options, &procfs)?
         };
         let sizing = RingSizing {
             requested_bytes: options.ring_bytes,
@@ -63,8 +65,10 @@ impl Setup {
             page_bytes: sys::page_size(),
         };
         let preferred_sizes = sizing.preferred()?;
+        let mut notices = visibility_notices(&procfs, &hierarchy);
+        notices.extend(event_notices(&plan, &filter));
         let mut setup = Self {
-            notices: visibility_notices(&procfs, &hierarchy),
+            notices,
             procfs,
             hierarchy,
             plan: Arc::new(plan),
@@ -74,7 +78,10 @@ impl Setup {
             sizes: preferred_sizes,
             online_cpus,
         };
-        let cpus = setup.attach()?;
+        let spare_files = FILES_FOR_THREADS + setup.online_cpus.len();
+        let attached =
+            setup.attach().and_then(|cpus| open_files::require_spare(spare_files).map(|()| cpus));
+        let cpus = attached.map_err(|error| setup.event_files().explain(error))?;
         if setup.sizes.samples < preferred_sizes.samples {
             setup.notices.push(Notice::SmallRings { bytes: setup.sizes.samples });
         }
@@ -104,6 +111,11 @@ impl Setup {
     /// Returns what the recording will not be able to see.
     pub fn notices(&self) -> &[Notice] {
         &self.notices
+    }
+
+    /// Returns the processes that are followed, of which there are none for the host or a cgroup.
+    pub fn pids(&self) -> &[Pid] {
+        self.filter.pids()
     }
 
     /// Returns the settings for attributing this recording's samples.
@@ -209,6 +221,19 @@ impl Setup {
         }
     }
 
+    fn event_files(&self) -> EventFiles {
+        EventFiles {
+            cpu_count: self.online_cpus.len(),
+            event_count: self.plan.events.len(),
+            target_count: match &self.target {
+                RecordTarget::Host => 1,
+                RecordTarget::Cgroups(dirs) => dirs.len(),
+                RecordTarget::Threads { tids, .. } => tids.len(),
+            },
+            follows_threads: matches!(self.target, RecordTarget::Threads { .. }),
+        }
+    }
+
     fn locked_memory_error(&self) -> Error {
         let limit = getrlimit(Resource::RLIMIT_MEMLOCK).map_or(0, |(soft, _hard)| soft);
         let cause = format!(
@@ -240,23 +265,44 @@ fn plan_events(options: &RecordOptions, online_cpus: &[CpuId]) -> Result<EventPl
     let sampling =
         Sampling { call_graph: options.sampling.call_graph.checked()?, ..options.sampling };
     let specs = events::parse_events(&options.events, &sampling, Path::new(PMU_DIR))?;
-    let plan = EventPlan::probe(specs, sampling, options.cpus.clone(), online_cpus[0])?;
+    let plan = EventPlan::probe(specs, sampling, options.cpus.clone(), online_cpus)?;
     Ok(if options.without_lost_counters { plan.without_lost_counters() } else { plan })
 }
 
-/// Returns the threads of the processes in `options`, and of their descendants.
-fn find_threads(options: &RecordOptions, procfs: &Procfs) -> Result<RecordTarget> {
+/// Finds the processes in `options`, with their threads and those of their descendants.
+fn find_processes(
+    options: &RecordOptions,
+    procfs: &Procfs,
+) -> Result<(RecordTarget, TargetFilter)> {
     if !options.cgroups.is_empty() {
         return Err(Error::usage("a recording follows either cgroups or processes, not both"));
     }
-    let is_missing =
-        |pid: &&Pid| procfs.is_own_pid_ns() && procfs.try_pid_dir(pid.leader()).is_none();
-    if let Some(pid) = options.pids.iter().find(is_missing) {
-        return Err(Error::of_kind(ErrorKind::NotFound, format!("there is no process {pid}"))
-            .with_remedy("Give the pid as the host sees it, not as its container does."));
+    let mut pids = Vec::new();
+    for &id in &options.pids {
+        let pid = if procfs.is_own_pid_ns() { process_of(id, procfs)? } else { id };
+        if !pids.contains(&pid) {
+            pids.push(pid);
+        }
     }
-    let tids = procfs.descendant_tids(&options.pids);
-    Ok(RecordTarget::Threads { tids, from_exec: options.from_exec })
+    let tids = procfs.descendant_tids(&pids);
+    Ok((
+        RecordTarget::Threads { tids, from_exec: options.from_exec },
+        TargetFilter::Processes(pids),
+    ))
+}
+
+/// Returns the process that has the thread `id`, which need not be its leader.
+fn process_of(id: Pid, procfs: &Procfs) -> Result<Pid> {
+    let status = match std::fs::read(procfs.path(&format!("{id}/status"))) {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => {
+            return Err(Error::of_kind(ErrorKind::NotFound, format!("there is no process {id}"))
+                .with_remedy("Give the pid as the host sees it, not as its container does."));
+        }
+        result => result.context(format_args!("cannot read the status of process {id}"))?,
+    };
+    let status = String::from_utf8_lossy(&status);
+    let tgid = status.lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok());
+    Ok(tgid.map_or(id, Pid))
 }
 
 /// Opens the cgroups with these names. Without any, the target is the whole host.
@@ -291,6 +337,39 @@ fn visibility_notices(procfs: &Procfs, hierarchy: &Hierarchy) -> Vec<Notice> {
         notices.push(Notice::CgroupsPartlyHidden);
     }
     notices
+}
+
+/// Returns what the planned events leave out, or sum up, where they sample `filter`.
+fn event_notices(plan: &EventPlan, filter: &TargetFilter) -> Vec<Notice> {
+    let mut notices = Vec::new();
+    let mut clocks = plan.events.iter().map(|event| &event.spec).filter(|spec| spec.is_clock());
+    match filter {
+        TargetFilter::Host if !plan.sampling.includes_idle && clocks.next().is_some() => {
+            notices.push(Notice::IdleInterruptsHidden)
+        }
+        TargetFilter::Processes(_) if clocks.any(EventSpec::is_narrowed) => {
+            notices.push(Notice::ShortTasksUncounted)
+        }
+        _ => {}
+    }
+    for planned in &plan.events {
+        let event = || planned.spec.name.clone();
+        let cpus = &planned.support.skipped_cpus;
+        if !cpus.is_empty() {
+            notices.push(Notice::CpusSkipped { event: event(), cpus: cpus.clone() });
+        } else if planned.spec.is_hardware() && samples_several_core_kinds(plan) {
+            notices.push(Notice::CoreKindsSummed { event: event() });
+        }
+        if planned.support.excludes_guests {
+            notices.push(Notice::GuestsExcluded { event: event() });
+        }
+    }
+    notices
+}
+
+fn samples_several_core_kinds(plan: &EventPlan) -> bool {
+    let pmus = events::core_pmus(Path::new(PMU_DIR));
+    pmus.iter().filter(|pmu| pmu.cpus.iter().any(|&cpu| plan.samples_cpu(cpu))).count() > 1
 }
 
 fn describe_target(filter: &TargetFilter) -> String {

@@ -13,8 +13,10 @@ use crate::sink::FileOutput;
 use crate::store::{Retention, StoreWriter};
 use crate::sys::{self, clock};
 use crate::util::units;
+use nix::errno::Errno;
 use nix::sys::signalfd::SignalFd;
 use std::ffi::OsString;
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -122,10 +124,16 @@ impl Monitor {
     }
 }
 
-fn open_pidfds(pids: &[Pid]) -> Vec<OwnedFd> {
-    let open =
-        |&pid: &Pid| sys::pidfd(pid).ok_or_debug(format_args!("cannot wait for process {pid}"));
-    pids.iter().filter_map(open).collect()
+/// Returns a pidfd for each of `pids` that has not been reaped.
+fn open_pidfds(pids: &[Pid]) -> Result<Vec<OwnedFd>> {
+    let mut pidfds = Vec::new();
+    for &pid in pids {
+        match sys::pidfd(pid) {
+            Err(Errno::ESRCH) => {}
+            result => pidfds.push(result.context(format_args!("cannot wait for process {pid}"))?),
+        }
+    }
+    Ok(pidfds)
 }
 
 impl RecordArgs {
@@ -140,11 +148,15 @@ impl RecordArgs {
         if self.quiet {
             logger::set_quiet();
         }
+        if self.writes_to(io::stderr()) && !(self.quiet && self.command.is_empty()) {
+            return Err(Error::usage("messages on standard error would damage the recording")
+                .with_remedy("Send standard error elsewhere than -o."));
+        }
         let retention = Retention::new(self.rotate, self.max_size, self.max_age)?;
         let destination = self.describe_destination();
         let mut child = match self.command.split_first() {
             Some((program, args)) => {
-                Some(Child::fork_held(program, args, self.writes_to_stdout())?)
+                Some(Child::fork_held(program, args, self.writes_to(io::stdout()))?)
             }
             None => None,
         };
@@ -154,10 +166,6 @@ impl RecordArgs {
         let mut options = RecordOptions {
             without_lost_counters: self.without_lost_counters,
             ..self.sampling.options()
-        };
-        let processes = match &child {
-            Some(child) => open_pidfds(&[child.pid()]),
-            None => open_pidfds(&options.pids),
         };
         if let Some(child) = &child
             && !has_target
@@ -179,17 +187,29 @@ impl RecordArgs {
             }
         })?;
 
+        let awaited_pids = match &child {
+            Some(child) => vec![child.pid()],
+            None => recorder.pids().to_vec(),
+        };
+        let processes = open_pidfds(&awaited_pids)?;
         let service_manager = ServiceManager::notify_ready();
         if service_manager.is_some() {
             log::info!("recording to {destination}");
         }
         let began = clock::now();
         for notice in recorder.notices() {
-            log::warn!("{notice}");
+            if notice.is_usual() {
+                log::info!("note: {notice}");
+            } else {
+                log::warn!("{notice}");
+            }
         }
         // A command has the terminal to itself.
         let status_line = if child.is_none() && !self.quiet { StatusLine::open() } else { None };
-        let deadline = self.duration.map_or(MonotonicNs::MAX, |duration| began + duration);
+        let mut deadline = self.duration.map_or(MonotonicNs::MAX, |duration| began + duration);
+        if processes.is_empty() && !awaited_pids.is_empty() {
+            deadline = began;
+        }
         let mut monitor =
             Monitor { began, deadline, signals, processes, status_line, service_manager };
         if let Some(child) = &mut child {
@@ -213,15 +233,16 @@ impl RecordArgs {
         result.map(|()| exit_status.into())
     }
 
-    fn writes_to_stdout(&self) -> bool {
-        self.output == Path::new("-")
+    /// Returns whether the recording goes to the same file or pipe as `stream`.
+    fn writes_to(&self, stream: impl AsFd) -> bool {
+        self.dir.is_none() && FileOutput::is_shared_with(&self.output, stream)
     }
 
     /// Returns what messages call the place that is recorded to.
     fn describe_destination(&self) -> String {
         match &self.dir {
             Some(dir) => dir.display().to_string(),
-            None if self.writes_to_stdout() => "standard output".into(),
+            None if self.output == Path::new("-") => "standard output".into(),
             None => self.output.display().to_string(),
         }
     }

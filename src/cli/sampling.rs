@@ -75,7 +75,7 @@ pub struct SamplingArgs {
     /// Take stacks, which is the default
     #[arg(short = 'g')]
     stacks: bool,
-    /// Keep the idle task's cpu-clock samples
+    /// Keep the idle task's cpu-clock samples, which include the interrupts on idle CPUs
     #[arg(long)]
     idle: bool,
     /// The size of each CPU's sample ring, in pages or like 4M

@@ -80,6 +80,10 @@ pub fn log_summary(stats: &RecorderStats, elapsed: Duration, destination: &str) 
         summary += &format!("\n{share:5.1}%  {}", text::printable(&cgroup.name));
     }
     log::info!("{summary}");
+    if stats.output.failed_syncs > 0 {
+        let files = units::counted(stats.output.failed_syncs, "file");
+        log::warn!("{files} failed to sync, and may lack samples that count as written");
+    }
     for (&cause, &count) in &stats.pipeline.missing.lost {
         log::warn!("{}", view::losses::loss_line(None, cause, count));
     }

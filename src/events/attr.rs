@@ -16,6 +16,7 @@ pub const SIDEBAND_FORMAT: SampleFormat = SampleFormat {
     regs_intr: 0,
     sample_id_all: true,
     period: 0,
+    max_stack: 0,
 };
 
 /// The mask of the user registers that unwinding needs: x29, the link register, sp and pc.
@@ -31,13 +32,14 @@ pub const UNWIND_REGS_MASK: u64 = 0xff_01ff;
 /// With `counts_lost`, reading the event also gives its lost records, which needs Linux 6.0.
 pub fn dummy(counts_lost: bool) -> perf_event_attr {
     let lost_format = if counts_lost { bindings::PERF_FORMAT_LOST } else { 0 };
+    let times = bindings::PERF_FORMAT_TOTAL_TIME_ENABLED | bindings::PERF_FORMAT_TOTAL_TIME_RUNNING;
     let mut attr = perf_event_attr {
         // With the default of zero, the kernel would stop reading before `clockid`, and would put
         // the wall clock in the records.
         size: size_of::<perf_event_attr>() as u32,
         type_: bindings::PERF_TYPE_SOFTWARE,
         config: bindings::PERF_COUNT_SW_DUMMY.into(),
-        read_format: u64::from(bindings::PERF_FORMAT_TOTAL_TIME_ENABLED | lost_format),
+        read_format: u64::from(times | lost_format),
         // The only kind of clock that PMUs driven by NMI accept.
         clockid: libc::CLOCK_MONOTONIC,
         ..perf_event_attr::default()
@@ -85,10 +87,14 @@ pub fn sample_format(event: &EventSpec, sampling: &Sampling, shares_ring: bool) 
     fields.set(F::PERIOD, event.fixed_period().is_none());
     fields.set(F::CALLCHAIN, sampling.call_graph != CallGraph::None);
     fields.set(F::RAW, event.is_tracepoint());
-    fields.set(F::REGS_USER | F::STACK_USER, copies_stack);
+    // On arm64 only the link register has the caller of a leaf function.
+    let needs_registers = copies_stack
+        || (cfg!(target_arch = "aarch64") && sampling.call_graph == CallGraph::FramePointer);
+    fields.set(F::REGS_USER, needs_registers);
+    fields.set(F::STACK_USER, copies_stack);
     SampleFormat {
         fields,
-        regs_user: if copies_stack { UNWIND_REGS_MASK } else { 0 },
+        regs_user: if needs_registers { UNWIND_REGS_MASK } else { 0 },
         period: event.fixed_period().unwrap_or(1),
         ..SampleFormat::default()
     }

@@ -82,6 +82,13 @@ pub fn find(name: &str) -> Option<BuiltinEvent> {
     })
 }
 
+/// Returns all spellings of the built-in event `name`, or none if there is no such event.
+pub fn spellings_of(name: &str) -> Vec<String> {
+    let Some(BuiltinEvent { perf_type, config, .. }) = find(name) else { return Vec::new() };
+    let is_same = |event: &BuiltinEvent| event.perf_type == perf_type && event.config == config;
+    all().into_iter().filter(is_same).map(|event| event.name).collect()
+}
+
 /// Returns the usual name of the event with this type and config, or else one made of its numbers.
 pub fn event_name(perf_type: u32, config: u64) -> String {
     let builtin =

@@ -3,6 +3,7 @@
 use super::{EventSpec, Rate};
 use crate::error::{Error, ErrorKind};
 use crate::sys;
+use crate::util::units;
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit};
 use std::io;
@@ -14,6 +15,7 @@ const CAP_PERFMON: u32 = 38;
 pub fn describe_open_error(errno: Errno, event: Option<&EventSpec>) -> Error {
     let name = event.map_or("perf events", |event| &event.name);
     let is_hardware = event.is_some_and(EventSpec::is_hardware);
+    let pmu_cpus = event.and_then(|event| event.pmu_cpus.as_deref());
     let frequency = match event.and_then(|event| event.rate) {
         Some(Rate::Frequency(hertz)) => hertz,
         _ => 0,
@@ -25,14 +27,7 @@ pub fn describe_open_error(errno: Errno, event: Option<&EventSpec>) -> Error {
     let unsupported = |cause: &str| refusal(ErrorKind::Unsupported, cause);
     let error = match errno {
         Errno::EACCES | Errno::EPERM => describe_denial(name),
-        Errno::EMFILE | Errno::ENFILE => {
-            let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _hard)| soft);
-            failed(&format!("the limit on open files (RLIMIT_NOFILE, {limit}) is reached"))
-                .with_remedy(
-                    "Each CPU needs 4 files and one for each event. Raise it with `ulimit -n` or \
-                 LimitNOFILE=, or record fewer events.",
-                )
-        }
+        Errno::EMFILE | Errno::ENFILE => return describe_file_limit(errno, name),
         Errno::ENOSYS => unsupported("this kernel or sandbox has no perf_event_open").with_remedy(
             "Use a kernel with CONFIG_PERF_EVENTS, outside gVisor and seccomp filters.",
         ),
@@ -47,6 +42,12 @@ pub fn describe_open_error(errno: Errno, event: Option<&EventSpec>) -> Error {
             "{frequency} Hz is above kernel.perf_event_max_sample_rate ({max_frequency})"
         ))
         .with_remedy("Lower -F, or raise that sysctl."),
+        Errno::ENOENT if pmu_cpus.is_some() => {
+            let cpus = pmu_cpus.unwrap_or_default();
+            let list = if cpus.is_empty() { "none".into() } else { units::cpu_list(cpus) };
+            unsupported(&format!("none of the sampled CPUs can count it; its PMU has: {list}"))
+                .with_remedy("Name the PMU of their kind of core, or change -C.")
+        }
         Errno::ENOENT | Errno::EOPNOTSUPP | Errno::ENODEV | Errno::ENXIO if is_hardware => {
             unsupported(
                 "this host has no hardware counter that can sample it, as is usual in virtual \
@@ -59,6 +60,21 @@ pub fn describe_open_error(errno: Errno, event: Option<&EventSpec>) -> Error {
                 .with_remedy("Check the terms and modifiers, or use -e cpu-clock.")
         }
         _ => failed(errno.desc()).with_remedy("Run `nsrecord check` to see what this host allows."),
+    };
+    error.with_source(io::Error::from(errno))
+}
+
+/// Returns the error for `EMFILE` or `ENFILE` while `name` was being opened.
+pub fn describe_file_limit(errno: Errno, name: &str) -> Error {
+    let error = if errno == Errno::ENFILE {
+        Error::new(format!("cannot open {name}: the host's limit on open files is reached"))
+            .with_remedy("Raise fs.file-max.")
+    } else {
+        let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _hard)| soft);
+        Error::new(format!(
+            "cannot open {name}: the limit on open files (RLIMIT_NOFILE, {limit}) is reached"
+        ))
+        .with_remedy("Raise it with `ulimit -n` or LimitNOFILE=.")
     };
     error.with_source(io::Error::from(errno))
 }

@@ -25,7 +25,11 @@ pub struct PerfEvent(OwnedFd);
 /// What reading an event returns.
 #[derive(Clone, Copy, Debug)]
 pub struct Counts {
+    /// What it has counted, which for a clock is nanoseconds. Inherited events are included.
+    pub value: u64,
     pub time_enabled: Duration,
+    /// The part of `time_enabled` in which it was counting.
+    pub time_running: Duration,
     /// How many of its records did not fit in the ring. Zero before Linux 6.0.
     pub lost: u64,
 }
@@ -77,11 +81,16 @@ impl PerfEvent {
 
     /// Returns its counts, which are zero if it cannot be read.
     pub fn counts(&self) -> Counts {
-        let mut words = [[0; 8]; 3];
+        let mut words = [[0; 8]; 4];
         nix::unistd::read(&self.0, words.as_flattened_mut())
             .ok_or_debug("cannot read a perf event");
-        let [_value, time_enabled, lost] = words.map(u64::from_ne_bytes);
-        Counts { time_enabled: Duration::from_nanos(time_enabled), lost }
+        let [value, time_enabled, time_running, lost] = words.map(u64::from_ne_bytes);
+        Counts {
+            value,
+            time_enabled: Duration::from_nanos(time_enabled),
+            time_running: Duration::from_nanos(time_running),
+            lost,
+        }
     }
 }
 

@@ -1,10 +1,12 @@
 //! What to open on every CPU, given what this kernel supports.
 
+use super::pmu_support::{self, PmuSupport};
 use super::{EventSpec, PerfEvent, Sampling, Target, attr, describe_open_error};
 use crate::error::{Result, ResultExt};
 use crate::format::records::EventInfo;
 use crate::model::{CpuId, EventId};
-use crate::records::{SampleFields, SampleFormat};
+use crate::records::{DEFAULT_MAX_STACK, SampleFields, SampleFormat};
+use crate::sys;
 
 /// One of the user's events, with the format that its samples will have.
 #[derive(Debug)]
@@ -12,6 +14,7 @@ pub struct PlannedEvent {
     pub id: EventId,
     pub spec: EventSpec,
     pub format: SampleFormat,
+    pub support: PmuSupport,
 }
 
 /// The events of a recording, and the settings that they are opened with on each CPU.
@@ -26,14 +29,15 @@ pub struct EventPlan {
 }
 
 impl EventPlan {
-    /// Makes a plan by trying the kernel's features on `probe_cpu`. It fails if the kernel lacks
-    /// one that is essential, or the process lacks the privilege.
+    /// Makes a plan by trying the kernel's features on `online_cpus`. It fails if the kernel lacks
+    /// one that is essential, no CPU can count an event, or the process lacks the privilege.
     pub fn probe(
         specs: Vec<EventSpec>,
         sampling: Sampling,
         cpus: Option<Vec<CpuId>>,
-        probe_cpu: CpuId,
+        online_cpus: &[CpuId],
     ) -> Result<Self> {
+        let probe_cpu = online_cpus[0];
         let try_fields = |fields: SampleFields| {
             let mut attr = attr::sideband(false);
             attr.sample_type |= fields.bits();
@@ -50,11 +54,23 @@ impl EventPlan {
                 .is_some();
 
         let shares_ring = specs.len() > 1;
+        let max_stack = sys::sysctl("perf_event_max_stack").and_then(|depth| depth.try_into().ok());
+        let sampled_cpus = cpus.as_deref().unwrap_or(online_cpus);
         let mut events = Vec::new();
-        for (id, spec) in (0..).map(EventId).zip(specs) {
+        for (id, mut spec) in (0..).map(EventId).zip(specs) {
             let mut format = attr::sample_format(&spec, &sampling, shares_ring);
             format.fields.set(SampleFields::DATA_PAGE_SIZE, has_spare_field);
-            events.push(PlannedEvent { id, spec, format });
+            format.max_stack = max_stack.unwrap_or(DEFAULT_MAX_STACK);
+            let open = |spec: &EventSpec, cpu: CpuId| {
+                let attr = attr::sample(spec, &sampling, &format, counts_lost);
+                PerfEvent::open(attr, Target::AllTasks, cpu).map(drop)
+            };
+            let mut support = PmuSupport::default();
+            if spec.is_hardware() || spec.pmu_cpus.is_some() {
+                support = pmu_support::probe(&mut spec, sampled_cpus, open)
+                    .map_err(|errno| describe_open_error(errno, Some(&spec)))?;
+            }
+            events.push(PlannedEvent { id, spec, format, support });
         }
         Ok(Self { events, sampling, counts_lost, cpus })
     }

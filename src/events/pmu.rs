@@ -1,6 +1,8 @@
 //! Resolving `pmu/terms/` by the PMU's description in sysfs.
 
+use super::builtin;
 use crate::error::{Error, ErrorKind, Result};
+use crate::model::CpuId;
 use crate::util::units;
 use std::fs;
 use std::path::Path;
@@ -12,13 +14,42 @@ const CONFIG_WORDS: [&str; 3] = ["config", "config1", "config2"];
 pub struct PmuEvent {
     pub perf_type: u32,
     pub config: [u64; 3],
+    /// The CPUs that the PMU has, if it names them.
+    pub cpus: Option<Vec<CpuId>>,
+}
+
+/// The PMU of one kind of core.
+pub struct CorePmu {
+    pub name: String,
+    pub perf_type: u32,
+    pub cpus: Vec<CpuId>,
+}
+
+/// Returns the PMUs in `pmu_dir` that name their CPUs, by name. A hybrid host has several.
+pub fn core_pmus(pmu_dir: &Path) -> Vec<CorePmu> {
+    let mut names = names_in(pmu_dir);
+    names.sort();
+    let to_core_pmu = |name: String| {
+        let dir = pmu_dir.join(&name);
+        Some(CorePmu { cpus: read_cpus(&dir)?, perf_type: read_type(&dir)?, name })
+    };
+    names.into_iter().filter_map(to_core_pmu).collect()
+}
+
+fn read_type(dir: &Path) -> Option<u32> {
+    fs::read_to_string(dir.join("type")).ok()?.trim().parse().ok()
+}
+
+/// The list is empty while all CPUs of that kind are offline.
+fn read_cpus(dir: &Path) -> Option<Vec<CpuId>> {
+    let list = fs::read_to_string(dir.join("cpus")).ok()?;
+    Some(units::parse_cpu_list(&list).unwrap_or_default())
 }
 
 /// Returns the event that `terms` select of the PMU named `pmu` in `pmu_dir`.
 pub fn resolve(pmu_dir: &Path, pmu: &str, terms: &[&str]) -> Result<PmuEvent> {
     let dir = pmu_dir.join(pmu);
-    let type_text = fs::read_to_string(dir.join("type")).unwrap_or_default();
-    let Ok(perf_type) = type_text.trim().parse() else {
+    let Some(perf_type) = read_type(&dir) else {
         return Err(Error::of_kind(
             ErrorKind::Unsupported,
             format!("this host has no PMU named '{pmu}'"),
@@ -27,16 +58,32 @@ pub fn resolve(pmu_dir: &Path, pmu: &str, terms: &[&str]) -> Result<PmuEvent> {
     };
     let mut config = [0; 3];
     for &term in terms {
+        // As in perf, `r01c2` is a raw event.
+        if let Some(Ok(raw)) = term.strip_prefix('r').map(|digits| u64::from_str_radix(digits, 16))
+        {
+            config[0] = raw;
+            continue;
+        }
         // A term can name one of the PMU's events, which is itself a list of terms.
-        let expanded =
-            fs::read_to_string(dir.join("events").join(term)).unwrap_or_else(|_| term.into());
+        let expanded = event_terms(&dir, term).unwrap_or_else(|| term.into());
         for term in expanded.trim().split(',').filter(|term| !term.ends_with("=?")) {
             apply_term(&dir, term, &mut config).map_err(|error| {
                 Error::new(format!("in the event {pmu}/{}/: {error}", terms.join(",")))
             })?;
         }
     }
-    Ok(PmuEvent { perf_type, config })
+    Ok(PmuEvent { perf_type, config, cpus: read_cpus(&dir) })
+}
+
+/// Returns the terms of the PMU's event `name`, under any spelling that perf has for it. Intel's
+/// PMUs call `cycles` `cpu-cycles`, and Arm's `cpu_cycles`.
+fn event_terms(dir: &Path, name: &str) -> Option<String> {
+    let mut names = vec![name.to_owned()];
+    for spelling in builtin::spellings_of(name) {
+        names.push(spelling.replace('-', "_"));
+        names.push(spelling);
+    }
+    names.iter().find_map(|name| fs::read_to_string(dir.join("events").join(name)).ok())
 }
 
 /// Sets the bits of `config` that `NAME=VALUE` or a bare `NAME` stands for.

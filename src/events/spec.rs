@@ -4,9 +4,9 @@ use super::tracefs::Tracefs;
 use super::{builtin, pmu};
 use crate::error::{Error, Result};
 use crate::format::records::{CallGraphKind, EventInfo, is_clock_event};
-use crate::model::EventId;
+use crate::model::{CpuId, EventId};
 use crate::util::{text, units};
-use perf_event_open_sys::bindings::{PERF_TYPE_SOFTWARE, PERF_TYPE_TRACEPOINT};
+use perf_event_open_sys::bindings::{PERF_TYPE_RAW, PERF_TYPE_SOFTWARE, PERF_TYPE_TRACEPOINT};
 use std::path::Path;
 
 const DEFAULT_EVENT: &str = "cpu-clock";
@@ -86,6 +86,8 @@ pub struct EventSpec {
     pub modifiers: String,
     /// The text of a tracepoint's `format` file.
     pub tracepoint_format: String,
+    /// The CPUs of its PMU, if that names them, as on a hybrid host.
+    pub pmu_cpus: Option<Vec<CpuId>>,
 }
 
 impl EventSpec {
@@ -102,6 +104,17 @@ impl EventSpec {
     /// Returns whether it needs a PMU.
     pub fn is_hardware(&self) -> bool {
         self.perf_type != PERF_TYPE_SOFTWARE && !self.is_tracepoint()
+    }
+
+    /// Returns whether its PMU is on `cpu`, as far as sysfs says.
+    pub fn pmu_covers(&self, cpu: CpuId) -> bool {
+        self.pmu_cpus.as_ref().is_none_or(|cpus| cpus.contains(&cpu))
+    }
+
+    /// Returns whether its modifiers leave out user or kernel code.
+    pub fn is_narrowed(&self) -> bool {
+        let has = |modifier: char| self.modifiers.contains(modifier);
+        (has('u') || has('k') || has('h')) && !(has('u') && has('k'))
     }
 
     /// Returns whether it counts occurrences in the kernel, as page faults and tracepoints do.
@@ -269,6 +282,12 @@ impl Resolver<'_> {
             if let Some(event) = builtin::find(base) {
                 spec.perf_type = event.perf_type;
                 spec.config[0] = event.config;
+                if event.perf_type == PERF_TYPE_RAW {
+                    // Its number means something else, or nothing, on another kind of core.
+                    let mut pmus = pmu::core_pmus(self.pmu_dir).into_iter();
+                    let raw_pmu = pmus.find(|pmu| pmu.perf_type == PERF_TYPE_RAW);
+                    spec.pmu_cpus = raw_pmu.map(|pmu| pmu.cpus);
+                }
                 return Ok(vec![spec]);
             }
             if base.contains(':') {
@@ -278,8 +297,47 @@ impl Resolver<'_> {
         if terms.is_none() {
             return Err(unknown_event(base));
         }
-        let event = pmu::resolve(self.pmu_dir, base, &pmu_terms)?;
-        Ok(vec![EventSpec { perf_type: event.perf_type, config: event.config, ..spec }])
+        self.pmu_events(base, &pmu_terms, &spec)
+    }
+
+    /// Returns a copy of `template` for the PMU `name`. Where no PMU is called `cpu`, that stands
+    /// for the PMU of each kind of core that knows the terms.
+    fn pmu_events(
+        &self,
+        name: &str,
+        terms: &[&str],
+        template: &EventSpec,
+    ) -> Result<Vec<EventSpec>> {
+        let event_of = |pmu_name: &str, event_name: String| {
+            let pmu::PmuEvent { perf_type, config, cpus } =
+                pmu::resolve(self.pmu_dir, pmu_name, terms)?;
+            Ok(EventSpec {
+                name: event_name,
+                perf_type,
+                config,
+                pmu_cpus: cpus,
+                ..template.clone()
+            })
+        };
+        let mut core_pmus = Vec::new();
+        if name == "cpu" && !self.pmu_dir.join(name).exists() {
+            core_pmus = pmu::core_pmus(self.pmu_dir);
+            core_pmus.retain(|pmu| !pmu.cpus.is_empty());
+        }
+        let mut events = Vec::new();
+        let mut first_error = None;
+        for pmu in &core_pmus {
+            let rest = template.name.strip_prefix("cpu/").unwrap_or(&template.name);
+            match event_of(&pmu.name, format!("{}/{rest}", pmu.name)) {
+                Ok(event) => events.push(event),
+                Err(error) => first_error = first_error.or(Some(error)),
+            }
+        }
+        match first_error {
+            _ if !events.is_empty() => Ok(events),
+            Some(error) => Err(error),
+            None => Ok(vec![event_of(name, template.name.clone())?]),
+        }
     }
 
     /// Returns a copy of `template` for each tracepoint that matches `GROUPS:NAMES`.

@@ -93,3 +93,50 @@ fn wrong_events_say_what_would_be_right() {
         assert!(message.contains(expected), "{list}: {message}");
     }
 }
+
+/// Returns the name, type, config and CPUs of each event in `list` on one of Intel's hybrid CPUs.
+fn on_hybrid_host(list: &str) -> Vec<String> {
+    let pmu_dir = tempfile::tempdir().unwrap();
+    for [name, text] in [
+        ["cpu_core/type", "4"],
+        ["cpu_core/cpus", "0-3"],
+        ["cpu_core/format/event", "config:0-7"],
+        ["cpu_core/events/cpu-cycles", "event=0x3c"],
+        ["cpu_core/events/slots", "event=0x04"],
+        ["cpu_atom/type", "10"],
+        ["cpu_atom/cpus", "4-7"],
+        ["cpu_atom/format/event", "config:0-7"],
+        ["software/type", "1"],
+    ] {
+        let path = pmu_dir.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, format!("{text}\n")).unwrap();
+    }
+    let describe = |event: EventSpec| {
+        let cpus = event.pmu_cpus.map_or("all".into(), |cpus| crate::util::units::cpu_list(&cpus));
+        format!("{} {} {:#x} {cpus}", event.name, event.perf_type, event.config[0])
+    };
+    let events = parse_events(&[list.into()], &Sampling::default(), pmu_dir.path()).unwrap();
+    events.into_iter().map(describe).collect()
+}
+
+#[test]
+fn on_a_hybrid_host_an_event_has_the_cpus_of_its_pmu() {
+    assert_eq!(
+        on_hybrid_host("cpu_core/cycles/,cpu_atom/r01c2/,r01c2,cycles"),
+        [
+            "cpu_core/cycles/ 4 0x3c 0-3",
+            "cpu_atom/r01c2/ 10 0x1c2 4-7",
+            "r01c2 4 0x1c2 0-3",
+            "cycles 0 0x0 all"
+        ]
+    );
+    assert_eq!(
+        on_hybrid_host("cpu/event=0x3c/u,cpu/slots/"),
+        [
+            "cpu_atom/event=0x3c/u 10 0x3c 4-7",
+            "cpu_core/event=0x3c/u 4 0x3c 0-3",
+            "cpu_core/slots/ 4 0x4 0-3"
+        ]
+    );
+}

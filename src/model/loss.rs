@@ -57,6 +57,11 @@ code_type! {
         DETACHED = 9, "detached",
             "a followed process ran a setuid program, or the cgroup was made anew, and was not \
              sampled; use -a or a parent cgroup";
+        MULTIPLEXED = 10, "multiplexed",
+            "a hardware event had no counter, so its counts are too low; record fewer at once";
+        SHORT_TASKS = 11, "short_tasks",
+            "tasks ran for less than the period of their own clocks; use -a, -G or a higher -F";
+        KERNEL = 12, "kernel", "the kernel dropped them, although its ring had room";
     }
 }
 

@@ -5,7 +5,7 @@ use super::stream::PerfRecord;
 use crate::events::event_name;
 use crate::format::records::{CallGraphKind, EventInfo};
 use crate::model::{EventId, MonotonicNs};
-use crate::records::{Cursor, SampleFields, SampleFormat, kind, words};
+use crate::records::{Cursor, DEFAULT_MAX_STACK, SampleFields, SampleFormat, kind, words};
 use foldhash::HashMap;
 use perf_event_open_sys::bindings::{PERF_COUNT_SW_DUMMY, PERF_TYPE_SOFTWARE};
 
@@ -25,6 +25,8 @@ mod attr_offset {
     pub const BRANCH_SAMPLE_TYPE: usize = 72;
     pub const REGS_USER: usize = 80;
     pub const REGS_INTR: usize = 96;
+    /// `aux_watermark`, which is followed by the 16 bits of `sample_max_stack`.
+    pub const AUX_WATERMARK: usize = 104;
 }
 
 /// An event that perf opened.
@@ -55,6 +57,10 @@ impl RecordedEvent {
             regs_intr: word(attr_offset::REGS_INTR),
             sample_id_all: flags & attr_flag::SAMPLE_ID_ALL != 0,
             period: rate,
+            max_stack: match (word(attr_offset::AUX_WATERMARK) >> 32) as u16 {
+                0 => DEFAULT_MAX_STACK,
+                max_stack => max_stack.into(),
+            },
         };
         let is_frequency = flags & attr_flag::FREQ != 0;
         let has_stacks =

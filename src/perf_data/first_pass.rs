@@ -2,6 +2,7 @@
 
 use super::binaries::MappedFiles;
 use super::constants::user_record;
+use super::deferred::DeferredCallchains;
 use super::header::PerfHeader;
 use super::sort::{BLOCK_RECORDS, FileWatermarks};
 use super::stream::{PerfRecord, RecordStream};
@@ -15,6 +16,7 @@ const MAX_NAMESPACE_KINDS: usize = 64;
 #[derive(Default)]
 pub struct FirstPass {
     pub mapped_files: MappedFiles,
+    pub deferred_callchains: DeferredCallchains,
     /// The times of the first and the last record, if any has a time.
     pub span: Option<TimeSpan<MonotonicNs>>,
     /// Whether perf summed each event's losses at the end. Those sums include the LOST records.
@@ -48,6 +50,10 @@ impl FirstPass {
             }
             if record.header.kind >= user_record::ATTR {
                 self.read_user_record(record, header);
+                continue;
+            }
+            if record.header.kind == kind::CALLCHAIN_DEFERRED {
+                self.read_deferred_callchain(record, header);
                 continue;
             }
             let is_sample = record.header.kind == kind::SAMPLE;
@@ -90,6 +96,19 @@ impl FirstPass {
                     log::debug!("a record of perf's with the type {kind} is malformed");
                 }
             }
+        }
+    }
+
+    fn read_deferred_callchain(&mut self, record: PerfRecord<'_>, header: &PerfHeader) {
+        let event = header.events.event_of(record);
+        if event
+            .and_then(|event| self.deferred_callchains.add(&event.format, record.body))
+            .is_none()
+        {
+            self.add_notice(
+                "some deferred callchains are malformed or too many to keep, so their samples lack \
+                 the frames in user code",
+            );
         }
     }
 

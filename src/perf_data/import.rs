@@ -59,7 +59,7 @@ pub fn import(name: &str, parts: &[&dyn ReadAt], output: &mut dyn Write) -> Resu
         has_loss_totals: first_pass.has_loss_totals,
         perf_mount_namespace: first_pass.perf_mount_namespace,
     };
-    let mut replay = Replay::new(config, stages, binaries, output);
+    let mut replay = Replay::new(config, stages, binaries, first_pass.deferred_callchains, output);
     replay_sorted(files, &header.events, |time, record| match header.events.event_of(record) {
         Some(event) => replay.add(time, record, event),
         None => Ok(()),
@@ -152,6 +152,12 @@ fn header_notices(header: &PerfHeader) -> Vec<&'static str> {
         notices.push(
             "the stack copies of perf's --call-graph dwarf are not unwound; nsrecord's own option \
              does that while it records",
+        );
+    }
+    if header.machine == "aarch64" && is_sampled(SampleFields::CALLCHAIN) {
+        notices.push(
+            "on arm64 a stack from frame pointers lacks the caller of a leaf function; nsrecord \
+             adds it only to its own recordings",
         );
     }
     if is_sampled(SampleFields::BRANCH_STACK) {

@@ -13,6 +13,7 @@
 
 mod binaries;
 pub mod constants;
+mod deferred;
 mod events;
 mod first_pass;
 mod header;

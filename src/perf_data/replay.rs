@@ -2,6 +2,7 @@
 
 use super::binaries::{ImportedBinaries, MappingOwner};
 use super::constants::MISC_MMAP_BUILD_ID;
+use super::deferred::DeferredCallchains;
 use super::events::RecordedEvent;
 use super::header::MAX_BUILD_ID_BYTES;
 use super::stream::PerfRecord;
@@ -10,7 +11,9 @@ use crate::model::{
     Cause, CpuId, EventId, Gap, Loss, MonotonicNs, NamespaceKind, Pid, TaskId, TimeSpan,
 };
 use crate::pipeline::{Stages, to_tracker_event};
-use crate::records::{RawMapping, RawSample, RecordBody, SampleBatch, Sideband, kind, misc};
+use crate::records::{
+    RawMapping, RawSample, RecordBody, SampleBatch, Sideband, is_in_guest, kind, misc,
+};
 use crate::sink::{Boundary, SealPolicy};
 use crate::track::{TimedEvent, TrackerEvent};
 use foldhash::HashMap;
@@ -42,6 +45,7 @@ pub struct Replay<'a> {
     stages: Stages,
     policy: SealPolicy,
     binaries: ImportedBinaries,
+    deferred_callchains: DeferredCallchains,
     output: &'a mut dyn Write,
     /// Holds one sample at a time.
     batch: Arc<SampleBatch>,
@@ -67,6 +71,7 @@ impl<'a> Replay<'a> {
         config: ReplayConfig,
         mut stages: Stages,
         binaries: ImportedBinaries,
+        deferred_callchains: DeferredCallchains,
         output: &'a mut dyn Write,
     ) -> Self {
         stages.begin_segment(config.start);
@@ -75,6 +80,7 @@ impl<'a> Replay<'a> {
             stages,
             policy: SealPolicy::new(None, config.start),
             binaries,
+            deferred_callchains,
             output,
             batch: Arc::default(),
             throttled_since: HashMap::default(),
@@ -95,7 +101,10 @@ impl<'a> Replay<'a> {
         }
         if record.header.kind == kind::SAMPLE {
             if let Some(sample) = event.format.decode_sample(record.body) {
-                self.add_sample(event.info.id, record.header.misc, RawSample { time, ..sample });
+                let joined = self.deferred_callchains.join(&event.format, &sample);
+                let callchain = joined.as_deref().unwrap_or(sample.callchain);
+                let sample = RawSample { time, callchain, ..sample };
+                self.add_sample(event.info.id, record.header.misc, sample);
             }
         } else if let Some(sideband) = event.format.decode_sideband(record.header, record.body) {
             self.add_sideband(time, sideband, record, event);
@@ -181,6 +190,8 @@ impl<'a> Replay<'a> {
                     (!is_synthesized).then_some(time),
                 );
             }
+            // Its addresses are the guest's, and would name the host's code.
+            RecordBody::Mmap { .. } if is_in_guest(header_misc) => return,
             RecordBody::Fork { .. } if is_synthesized => return,
             RecordBody::Namespaces { is_fork, .. } if is_synthesized => *is_fork = false,
             _ => {}

@@ -41,14 +41,14 @@ pub struct Stages {
     time: MonotonicNs,
 }
 
-/// Adds `sample` to the count of those that were not unwound.
-fn count_fallback(fallbacks: &mut Option<Loss>, sample: &AttributedSample<'_>) {
+/// Adds `count` times `sample` to the count of those that were not unwound.
+fn count_fallback(fallbacks: &mut Option<Loss>, sample: &AttributedSample<'_>, count: usize) {
     let span = TimeSpan::at(sample.time);
     let event = Some(sample.event);
     let loss =
         fallbacks.get_or_insert(Loss { span, cause: Cause::UNWINDING, cpu: None, event, count: 0 });
     loss.span = loss.span.union(span);
-    loss.count += 1;
+    loss.count += count as u64;
     if loss.event != event {
         loss.event = None;
     }
@@ -154,9 +154,10 @@ impl Stages {
         let mut written_count = 0;
         for mut sample in run.samples() {
             loop {
+                let mut has_fallen_back = false;
                 if !appender.knows_stack_of(&sample) {
                     let unwound = self.unwinder.unwind(&sample, &mut self.stack);
-                    let has_fallen_back = matches!(unwound, Err(Blocked::TableLoading));
+                    has_fallen_back = matches!(unwound, Err(Blocked::TableLoading));
                     let interned = match unwound {
                         Err(Blocked::Needs(needs)) => Err(needs),
                         _ => appender.set_stack(&sample, &self.stack),
@@ -164,11 +165,11 @@ impl Stages {
                     if let Err(needs) = interned {
                         return Some(BlockedRun { needs, rest: run.clone().skip(written_count) });
                     }
-                    if has_fallen_back {
-                        count_fallback(&mut self.unwind_fallbacks, &sample);
-                    }
                 }
                 let appended = appender.add(&sample);
+                if has_fallen_back {
+                    count_fallback(&mut self.unwind_fallbacks, &sample, appended.count);
+                }
                 self.time = self.time.max(appended.latest);
                 written_count += appended.count;
                 match sample.next_repeat() {

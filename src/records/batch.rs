@@ -3,7 +3,8 @@
 //! A batch keeps the fields of variable length in one buffer, and its records refer to them by
 //! [`ByteRange`]. Batches are reused, so filling one allocates nothing.
 
-use super::{RawSample, RecordBody, Sideband, callchain_marker, misc};
+use super::leaf::{corrected_callchain, is_in_guest};
+use super::{RawSample, RecordBody, Sideband};
 use crate::model::{CgroupKey, CpuId, EventId, MonotonicNs, TaskId, TimeSpan};
 
 /// A range of a batch's buffer.
@@ -72,11 +73,11 @@ pub struct Sample {
     pub period: u64,
     pub task: TaskId,
     pub event: EventId,
-    /// The words of a [`Callchain`](super::Callchain), which has at least the sampled address.
+    /// The words of a [`Callchain`](super::Callchain), which starts at the sampled address.
     pub callchain: ByteRange,
     /// A tracepoint's raw data.
     pub payload: ByteRange,
-    /// The user registers, followed by the copy of the user stack. Empty if there is no copy.
+    /// The user registers, followed by the copy of the user stack. Empty without registers.
     pub regs_and_stack: ByteRange,
 }
 
@@ -94,6 +95,8 @@ pub struct SampleBatch {
     times: Vec<SampleTime>,
     samples: Vec<Sample>,
     buffer: Vec<u8>,
+    /// Where the current sample's callchain is built, if it needs correcting.
+    callchain_buffer: Vec<u8>,
 }
 
 impl SampleBatch {
@@ -101,25 +104,19 @@ impl SampleBatch {
     #[inline(always)]
     pub fn push(&mut self, event: EventId, header_misc: u16, raw: &RawSample<'_>) {
         let previous = self.samples.last().copied();
-        let Sample { callchain, payload, .. } = previous.unwrap_or_default();
-        let has_addresses = raw.callchain.len() > 8;
-        let callchain = if has_addresses {
-            callchain.reuse_or_append(&mut self.buffer, raw.callchain)
-        } else {
-            let marker = match header_misc & misc::CPUMODE_MASK {
-                misc::KERNEL => callchain_marker::KERNEL,
-                misc::USER => callchain_marker::USER,
-                _ => callchain_marker::GUEST,
-            };
-            let only_ip = [marker.to_ne_bytes(), raw.ip.to_ne_bytes()];
-            callchain.reuse_or_append(&mut self.buffer, only_ip.as_flattened())
-        };
+        let Sample { callchain, payload, regs_and_stack, .. } = previous.unwrap_or_default();
+        let corrected = corrected_callchain(header_misc, raw, &mut self.callchain_buffer);
+        let callchain = callchain.reuse_or_append(&mut self.buffer, corrected);
         let payload = payload.reuse_or_append(&mut self.buffer, raw.payload);
-        let mut regs_and_stack = ByteRange::default();
-        if !raw.user_regs.is_empty() {
-            regs_and_stack = ByteRange::append(&mut self.buffer, raw.user_regs);
-            regs_and_stack.length += ByteRange::append(&mut self.buffer, raw.user_stack).length;
-        }
+        let regs_and_stack = if raw.user_regs.is_empty() || is_in_guest(header_misc) {
+            ByteRange::default()
+        } else if raw.user_stack.is_empty() {
+            regs_and_stack.reuse_or_append(&mut self.buffer, raw.user_regs)
+        } else {
+            let regs = ByteRange::append(&mut self.buffer, raw.user_regs);
+            let stack = ByteRange::append(&mut self.buffer, raw.user_stack);
+            ByteRange { length: regs.length + stack.length, ..regs }
+        };
         let RawSample { time, cgroup, period, task, .. } = *raw;
         let sample = Sample { cgroup, period, task, event, callchain, payload, regs_and_stack };
         if previous != Some(sample) {

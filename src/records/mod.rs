@@ -9,6 +9,7 @@
 mod batch;
 mod callchain;
 mod cursor;
+mod leaf;
 mod sample;
 mod sideband;
 #[cfg(test)]
@@ -17,10 +18,11 @@ mod tests;
 pub use batch::{
     ByteRange, EventCount, Sample, SampleBatch, SampleTime, SidebandBatch, bytes_equal,
 };
-pub use callchain::{Callchain, callchain_marker};
+pub use callchain::{Callchain, DEFAULT_MAX_STACK, GUEST_ADDRESS, callchain_marker};
 pub use cursor::{Cursor, words};
 #[cfg(any(feature = "export", feature = "testing"))]
 pub use cursor::{bytes_of, pack_u32s};
+pub use leaf::is_in_guest;
 pub use sample::{RawSample, SampleFields, SampleFormat};
 pub use sideband::{FileId, NamespaceInode, RawMapping, RecordBody, Sideband, namespace_inodes};
 
@@ -34,6 +36,9 @@ pub mod kind {
         PERF_RECORD_SAMPLE as SAMPLE, PERF_RECORD_THROTTLE as THROTTLE,
         PERF_RECORD_UNTHROTTLE as UNTHROTTLE,
     };
+
+    /// The user's part of the callchains of earlier samples. Since Linux 6.19.
+    pub const CALLCHAIN_DEFERRED: u32 = 22;
 }
 
 /// The bits of [`Header::misc`]: `PERF_RECORD_MISC_*`.
@@ -43,6 +48,8 @@ pub mod misc {
     pub const CPUMODE_MASK: u16 = bindings::PERF_RECORD_MISC_CPUMODE_MASK as u16;
     pub const KERNEL: u16 = bindings::PERF_RECORD_MISC_KERNEL as u16;
     pub const USER: u16 = bindings::PERF_RECORD_MISC_USER as u16;
+    pub const GUEST_KERNEL: u16 = bindings::PERF_RECORD_MISC_GUEST_KERNEL as u16;
+    pub const GUEST_USER: u16 = bindings::PERF_RECORD_MISC_GUEST_USER as u16;
     pub const COMM_EXEC: u16 = bindings::PERF_RECORD_MISC_COMM_EXEC as u16;
     pub const MMAP_DATA: u16 = bindings::PERF_RECORD_MISC_MMAP_DATA as u16;
 }

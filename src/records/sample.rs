@@ -1,6 +1,6 @@
 //! `PERF_RECORD_SAMPLE`, whose fields depend on the event that wrote it.
 
-use super::Cursor;
+use super::{Cursor, callchain_marker, words};
 use crate::model::{CgroupKey, CpuId, MonotonicNs, TaskId};
 use perf_event_open_sys::bindings;
 
@@ -48,6 +48,8 @@ pub struct SampleFormat {
     pub sample_id_all: bool,
     /// The period of a sample that has no `PERIOD` field.
     pub period: u64,
+    /// The most addresses that the kernel puts in a callchain, or zero if that is unknown.
+    pub max_stack: u32,
 }
 
 /// One sample, which borrows its record's bytes. A field that the event lacks is zero or empty.
@@ -62,6 +64,8 @@ pub struct RawSample<'a> {
     pub cgroup: CgroupKey,
     /// The words of a [`Callchain`](super::Callchain).
     pub callchain: &'a [u8],
+    /// Whether the callchain has reached the kernel's limit.
+    pub is_callchain_cut: bool,
     /// A tracepoint's raw data.
     pub payload: &'a [u8],
     /// The user registers. Empty unless the task has 64-bit ones.
@@ -117,6 +121,7 @@ impl SampleFormat {
         if self.has_any(F::CALLCHAIN) {
             let depth = cursor.u64()?;
             sample.callchain = cursor.take_words(depth)?;
+            sample.is_callchain_cut = self.is_at_max_stack(sample.callchain);
         }
         if self.has_any(F::RAW) {
             let length = cursor.u32()?;
@@ -148,6 +153,16 @@ impl SampleFormat {
             }
         }
         Some(sample)
+    }
+
+    /// Returns whether a callchain has as many addresses as it may. Markers do not count.
+    #[inline]
+    fn is_at_max_stack(&self, callchain: &[u8]) -> bool {
+        let max_stack = self.max_stack as usize;
+        let is_address = |word: &u64| *word < callchain_marker::FIRST;
+        max_stack != 0
+            && callchain.len() / 8 >= max_stack
+            && words(callchain).filter(is_address).count() == max_stack
     }
 
     /// Moves past those of the one-word `fields` that are present.

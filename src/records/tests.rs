@@ -39,6 +39,7 @@ fn the_cgroup_follows_the_fields_of_variable_length() {
         period: 100,
         cgroup: CgroupKey(4242),
         callchain: &bytes_of([callchain_marker::USER, 0x1000]),
+        is_callchain_cut: false,
         payload: &[1, 2, 3, 4],
         user_regs: &bytes_of([11, 12]),
         user_stack: &bytes_of([21]),
@@ -83,6 +84,54 @@ fn each_part_of_a_callchain_starts_exact_and_goes_on_inside_the_calls() {
     assert!(Callchain(&bytes).kernel_pcs().eq([900, 799]));
     assert!(Callchain(&bytes).user_pcs().eq([30, 19, 9]));
     assert_eq!(Callchain(&bytes_of([KERNEL, 900, USER])).user_pcs().count(), 0);
+}
+
+/// Returns the callchain that a batch keeps of a sample, and whether it keeps its registers.
+fn kept(mode: u16, ip: u64, callchain: &[u64]) -> (Vec<u64>, bool) {
+    let callchain = &bytes_of(callchain.iter().copied());
+    let raw = RawSample { ip, callchain, user_regs: &[1; 8], ..RawSample::default() };
+    let mut batch = SampleBatch::default();
+    batch.push(EventId(0), mode, &raw);
+    let sample = batch.sample(batch.times()[0]);
+    (words(batch.bytes(sample.callchain)).collect(), !sample.regs_and_stack.is_empty())
+}
+
+#[test]
+fn a_callchain_starts_at_the_precise_address_on_either_side_of_the_kernels_boundary() {
+    use callchain_marker::{KERNEL, USER};
+    let in_kernel = [KERNEL, 900, 800, USER, 30, 20];
+    let in_user = [USER, 30, 20];
+    assert_eq!(kept(misc::USER, 29, &in_user).0, [USER, 29, 20]);
+    assert_eq!(kept(misc::USER, 29, &in_kernel).0, [USER, 29, 20]);
+    assert_eq!(kept(misc::KERNEL, 899, &in_kernel).0, [KERNEL, 899, 800, USER, 30, 20]);
+    assert_eq!(kept(misc::KERNEL, 899, &in_user).0, [KERNEL, 899, USER, 30, 20]);
+    assert_eq!(kept(misc::KERNEL, 899, &[KERNEL, USER]).0, [KERNEL, 899]);
+    assert_eq!(kept(misc::USER, 0, &in_kernel).0, in_kernel);
+}
+
+#[test]
+fn a_guests_sample_has_neither_the_frames_nor_the_registers_of_the_hosts_thread() {
+    use callchain_marker::{KERNEL, USER};
+    for mode in [misc::GUEST_KERNEL, misc::GUEST_USER] {
+        for callchain in [&[][..], &[KERNEL, USER], &[KERNEL, 900, USER, 30]] {
+            assert_eq!(kept(mode, 30, callchain), (vec![KERNEL, GUEST_ADDRESS], false));
+        }
+    }
+}
+
+#[test]
+fn a_callchain_is_cut_at_its_events_own_limit() {
+    let is_cut = |max_stack: u32, depth: usize| {
+        let record = synthetic::sample(1, 2, 3, &vec![0x1000; depth]);
+        let format = SampleFormat { max_stack, ..synthetic::FORMAT };
+        let mut batch = SampleBatch::default();
+        batch.push(EventId(0), misc::USER, &format.decode_sample(&record[8..]).unwrap());
+        let callchain = Callchain(batch.bytes(batch.sample(batch.times()[0]).callchain));
+        assert_eq!(callchain.user_pcs().count(), depth);
+        callchain.is_cut()
+    };
+    assert_eq!([is_cut(16, 15), is_cut(16, 16)], [false, true]);
+    assert_eq!([is_cut(512, 127), is_cut(512, 512)], [false, true]);
 }
 
 proptest! {

@@ -1,7 +1,12 @@
-//! What all readers share: the phase of the recording, and the times at which they flush.
+//! What all readers share: the phase of the recording, the times at which they flush, and what
+//! clocks have missed.
 
-use crate::model::MonotonicNs;
+use super::unsampled::{ClockProgress, MissedSamples};
+use crate::model::{EventId, MonotonicNs};
 use crate::sys::{Waker, clock};
+use crate::util::lock;
+use foldhash::HashMap;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
@@ -47,12 +52,19 @@ pub struct ReaderControl {
     /// How many readers have entered the current phase.
     acknowledged: AtomicUsize,
     ticks: TickGrid,
+    /// Each reader locks it at most once a tick, and never while it drains.
+    missed: Mutex<HashMap<EventId, MissedSamples>>,
 }
 
 impl ReaderControl {
     /// Creates the control of a recording in the phase [`Phase::Preparing`].
     pub fn new(ticks: TickGrid) -> Self {
-        Self { phase: AtomicU8::new(Phase::Preparing as u8), acknowledged: 0.into(), ticks }
+        Self {
+            phase: AtomicU8::new(Phase::Preparing as u8),
+            acknowledged: 0.into(),
+            ticks,
+            missed: Mutex::default(),
+        }
     }
 
     /// Returns the times at which readers flush.
@@ -65,6 +77,16 @@ impl ReaderControl {
         const PHASES: [Phase; 4] =
             [Phase::Preparing, Phase::Sampling, Phase::Stopping, Phase::Finishing];
         PHASES[usize::from(self.phase.load(SeqCst))]
+    }
+
+    /// Adds a clock's progress on one CPU, and returns how many more samples it has missed on all.
+    pub(super) fn add_progress(
+        &self,
+        clock: EventId,
+        progress: ClockProgress,
+        period_ns: u64,
+    ) -> u64 {
+        lock(&self.missed).entry(clock).or_default().add(progress, period_ns)
     }
 
     /// Tells the supervisor that the calling reader has entered the current phase.

@@ -1,9 +1,10 @@
 //! One CPU's open events and rings.
 
 use super::sample_decoder::Identifier;
+use super::unsampled::UnscheduledTime;
 use super::{MappedRing, SampleDecoder};
 use crate::error::{Error, ResultExt};
-use crate::events::{EventPlan, PerfEvent, Target, attr, describe_open_error};
+use crate::events::{EventPlan, EventSpec, PerfEvent, Target, attr, describe_open_error};
 use crate::model::{CpuId, EventId, Tid};
 use crate::sys;
 use nix::errno::Errno;
@@ -100,6 +101,19 @@ impl WritingEvent {
 struct SampleEvent {
     writer: WritingEvent,
     identifier: Identifier,
+    /// Its count when [`CpuEvents::take_counted_times`] last read it.
+    value: u64,
+}
+
+fn is_same_event(one: &SampleEvent, other: &SampleEvent) -> bool {
+    one.identifier.event == other.identifier.event
+}
+
+/// The time that a clock that follows tasks has counted on one CPU since it was last read.
+pub struct CountedTime {
+    pub event: EventId,
+    pub nanos: u64,
+    pub period_ns: u64,
 }
 
 /// The open events of one CPU.
@@ -110,7 +124,13 @@ pub struct CpuEvents {
     sample_ring_owner: PerfEvent,
     sideband_ring_owner: PerfEvent,
     sideband_event: WritingEvent,
+    /// Those of one [`EventId`] are together.
     sample_events: Vec<SampleEvent>,
+    /// With hardware events that follow threads, a dummy event for each thread. The `time_enabled`
+    /// of such events includes the time on other CPUs, so only this says how long they should run.
+    thread_timers: Vec<PerfEvent>,
+    /// Indexed by [`EventId`].
+    unscheduled: Vec<UnscheduledTime>,
 }
 
 /// Maps a ring of `size` bytes, and returns the event that owns it with the ring.
@@ -157,9 +177,35 @@ impl CpuEvents {
             sample_ring_owner,
             sideband_ring_owner,
             sample_events: Vec::new(),
+            thread_timers: Vec::new(),
+            unscheduled: Vec::new(),
         };
-        events.sample_events = events.open_sample_events()?;
+        events.replace_sample_events()?;
+        events.thread_timers = events.open_thread_timers()?;
         Ok(OpenCpu { events, rings: CpuRings { samples, sideband } })
+    }
+
+    fn replace_sample_events(&mut self) -> Result<(), OpenError> {
+        self.sample_events = self.open_sample_events()?;
+        self.unscheduled = self.plan.events.iter().map(|_| UnscheduledTime::default()).collect();
+        Ok(())
+    }
+
+    fn open_thread_timers(&self) -> nix::Result<Vec<PerfEvent>> {
+        let RecordTarget::Threads { tids, from_exec } = &self.target else { return Ok(Vec::new()) };
+        let is_hardware = |event: &SampleEvent| self.spec_of(event).is_hardware();
+        if !self.sample_events.iter().any(is_hardware) {
+            return Ok(Vec::new());
+        }
+        let mut attr = attr::dummy(false);
+        attr.set_inherit(1);
+        attr.set_enable_on_exec((*from_exec).into());
+        let opened = tids.iter().map(|&tid| PerfEvent::open(attr, Target::Thread(tid), self.cpu));
+        opened.filter(|result| !matches!(result, Err(Errno::ESRCH))).collect()
+    }
+
+    fn spec_of(&self, event: &SampleEvent) -> &EventSpec {
+        &self.plan.events[event.identifier.event.0 as usize].spec
     }
 
     fn open_sample_events(&self) -> Result<Vec<SampleEvent>, OpenError> {
@@ -176,6 +222,9 @@ impl CpuEvents {
         };
         let mut sample_events = Vec::new();
         for planned in &plan.events {
+            if planned.support.skipped_cpus.contains(&self.cpu) {
+                continue;
+            }
             let spec = &planned.spec;
             let mut attr = attr::sample(spec, &plan.sampling, &planned.format, plan.counts_lost);
             if let RecordTarget::Threads { from_exec, .. } = self.target {
@@ -187,7 +236,9 @@ impl CpuEvents {
                     (Ok(event), _) => event,
                     // The thread or the cgroup has gone meanwhile.
                     (Err(Errno::ESRCH), Target::Thread(_)) => continue,
-                    (Err(Errno::ENOENT), Target::Cgroup(_)) if !spec.is_hardware() => continue,
+                    (Err(Errno::ENOENT), Target::Cgroup(_)) => continue,
+                    // A CPU that has come online since the plan was made is of another kind.
+                    (Err(Errno::ENOENT), _) if spec.is_hardware() => break,
                     (Err(Errno::ENODEV), _) if !spec.is_hardware() => {
                         return Err(OpenError::Offline);
                     }
@@ -197,7 +248,7 @@ impl CpuEvents {
                 };
                 let identifier = Identifier { identifier: event.identifier()?, event: planned.id };
                 let writer = WritingEvent::new(event, &self.sample_ring_owner)?;
-                sample_events.push(SampleEvent { writer, identifier });
+                sample_events.push(SampleEvent { writer, identifier, value: 0 });
             }
         }
         Ok(sample_events)
@@ -209,7 +260,7 @@ impl CpuEvents {
     pub fn reopen(&mut self) -> Result<(), OpenError> {
         let sideband_event = open_sideband_event(&self.plan, self.cpu, &self.sideband_ring_owner)?;
         if !matches!(self.target, RecordTarget::Threads { .. }) {
-            self.sample_events = self.open_sample_events()?;
+            self.replace_sample_events()?;
         }
         self.sideband_event = sideband_event;
         Ok(())
@@ -238,10 +289,70 @@ impl CpuEvents {
         if enabled && matches!(self.target, RecordTarget::Threads { from_exec: true, .. }) {
             return;
         }
-        for SampleEvent { writer, .. } in &self.sample_events {
-            // It fails only for an event whose thread or CPU has gone.
-            writer.event.set_enabled(enabled).ok_or_debug("cannot enable or disable an event");
+        let sample_events = self.sample_events.iter().map(|event| &event.writer.event);
+        // The timers run only while the others do, so no time seems to lack a counter.
+        let mut events: Vec<&PerfEvent> = sample_events.chain(&self.thread_timers).collect();
+        if !enabled {
+            events.reverse();
         }
+        for event in events {
+            // It fails only for an event whose thread or CPU has gone.
+            event.set_enabled(enabled).ok_or_debug("cannot enable or disable an event");
+        }
+    }
+
+    /// Returns how many threads it was opened for, which is none unless it follows threads.
+    pub fn thread_count(&self) -> usize {
+        match &self.target {
+            RecordTarget::Threads { tids, .. } => tids.len(),
+            RecordTarget::Host | RecordTarget::Cgroups(_) => 0,
+        }
+    }
+
+    /// Returns the longest time since the last call for which a hardware event had no counter.
+    pub fn take_unscheduled_time(&mut self) -> Duration {
+        let timer_time: Duration =
+            self.thread_timers.iter().map(|timer| timer.counts().time_running).sum();
+        let mut longest = Duration::ZERO;
+        for events in self.sample_events.chunk_by(is_same_event) {
+            if !self.spec_of(&events[0]).is_hardware() {
+                continue;
+            }
+            let mut enabled = Duration::ZERO;
+            let mut running = Duration::ZERO;
+            for counts in events.iter().map(|event| event.writer.event.counts()) {
+                enabled += counts.time_enabled;
+                running += counts.time_running;
+            }
+            let wanted = if self.thread_count() > 0 { timer_time } else { enabled };
+            let unscheduled = &mut self.unscheduled[events[0].identifier.event.0 as usize];
+            longest = longest.max(unscheduled.take(wanted, running));
+        }
+        longest
+    }
+
+    /// Returns what each clock that follows threads has counted since the last call.
+    ///
+    /// A clock with `:u` or `:k` is left out, because it counts the time that it does not sample.
+    pub fn take_counted_times(&mut self) -> Vec<CountedTime> {
+        let mut times = Vec::new();
+        if self.thread_count() == 0 {
+            return times;
+        }
+        for events in self.sample_events.chunk_by_mut(is_same_event) {
+            let id = events[0].identifier.event;
+            let spec = &self.plan.events[id.0 as usize].spec;
+            let is_countable = spec.is_clock() && !spec.is_narrowed();
+            let Some(period_ns) = spec.fixed_period().filter(|_| is_countable) else { continue };
+            let mut nanos = 0;
+            for event in events {
+                let newly_counted = event.writer.event.counts().value.saturating_sub(event.value);
+                event.value += newly_counted;
+                nanos += newly_counted;
+            }
+            times.push(CountedTime { event: id, nanos, period_ns });
+        }
+        times
     }
 
     /// Stops the sideband records.
@@ -272,7 +383,7 @@ impl CpuEvents {
 
     /// Calls `report` for each event that has lost samples since the last call, with their count.
     pub fn take_lost_samples(&mut self, mut report: impl FnMut(EventId, u64)) {
-        for SampleEvent { writer, identifier } in &mut self.sample_events {
+        for SampleEvent { writer, identifier, .. } in &mut self.sample_events {
             let count = writer.take_lost();
             if count > 0 {
                 report(identifier.event, count);

@@ -1,10 +1,10 @@
 //! Emptying one CPU's two rings into batches. It never waits, and allocates nothing for a record.
 
-use super::protocol::RingRecord;
+use super::protocol::{RingMemory, RingRecord};
 use super::sender::BatchSender;
 use super::{CpuRings, MappedRing, ReaderMessage, Ring, SampleDecoder, WriterLink};
 use crate::events::SIDEBAND_FORMAT;
-use crate::model::{Cause, CpuId, MonotonicNs, TimeSpan};
+use crate::model::{Cause, CpuId, EventId, MonotonicNs, TimeSpan};
 use crate::records::{RecordBody, SampleFormat, kind};
 use crate::sys::clock;
 
@@ -36,6 +36,13 @@ pub struct Drainer<M> {
     sender: BatchSender<M>,
     /// When the last pass over the rings began.
     drained_at: MonotonicNs,
+    sample_ring_bytes: usize,
+    /// The least room that any pass has found in the sample ring.
+    min_free_bytes: usize,
+    /// How many tasks have begun or ended on this CPU, whether or not they are sampled.
+    forks_and_exits: u64,
+    /// The samples that the kernel has taken, with the lost ones. Indexed by [`EventId`].
+    taken: Vec<u64>,
 }
 
 /// Returns whether workers must act on a record before its task or cgroup is gone.
@@ -53,6 +60,10 @@ impl<M: From<ReaderMessage>> Drainer<M> {
     /// Creates the drainer of `cpu`'s rings.
     pub fn new(cpu: CpuId, rings: CpuRings, decoder: SampleDecoder, link: WriterLink<M>) -> Self {
         Self {
+            sample_ring_bytes: rings.samples.size(),
+            min_free_bytes: rings.samples.size(),
+            forks_and_exits: 0,
+            taken: vec![0; decoder.event_count()],
             sample_ring: Ring::new(rings.samples),
             sideband_ring: Ring::new(rings.sideband),
             decoder,
@@ -74,6 +85,36 @@ impl<M: From<ReaderMessage>> Drainer<M> {
     /// Returns its sender, for losses and gaps that the rings do not show.
     pub fn sender(&mut self) -> &mut BatchSender<M> {
         &mut self.sender
+    }
+
+    /// Counts samples that the kernel took and could not write. `event` is `None` if they may be of
+    /// any.
+    pub fn add_ring_loss(
+        &mut self,
+        event: Option<EventId>,
+        count: u64,
+        span: TimeSpan<MonotonicNs>,
+    ) {
+        // A ring can fill while it is drained, and then one of two passes finds it half full.
+        let may_have_been_full =
+            self.min_free_bytes < self.sample_ring_bytes / 2 + MAX_SAMPLE_BYTES;
+        let cause = if may_have_been_full { Cause::RING } else { Cause::KERNEL };
+        self.sender.add_loss(cause, event, count, span);
+        for (id, taken) in (0..).map(EventId).zip(&mut self.taken) {
+            if event.is_none_or(|event| event == id) {
+                *taken += count;
+            }
+        }
+    }
+
+    /// Returns how many samples of `event` the kernel has taken since the last call.
+    pub fn take_sample_count(&mut self, event: EventId) -> u64 {
+        std::mem::take(&mut self.taken[event.0 as usize])
+    }
+
+    /// Returns how many tasks have begun or ended on this CPU since the last call.
+    pub fn take_forks_and_exits(&mut self) -> u64 {
+        std::mem::take(&mut self.forks_and_exits)
     }
 
     /// Returns whether the sideband ring has records.
@@ -111,6 +152,9 @@ impl<M: From<ReaderMessage>> Drainer<M> {
                 if free_bytes < MAX_SIDEBAND_BYTES {
                     overflow.since.get_or_insert(last_time);
                 }
+                if matches!(record.body, RecordBody::Fork { .. } | RecordBody::Exit { .. }) {
+                    self.forks_and_exits += 1;
+                }
                 has_urgent |= is_urgent(record.body);
                 sender.add_sideband(record);
             }
@@ -138,6 +182,7 @@ impl<M: From<ReaderMessage>> Drainer<M> {
                     return;
                 };
                 last_time = sample.time;
+                self.taken[event.0 as usize] += 1;
                 sender.add_sample(event, header.misc, &mut sample);
             } else if let Some(record) = SampleFormat::default().decode_sideband(header, body) {
                 match record.body {
@@ -159,6 +204,7 @@ impl<M: From<ReaderMessage>> Drainer<M> {
                     _ => {}
                 }
             }
+            self.min_free_bytes = self.min_free_bytes.min(free_bytes);
             if free_bytes < MAX_SAMPLE_BYTES {
                 overflow.since.get_or_insert(last_time);
             }

@@ -21,6 +21,7 @@ mod sample_decoder;
 mod sender;
 #[cfg(test)]
 mod tests;
+mod unsampled;
 
 pub use budget::{BatchPool, QueueBudget};
 pub use control::{Phase, ReaderControl, TickGrid};

@@ -3,7 +3,9 @@
 //! The thread is not pinned to its CPU. Pinning saves no CPU time, and a task that monopolizes the
 //! CPU, which is just what users want to see, would starve the reader.
 
+use super::cpu_events::CountedTime;
 use super::drain::OverflowHints;
+use super::unsampled::ClockProgress;
 use super::{CpuEvents, Drainer, OpenCpu, Phase, ReaderControl, ReaderMessage, WriterLink};
 use crate::error::ResultExt;
 use crate::model::{Cause, MonotonicNs, TimeSpan};
@@ -17,6 +19,9 @@ const SIDEBAND_DELAY: Duration = Duration::from_millis(8);
 const ONLINE_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 /// How often a gap is reported while the CPU stays offline.
 const OFFLINE_GAP_INTERVAL: Duration = Duration::from_secs(1);
+/// Each followed thread costs a system call when the events are read, so with more than this many
+/// they are read less often than at each tick.
+const THREADS_READ_PER_SECOND: usize = 100;
 
 /// A reading of the sideband event's `time_enabled`, which stops when its CPU goes offline.
 #[derive(Clone, Copy)]
@@ -44,6 +49,12 @@ struct Reader<'a, M> {
     /// then comes only in a later pass.
     samples_full_since: Option<MonotonicNs>,
     sideband_full_since: Option<MonotonicNs>,
+    /// The time up to which what the kernel has left unsampled has been looked for.
+    unsampled_until: MonotonicNs,
+    /// The threads that were followed from the start, until a [`ClockProgress`] has had them.
+    uncounted_threads: u64,
+    /// When sampling ended, once it has.
+    sampled_until: Option<MonotonicNs>,
 }
 
 /// Reads a CPU's rings until [`Phase::Finishing`]. Waking `waker` makes it flush at once.
@@ -57,6 +68,7 @@ pub fn run_reader<M: From<ReaderMessage>>(
     let reader = Reader {
         drainer: Drainer::new(events.cpu(), rings, events.sample_decoder(), link),
         last_check: OnlineCheck { time: now, time_enabled: events.time_enabled() },
+        uncounted_threads: events.thread_count() as u64,
         events,
         control,
         waker,
@@ -67,6 +79,8 @@ pub fn run_reader<M: From<ReaderMessage>>(
         offline_since: None,
         samples_full_since: None,
         sideband_full_since: None,
+        unsampled_until: now,
+        sampled_until: None,
     };
     reader.run();
 }
@@ -84,6 +98,12 @@ impl<M: From<ReaderMessage>> Reader<'_, M> {
             self.sideband_due = self.sideband_due.filter(|&due| due > now);
             if was_woken || now >= self.next_tick || self.offline_since.is_some() {
                 self.check_online(now);
+                let seconds = self.events.thread_count() / THREADS_READ_PER_SECOND;
+                if now >= self.next_tick
+                    && now.since(self.unsampled_until).as_secs() >= seconds as u64
+                {
+                    self.count_unsampled(now);
+                }
                 self.drainer.flush(now);
                 self.watermark = now;
                 self.next_tick = self.control.ticks().next_after(now);
@@ -99,6 +119,11 @@ impl<M: From<ReaderMessage>> Reader<'_, M> {
         let phase = self.control.phase();
         if phase != self.phase {
             self.phase = phase;
+            match phase {
+                Phase::Sampling => self.unsampled_until = clock::now(),
+                Phase::Stopping => self.sampled_until = Some(clock::now()),
+                Phase::Preparing | Phase::Finishing => {}
+            }
             self.events.set_sampling(phase == Phase::Sampling);
             self.control.acknowledge();
         }
@@ -145,9 +170,8 @@ impl<M: From<ReaderMessage>> Reader<'_, M> {
     fn count_losses_by_counters(&mut self, hints: OverflowHints, always: bool) {
         if always || hints.samples.since.is_some() {
             let span = self.loss_span(hints.samples.since);
-            let sender = self.drainer.sender();
             self.events.take_lost_samples(|event, count| {
-                sender.add_loss(Cause::RING, Some(event), count, span)
+                self.drainer.add_ring_loss(Some(event), count, span)
             });
         }
         if always || hints.sideband.since.is_some() {
@@ -163,7 +187,7 @@ impl<M: From<ReaderMessage>> Reader<'_, M> {
         if samples.lost_records > 0 {
             let span = self.loss_span(self.samples_full_since.or(samples.since));
             let event = self.drainer.decoder().only_event();
-            self.drainer.sender().add_loss(Cause::RING, event, samples.lost_records, span);
+            self.drainer.add_ring_loss(event, samples.lost_records, span);
         }
         if sideband.lost_records > 0 {
             let span = self.loss_span(self.sideband_full_since.or(sideband.since));
@@ -176,6 +200,34 @@ impl<M: From<ReaderMessage>> Reader<'_, M> {
         }
         self.samples_full_since = samples.since;
         self.sideband_full_since = sideband.since;
+    }
+
+    /// Reports what the kernel has left unsampled up to `until`, without any record of it.
+    fn count_unsampled(&mut self, until: MonotonicNs) {
+        let span = TimeSpan::new(self.unsampled_until.min(until), until);
+        self.unsampled_until = until;
+        let unscheduled = self.events.take_unscheduled_time().min(span.duration());
+        if !unscheduled.is_zero() {
+            // The kernel tells how long it was, and not when.
+            let gap = TimeSpan::new(until - unscheduled, until);
+            self.drainer.sender().send_gap(Cause::MULTIPLEXED, gap);
+        }
+        let counted_times = self.events.take_counted_times();
+        if counted_times.is_empty() {
+            return;
+        }
+        // The samples of all that time must be counted too.
+        self.drain(false);
+        let task_count = self.drainer.take_forks_and_exits() + self.uncounted_threads;
+        self.uncounted_threads = 0;
+        for CountedTime { event, nanos, period_ns } in counted_times {
+            let taken = self.drainer.take_sample_count(event);
+            let progress = ClockProgress { counted_ns: nanos, taken, task_count };
+            let count = self.control.add_progress(event, progress, period_ns);
+            if count > 0 {
+                self.drainer.sender().send_loss_on_all_cpus(Cause::SHORT_TASKS, event, count, span);
+            }
+        }
     }
 
     /// Notices when the CPU has gone offline, and opens its events again once it is back.
@@ -229,6 +281,7 @@ impl<M: From<ReaderMessage>> Reader<'_, M> {
         }
         self.events.stop_sideband();
         self.drain(true);
+        self.count_unsampled(self.sampled_until.unwrap_or_else(clock::now));
         self.drainer.flush(MonotonicNs::MAX);
     }
 }

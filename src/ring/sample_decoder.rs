@@ -26,6 +26,11 @@ impl SampleDecoder {
         Self { formats, identifiers }
     }
 
+    /// Returns how many events the recording has.
+    pub fn event_count(&self) -> usize {
+        self.formats.len()
+    }
+
     /// Returns the recording's event, if it has only one.
     #[inline]
     pub fn only_event(&self) -> Option<EventId> {

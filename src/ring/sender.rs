@@ -49,7 +49,7 @@ impl<M: From<ReaderMessage>> BatchSender<M> {
     /// Adds a sample, and sends the batch if that fills it.
     #[inline]
     pub fn add_sample(&mut self, event: EventId, header_misc: u16, sample: &mut RawSample<'_>) {
-        if self.drops_user_stacks && !sample.user_regs.is_empty() {
+        if self.drops_user_stacks && !sample.user_regs.is_empty() && !sample.user_stack.is_empty() {
             sample.user_regs = &[];
             self.add_loss(Cause::UNWINDING, Some(event), 1, TimeSpan::at(sample.time));
         }
@@ -91,6 +91,23 @@ impl<M: From<ReaderMessage>> BatchSender<M> {
         let from = self.throttling.as_ref().map_or(time, |throttling| throttling.span.from);
         self.throttling =
             Some(Throttling { span: TimeSpan::new(from, time), is_ongoing: is_throttled });
+    }
+
+    /// Sends a loss that is of no one CPU.
+    pub fn send_loss_on_all_cpus(
+        &self,
+        cause: Cause,
+        event: EventId,
+        count: u64,
+        span: TimeSpan<MonotonicNs>,
+    ) {
+        self.link.send(ReaderMessage::Loss(Loss {
+            span,
+            cause,
+            cpu: None,
+            event: Some(event),
+            count,
+        }));
     }
 
     /// Sends a gap on this CPU.

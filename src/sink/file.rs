@@ -8,7 +8,7 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use std::fs::{self, File};
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::Duration;
 
@@ -61,10 +61,15 @@ fn create_in_place_of_old(path: &Path) -> io::Result<File> {
     created
 }
 
+fn duplicate(stream: impl AsFd) -> io::Result<File> {
+    stream.as_fd().try_clone_to_owned().map(File::from)
+}
+
 /// Opens whatever `path` names in the way that suits its type.
 fn open_for_writing(path: &Path) -> io::Result<File> {
-    if path == Path::new("-") || path == Path::new("/dev/stdout") {
-        return io::stdout().as_fd().try_clone_to_owned().map(File::from);
+    // Opening it again would lose its offset and O_APPEND, and would fail for a socket.
+    if path == Path::new("-") || FileOutput::is_shared_with(path, io::stdout()) {
+        return duplicate(io::stdout());
     }
     match fs::metadata(path).map(|metadata| metadata.file_type()) {
         Ok(kind) if kind.is_dir() => Err(io::ErrorKind::IsADirectory.into()),
@@ -95,6 +100,25 @@ impl FileOutput {
                 .with_remedy("Redirect standard output, or give -o a file."));
         }
         Ok(Self { file, name })
+    }
+
+    /// Returns whether a recording at `path` would be mixed with what is written to `stream`.
+    ///
+    /// Standard output has many names, such as `-`, `/dev/fd/1` and any link to one, so the files
+    /// are compared.
+    pub fn is_shared_with(path: &Path, stream: impl AsFd) -> bool {
+        let output = match fs::symlink_metadata(path) {
+            _ if path == Path::new("-") => duplicate(io::stdout()).and_then(|file| file.metadata()),
+            // It is replaced by a new file.
+            Ok(metadata) if metadata.is_file() => return false,
+            _ => fs::metadata(path),
+        };
+        let stream = duplicate(stream).and_then(|file| file.metadata());
+        let (Ok(output), Ok(stream)) = (output, stream) else { return false };
+        // A terminal is refused, and /dev/null keeps nothing.
+        !output.file_type().is_char_device()
+            && output.dev() == stream.dev()
+            && output.ino() == stream.ino()
     }
 
     fn describe_error(&self, error: io::Error) -> Error {

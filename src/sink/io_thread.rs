@@ -20,6 +20,9 @@ pub struct OutputStats {
     pub samples: u64,
     pub bytes: u64,
     pub usage: DiskUsage,
+    /// The closed files that may not have reached the disk, although their samples count as
+    /// written.
+    pub failed_syncs: u64,
     /// Whether the last write failed.
     pub is_failing: bool,
     /// The error that has ended the recording.
@@ -46,6 +49,7 @@ impl GuardedOutput {
         let is_written = is_allowed && self.try_write(chunks, starts_file);
         self.stats.is_failing = !is_written;
         self.stats.usage = self.output.usage();
+        self.stats.failed_syncs = self.output.failed_syncs();
         if is_written {
             self.stats.bytes += chunks.bytes.len() as u64;
             self.stats.samples += chunks.stats.sample_count();
@@ -75,6 +79,7 @@ impl GuardedOutput {
 
     fn finish(&mut self) {
         let result = self.output.finish();
+        self.stats.failed_syncs = self.output.failed_syncs();
         if self.stats.failure.is_none() {
             self.stats.failure = result.err();
         }

@@ -44,6 +44,11 @@ pub trait Output: Send {
         false
     }
 
+    /// Returns how many of its closed files the kernel has failed to sync.
+    fn failed_syncs(&self) -> u64 {
+        0
+    }
+
     /// Returns what it takes of its disk, which only a store counts.
     fn usage(&self) -> DiskUsage {
         DiskUsage::default()

@@ -7,6 +7,7 @@ use crate::attributed::AttributedSample;
 use crate::binaries::{Image, ImageRef};
 use crate::format::{BinaryId, Encoder, Location, LocationId, StackId, TaskEntry, TaskEvent};
 use crate::model::{AddressSpaceId, Pid, StackEnd, TaskId};
+use crate::records::GUEST_ADDRESS;
 use crate::symbols::SegmentBinary;
 use crate::track::Mapping;
 use crate::unwind::{Prerequisite, Stack};
@@ -59,6 +60,8 @@ struct InternedFrame {
 /// The maker of a segment's stack ids, with buffers and a cache of the last stack.
 pub struct StackInterner {
     kernel_image: ImageRef,
+    /// The one function that stands for all code of KVM guests.
+    guest: Mapping<ImageRef>,
     emitted_mappings: HashSet<EmittedMapping>,
     sampled_mappings: HashSet<SampledMapping>,
     /// Whether the current stack has a frame in a file that changed too close to the sample.
@@ -75,6 +78,7 @@ impl StackInterner {
     pub fn new() -> Self {
         Self {
             kernel_image: Image::kernel(),
+            guest: Image::generated_mapping(b"[guest]", GUEST_ADDRESS, 1),
             emitted_mappings: HashSet::default(),
             sampled_mappings: HashSet::default(),
             has_unproven_frame: false,
@@ -130,7 +134,11 @@ impl StackInterner {
     ) {
         let mut core = None;
         for &pc in pcs {
-            let binary = match sample.attribution.kernel_maps.find(pc) {
+            let mapping = match pc {
+                GUEST_ADDRESS => Some(&self.guest),
+                _ => sample.attribution.kernel_maps.find(pc),
+            };
+            let binary = match mapping {
                 Some(mapping) => &PendingSymbols::binary(encoder, &mapping.image, sample.time),
                 None => &*core.get_or_insert_with(|| {
                     PendingSymbols::binary(encoder, &self.kernel_image, sample.time)

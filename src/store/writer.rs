@@ -10,7 +10,7 @@ use crate::sink::{DiskUsage, Output, Rotation};
 use crate::sys;
 use crate::util::units;
 use nix::unistd::{AccessFlags, eaccess};
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -32,10 +32,11 @@ pub struct StoreWriter {
     retention: Retention,
     /// Oldest first.
     closed_files: VecDeque<StoredFile>,
-    /// What the closed files take of the disk, including `undeletable_bytes`.
+    /// What the closed files take of the disk.
     closed_bytes: u64,
-    /// What those files take that somebody has protected from removal, as `chattr +i` does.
-    undeletable_bytes: u64,
+    /// The numbers of the closed files that could not be removed, as after `chattr +i`.
+    protected_numbers: BTreeSet<u64>,
+    failed_syncs: u64,
     open_file: Option<OpenFile>,
     next_number: u64,
 }
@@ -84,7 +85,8 @@ impl StoreWriter {
             next_number: files.last().map_or(1, |file| file.number + 1),
             closed_files: files.into(),
             closed_bytes: 0,
-            undeletable_bytes: 0,
+            protected_numbers: BTreeSet::new(),
+            failed_syncs: 0,
             open_file: None,
         };
         store.recount_usage();
@@ -111,33 +113,42 @@ impl StoreWriter {
     /// Forgets the files that somebody else has removed, and sums the sizes of the rest.
     fn recount_usage(&mut self) {
         self.closed_files.retain(|file| !matches!(file.path.try_exists(), Ok(false)));
-        let listed_bytes: u64 = self.closed_files.iter().map(|file| disk_bytes(file.size)).sum();
-        self.closed_bytes = self.undeletable_bytes + listed_bytes;
+        self.closed_bytes = self.closed_files.iter().map(|file| disk_bytes(file.size)).sum();
     }
 
     /// Removes what is too old, and then the oldest files until the open one can grow to `size`.
+    ///
+    /// A file that cannot be removed keeps its share of the budget, and is tried again each time.
     fn make_room(&mut self, size: u64) -> io::Result<()> {
         let open_bytes = disk_bytes(size);
         if open_bytes > self.retention.max_bytes() {
             return Err(io::Error::other("one second of it is more than --max-size"));
         }
-        while let Some(oldest) = self.closed_files.front() {
+        let mut index = 0;
+        while let Some(oldest) = self.closed_files.get(index) {
             let age = oldest.modified.elapsed().unwrap_or_default();
             if !self.retention.should_remove(age, self.closed_bytes + open_bytes) {
                 break;
             }
             match fs::remove_file(&oldest.path) {
-                Err(error) if error.raw_os_error() == Some(libc::EPERM) => {
-                    let path = oldest.path.display();
-                    log::warn!(
-                        "cannot remove {path}, which keeps its share of the budget: {error}"
-                    );
-                    self.undeletable_bytes += disk_bytes(oldest.size);
+                Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                    if self.protected_numbers.insert(oldest.number) {
+                        let path = oldest.path.display();
+                        log::warn!(
+                            "cannot remove {path}, which keeps its share of the budget: {error}"
+                        );
+                    }
+                    index += 1;
                 }
-                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-                _ => self.closed_bytes -= disk_bytes(oldest.size),
+                _ => {
+                    self.closed_bytes -= disk_bytes(oldest.size);
+                    self.protected_numbers.remove(&oldest.number);
+                    self.closed_files.remove(index);
+                }
             }
-            self.closed_files.pop_front();
+        }
+        if self.closed_bytes + open_bytes > self.retention.max_bytes() {
+            return Err(io::Error::other("files that cannot be removed take all of --max-size"));
         }
         Ok(())
     }
@@ -150,6 +161,7 @@ impl StoreWriter {
         }
         let synced = file.sync_data().and_then(|()| self.locked_dir.file.sync_all());
         if let Err(error) = &synced {
+            self.failed_syncs += 1;
             log::error!(
                 "{} may not have reached the disk, and reports will show what is damaged: {error}",
                 stored.path.display()
@@ -230,6 +242,10 @@ impl Output for StoreWriter {
         true
     }
 
+    fn failed_syncs(&self) -> u64 {
+        self.failed_syncs
+    }
+
     fn usage(&self) -> DiskUsage {
         let mut usage =
             DiskUsage { bytes: self.closed_bytes, files: self.closed_files.len() as u64 };
@@ -287,6 +303,61 @@ mod tests {
         File::create(old_path).unwrap().set_modified(SystemTime::now() - 2 * DAY).unwrap();
         write_file(&mut open(dir.path()), 100).unwrap();
         assert_eq!(numbers(dir.path()), [8]);
+    }
+
+    /// Makes the file `number` one that cannot be removed, without root, and returns its path.
+    fn protect(dir: &Path, number: u64) -> PathBuf {
+        let mut files = layout::list_own_files(dir).unwrap().into_iter();
+        let path = files.find(|file| file.number == number).unwrap().path;
+        fs::remove_file(&path).unwrap();
+        fs::create_dir(&path).unwrap();
+        path
+    }
+
+    #[test]
+    fn a_protected_file_keeps_its_share_only_until_it_is_removed_or_released() {
+        for is_released in [false, true] {
+            let dir = tempfile::tempdir().unwrap();
+            let mut store = open(dir.path());
+            write_file(&mut store, 40 << 10).unwrap();
+            write_file(&mut store, 40 << 10).unwrap();
+            let path = protect(dir.path(), 1);
+            for _ in 0..3 {
+                write_file(&mut store, 40 << 10).unwrap();
+            }
+            assert_eq!(numbers(dir.path()), [4, 5]);
+            assert_eq!(store.usage(), DiskUsage { bytes: 120 << 10, files: 3 });
+
+            fs::remove_dir(&path).unwrap();
+            if is_released {
+                fs::write(&path, MAGIC).unwrap();
+            }
+            write_file(&mut store, 40 << 10).unwrap();
+            assert_eq!(numbers(dir.path()), [4, 5, 6]);
+        }
+    }
+
+    #[test]
+    fn protected_files_never_make_the_store_pass_its_budget() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut store = open(dir.path());
+        write_file(&mut store, 100 << 10).unwrap();
+        write_file(&mut store, 100).unwrap();
+        protect(dir.path(), 1);
+        let error = write_file(&mut store, 40 << 10).unwrap_err();
+        assert!(error.message().ends_with("take all of --max-size"), "{error}");
+    }
+
+    #[test]
+    fn a_failed_sync_is_counted_and_fails_the_next_write_only() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut store = open(dir.path());
+        write_file(&mut store, 100).unwrap();
+        store.open_file.as_mut().unwrap().file = File::open("/dev/null").unwrap();
+        assert!(write_file(&mut store, 100).is_err());
+        write_file(&mut store, 100).unwrap();
+        store.finish().unwrap();
+        assert_eq!(store.failed_syncs(), 1);
     }
 
     #[test]

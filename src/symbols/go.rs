@@ -4,10 +4,12 @@
 //! its end, and each function's details, whose second field is the offset of its name.
 
 use super::table::{Binding, BoundSymbol, MAX_SYMBOLS, StringTable, Symbol, SymbolTable};
-use crate::binaries::elf::Section;
+use crate::binaries::elf::{ENDIAN, Section};
 use crate::binaries::{Elf, SymbolResult, read_exact};
 use crate::format::records::SymbolError;
 use crate::util::{ReadAt, uint_from_le};
+use object::Endianness;
+use object::elf::{Rela64, SHT_RELA};
 
 const BUFFER_BYTES: u64 = 64 << 10;
 /// Entries come in the order of the file, so only a forged table needs this many reads.
@@ -15,6 +17,8 @@ const MAX_BUFFER_REFILLS: u32 = 4096;
 const MAX_SEARCH_BYTES: u64 = 128 << 20;
 /// The size of the part of the header that is the same in all versions.
 const MAGIC_BYTES: u64 = 8;
+/// The index of the word `textStart` in the header, after the magic number.
+const HEADER_TEXT_WORD: u64 = 2;
 /// The index of the word `text` in `runtime.moduledata`.
 const MODULE_TEXT_WORD: u64 = 22;
 
@@ -86,8 +90,6 @@ struct Header {
     details_base: u64,
     /// The size of each number in the list, and of the first field of the details.
     field_size: u64,
-    /// Since Go 1.18, the address that starts count from. It can be zero.
-    text_start: Option<u64>,
 }
 
 impl Header {
@@ -105,7 +107,6 @@ impl Header {
             list_offset: MAGIC_BYTES + pointer_size,
             details_base: 0,
             field_size: pointer_size,
-            text_start: None,
         };
         Some(match version {
             Version::Go1_2 => go1_2,
@@ -116,7 +117,6 @@ impl Header {
                 ..go1_2
             },
             Version::Go1_18 => Self {
-                text_start: word(2),
                 names_offset: word(3)?,
                 list_offset: word(7)?,
                 details_base: word(7)?,
@@ -171,7 +171,7 @@ fn parse_table(
         symbols.push(Symbol { start, size, name_offset });
     }
     let base = match header.version {
-        Version::Go1_18 => find_text_start(elf, file, &header, text, &symbols)?,
+        Version::Go1_18 => find_text_start(elf, file, table_offset, &header, text, &symbols)?,
         Version::Go1_2 | Version::Go1_16 => 0,
     };
     let rebase = |symbol: Symbol| BoundSymbol {
@@ -188,25 +188,53 @@ fn parse_table(
 fn find_text_start(
     elf: &Elf,
     file: &dyn ReadAt,
+    table_offset: u64,
     header: &Header,
     text: &Section,
     symbols: &[Symbol],
 ) -> Option<u64> {
-    // The header has it only before Go 1.26, and only if no relocation fills it in.
-    let in_module = elf.section(".go.module").and_then(|module| {
-        BufferedReader::new(file, module.offset)
-            .number(MODULE_TEXT_WORD * header.pointer_size, header.pointer_size)
-    });
+    let pointer_at = |base: u64, word: u64| {
+        read_pointer(elf, file, base.checked_add(word * header.pointer_size)?, header.pointer_size)
+    };
+    // The header has it only before Go 1.26.
+    let in_header = pointer_at(table_offset.checked_add(MAGIC_BYTES)?, HEADER_TEXT_WORD);
+    let in_module =
+        elf.section(".go.module").and_then(|module| pointer_at(module.offset, MODULE_TEXT_WORD));
     // Go's own linker puts it at the start of `.text`. An external one puts C code first, and then
     // the entry point is no Go function.
     let is_entry_in_table =
         symbols.iter().any(|symbol| text.address.wrapping_add(symbol.start) == elf.entry);
     let at_section_start =
         (is_entry_in_table && elf.section(".init").is_none()).then_some(text.address);
-    [header.text_start, in_module, at_section_start]
+    [in_header, in_module, at_section_start]
         .into_iter()
         .flatten()
         .find(|&address| text.contains(address))
+}
+
+/// Returns the pointer of `size` bytes at `offset` in the file, as it is with a load bias of zero.
+///
+/// In a position-independent file lld leaves zero there, and only its relocation has the value.
+fn read_pointer(elf: &Elf, file: &dyn ReadAt, offset: u64, size: u64) -> Option<u64> {
+    let stored = BufferedReader::new(file, offset).number(0, size)?;
+    if stored != 0 || !elf.is_64_bit {
+        return Some(stored);
+    }
+    let address = elf.sections.iter().find_map(|section| {
+        let distance = offset.checked_sub(section.offset).filter(|&bytes| bytes < section.size)?;
+        let is_loaded = section.address != 0 && section.kind != object::elf::SHT_NOBITS;
+        is_loaded.then(|| section.address.wrapping_add(distance))
+    })?;
+    let relocations = elf.section(".rela.dyn").or(elf.section_of_kind(SHT_RELA))?;
+    let mut pointer = None;
+    let visit = |relocation: &Rela64<Endianness>| {
+        // A relative relocation is one without a symbol.
+        if relocation.r_offset.get(ENDIAN) == address && relocation.r_sym(ENDIAN, false) == 0 {
+            pointer = Some(relocation.r_addend.get(ENDIAN) as u64);
+        }
+    };
+    relocations.for_each_entry(file, visit).ok()?;
+    pointer
 }
 
 #[cfg(test)]
@@ -310,6 +338,21 @@ mod tests {
             expected(TEXT + 0x80)
         );
         assert_eq!(lookups(without_start().entry(TEXT), TEXT), expected(TEXT));
+    }
+
+    #[test]
+    fn a_start_of_the_text_that_lld_has_left_to_a_relocation_is_taken_from_that() {
+        const RELATIVE: u64 = 8;
+        const TABLE: u64 = 0x50_0000;
+        const MODULE: u64 = 0x60_0000;
+        for pointer in [TABLE + 24, MODULE + 22 * 8] {
+            let relocations = [pointer - 8, RELATIVE, TEXT + 0x10, pointer, RELATIVE, TEXT + 0x80];
+            let binary = binary()
+                .code(".gopclntab", TABLE, &go1_20_table(0))
+                .code(".go.module", MODULE, &[0; 256])
+                .linked(".rela.dyn", SHT_RELA, "", &numbers(8, relocations));
+            assert_eq!(lookups(binary, TEXT + 0x80), expected(TEXT + 0x80));
+        }
     }
 
     #[test]

@@ -135,13 +135,11 @@ impl JitCode {
         if let Some(error) = state.error {
             return ResolvedSymbols::empty(error);
         }
-        if let Some(&exec_time) = self.not_after.get()
-            && state.written_by >= exec_time
-        {
-            return state.withdraw_since(exec_time);
-        }
+        let exec_time = self.not_after.get().copied();
+        // An earlier reading may have taken the next program's lines for this one's.
+        let overrun = exec_time.filter(|&time| state.written_by >= time);
         // The writer had seen no exec by the time of this request's samples.
-        if !addresses.is_empty() {
+        if overrun.is_none() && !addresses.is_empty() {
             while state.recent.pop_front_if(|function| function.written_by < since).is_some() {}
         }
         let Some(location) = self.find_location(registry) else {
@@ -151,7 +149,11 @@ impl JitCode {
             Ok(file) => file,
             Err(error) => return ResolvedSymbols::empty(error),
         };
-        match self.refresh(&mut state, location, &file) {
+        let refreshed = self.refresh(&mut state, location, &file);
+        if let Some(time) = overrun {
+            return state.withdraw_since(time);
+        }
+        match refreshed {
             // Addresses that have been tried on these very lines need not be tried again.
             Ok(None) => state.resolve(&file, location, earlier_count, None),
             Ok(new_lines) => state.resolve(&file, location, 0, new_lines),
@@ -193,7 +195,7 @@ impl JitCode {
         Ok(file)
     }
 
-    /// Reads what is new in `file`. Returns `None` if nothing is, or if that is another program's.
+    /// Reads what is new in `file`. Returns `None` if nothing is.
     fn refresh(
         &self,
         state: &mut PerfMapState,
@@ -202,11 +204,14 @@ impl JitCode {
     ) -> SymbolResult<Option<NewLines>> {
         let stat = file.stat();
         let written_by = clock::latest_time_of_file_stamp(stat.mtime);
-        let may_be_successors = self.not_after.get().is_some_and(|&end| written_by >= end);
-        if may_be_successors || state.file_stat == Some(*stat) {
+        if state.file_stat == Some(*stat) {
             return Ok(None);
         }
-        state.written_by = written_by;
+        if self.not_after.get().is_some_and(|&end| written_by >= end) {
+            state.map.ignore_further_names();
+        } else {
+            state.written_by = written_by;
+        }
         let mut grown_since = None;
         if state.file_stat.is_none() {
             grown_since = self.apply_peeks(&mut state.map, location, file, written_by);
@@ -269,6 +274,9 @@ impl PerfMapState {
         let mut symbols = ResolvedSymbols::empty(SymbolError::CHANGED);
         for function in self.recent.drain(..).filter(|function| function.written_by >= time) {
             symbols.withdraw(function.addresses);
+        }
+        for range in self.map.take_invalidated() {
+            symbols.withdraw(range);
         }
         symbols
     }

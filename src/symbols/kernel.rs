@@ -237,10 +237,12 @@ impl KernelSymbols {
     }
 
     fn core(&mut self) -> SymbolResult<&CoreSymbols> {
-        self.core
-            .get_or_insert_with(|| CoreSymbols::parse(open_kallsyms()?))
-            .as_ref()
-            .map_err(|error| *error)
+        // A failure to open it is not kept, because a lack of descriptors passes.
+        let core = match &mut self.core {
+            Some(core) => core,
+            unread => unread.insert(CoreSymbols::parse(open_kallsyms()?)),
+        };
+        core.as_ref().map_err(|error| *error)
     }
 
     fn add_functions(&mut self, symbols: ResolvedSymbols, offsets: &[u64]) -> ResolvedSymbols {

@@ -73,6 +73,8 @@ pub struct PerfMap {
     tail: Tail,
     /// See [`Self::ignore_names_before`].
     first_name_offset: u64,
+    /// See [`Self::ignore_further_names`].
+    has_ended: bool,
     /// No line is valid for a sample before this, because the file had others that were never read.
     valid_from: MonotonicNs,
     /// The ranges whose names were returned and have been replaced since.
@@ -94,6 +96,11 @@ impl PerfMap {
     /// They may be another program's, or not. So a later line in their place counts as a change.
     pub fn ignore_names_before(&mut self, offset: u64) {
         self.first_name_offset = offset;
+    }
+
+    /// Does what [`Self::ignore_names_before`] does, for all lines that have not been read yet.
+    pub fn ignore_further_names(&mut self) {
+        self.has_ended = true;
     }
 
     /// Notes that the file was rewritten by `time`, and that what it held before is unknown.
@@ -133,7 +140,7 @@ impl PerfMap {
                 let entry = Entry {
                     end: addresses.end,
                     name_offset: position + name.start as u64,
-                    name_length: if position < self.first_name_offset {
+                    name_length: if self.has_ended || position < self.first_name_offset {
                         0
                     } else {
                         name.len() as u16
@@ -155,7 +162,9 @@ impl PerfMap {
             && old.end > start
         {
             self.entries.remove(&old_start);
-            let has_same_name = old.name_length > 0 && old.name_checksum == entry.name_checksum;
+            let has_same_name = old.name_length > 0
+                && entry.name_length > 0
+                && old.name_checksum == entry.name_checksum;
             entry.is_used |= has_same_name && old.is_used;
             entry.valid_from =
                 entry.valid_from.max(if has_same_name { old.valid_from } else { written_by });

@@ -11,6 +11,12 @@ pub fn page_size() -> usize {
     sysconf(SysconfVar::PAGE_SIZE).ok().flatten().map_or(4096, |size| size as usize)
 }
 
+/// Returns an address in the stack that this process started with, or zero if none is known.
+pub fn initial_stack_address() -> u64 {
+    // SAFETY: the call takes no pointer, and its result is used only as a number.
+    unsafe { libc::getauxval(libc::AT_RANDOM) }
+}
+
 /// Returns the value of the sysctl `kernel.NAME`, if it can be read and is a number.
 pub fn sysctl(name: &str) -> Option<i64> {
     std::fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()

@@ -61,6 +61,7 @@ fn take_format(cursor: &mut Cursor<'_>) -> Option<SampleFormat> {
         regs_intr: other_bits >> 20,
         sample_id_all: fields >> 31 != 0,
         period: 1,
+        max_stack: (other_bits & 7) as u32,
     })
 }
 

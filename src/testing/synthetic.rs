@@ -20,6 +20,7 @@ pub const FORMAT: SampleFormat = SampleFormat {
     regs_intr: 0,
     sample_id_all: false,
     period: 10_101_010,
+    max_stack: crate::records::DEFAULT_MAX_STACK,
 };
 
 /// Returns a sample in user code, in [`FORMAT`]. `stack` is innermost first.

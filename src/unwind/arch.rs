@@ -2,8 +2,12 @@
 
 use super::cfi::{FrameRule, RegisterRule, SavedRegister};
 use crate::events::attr::UNWIND_REGS_MASK;
+use crate::sys;
+use std::sync::LazyLock;
 
 const IS_ARM64: bool = cfg!(target_arch = "aarch64");
+/// Whether a call leaves its return address in a register, so that a leaf function needs no frame.
+pub const HAS_LINK_REGISTER: bool = IS_ARM64;
 
 /// The registers that the unwinder follows have numbers below this.
 pub const REGISTER_COUNT: usize = 33;
@@ -16,10 +20,24 @@ pub const SAMPLED_REGISTERS: &[u8] = if IS_ARM64 {
 pub const FRAME_POINTER: u8 = if IS_ARM64 { 29 } else { 6 };
 pub const STACK_POINTER: u8 = if IS_ARM64 { 31 } else { 7 };
 pub const PROGRAM_COUNTER: u8 = if IS_ARM64 { 32 } else { 16 };
-/// The bits of a return address that are the address. arm64 keeps a signature in the others.
-pub const ADDRESS_MASK: u64 = if IS_ARM64 { (1 << 48) - 1 } else { u64::MAX };
 
 const _: () = assert!(SAMPLED_REGISTERS.len() == UNWIND_REGS_MASK.count_ones() as usize);
+
+/// Returns a return address without the signature of arm64's pointer authentication.
+///
+/// That starts above the kernel's number of address bits, which can be 39, 42, 47 or 48.
+#[inline]
+pub fn strip_signature(address: u64) -> u64 {
+    static MASK: LazyLock<u64> = LazyLock::new(|| address_mask(sys::initial_stack_address()));
+    if IS_ARM64 { address & *MASK } else { address }
+}
+
+/// Returns the bits of user addresses, given one in the initial stack, which is at their very top.
+fn address_mask(stack_address: u64) -> u64 {
+    const DEFAULT_BITS: u32 = 48;
+    let bits = stack_address.checked_ilog2().map_or(DEFAULT_BITS, |highest| highest + 1);
+    u64::MAX >> (u64::BITS - bits)
+}
 
 /// Returns the rule for the return from a signal handler, if that is at `offset` in the `vdso`.
 ///
@@ -48,4 +66,17 @@ pub fn vdso_signal_rule(vdso: &[u8], offset: u64) -> Option<FrameRule> {
         return_address_register: PROGRAM_COUNTER,
         is_signal_frame: true,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_mask_has_as_many_bits_as_the_kernel_gives_a_process() {
+        let stacks = [0x7f_c123_4560, 0x3ff_c123_4560, 0x7fff_c123_4560, 0xffff_c123_4560, 0];
+        assert_eq!(stacks.map(|stack| address_mask(stack).count_ones()), [39, 42, 47, 48, 48]);
+        let own_code = address_mask as fn(u64) -> u64 as usize as u64;
+        assert_eq!(own_code & address_mask(sys::initial_stack_address()), own_code);
+    }
 }

@@ -11,6 +11,7 @@
 mod arch;
 mod cfi;
 mod exec;
+mod recent_cache;
 mod registers;
 mod tables;
 #[cfg(test)]
@@ -28,9 +29,6 @@ use crate::model::{MonotonicNs, StackEnd, TaskId};
 use crate::records::Callchain;
 use crate::track::Mapping;
 use std::sync::Arc;
-
-/// The kernel's default limit for a callchain. One that reaches it has been cut.
-const KERNEL_MAX_CALLCHAIN: usize = 127;
 
 /// Something that a worker must load before a sample's frames can be found or named.
 #[derive(Debug)]
@@ -77,10 +75,12 @@ impl Stack {
         self.kernel.extend(callchain.kernel_pcs());
         self.user.clear();
         self.user.extend(callchain.user_pcs());
-        self.end = match self.kernel.len() + self.user.len() {
-            0 | KERNEL_MAX_CALLCHAIN => StackEnd::Truncated,
-            _ if self.user.is_empty() => StackEnd::Complete,
-            _ => StackEnd::Unknown,
+        self.end = if callchain.is_cut() || (self.kernel.is_empty() && self.user.is_empty()) {
+            StackEnd::Truncated
+        } else if self.user.is_empty() {
+            StackEnd::Complete
+        } else {
+            StackEnd::Unknown
         };
     }
 

@@ -1,7 +1,8 @@
 //! The registers of one frame, and the step from a frame to its caller.
 
 use super::arch::{
-    ADDRESS_MASK, FRAME_POINTER, PROGRAM_COUNTER, REGISTER_COUNT, SAMPLED_REGISTERS, STACK_POINTER,
+    FRAME_POINTER, PROGRAM_COUNTER, REGISTER_COUNT, SAMPLED_REGISTERS, STACK_POINTER,
+    strip_signature,
 };
 use super::cfi::{FrameRule, RegisterRule, SavedRegister};
 use crate::records::words;
@@ -46,6 +47,15 @@ impl<'a> Registers<'a> {
             self.known_mask & !(1 << register) | u64::from(value.is_some()) << register;
     }
 
+    /// Returns the return address, if `rule` says that it is still in the register of the call.
+    pub fn unsaved_return_address(&self, rule: &FrameRule) -> Option<u64> {
+        let register = rule.return_address_register;
+        if rule.saved.iter().any(|saved| saved.register == register) {
+            return None;
+        }
+        self.get(register).map(strip_signature).filter(|&address| address != 0)
+    }
+
     /// Becomes the caller by a rule of `.eh_frame`, and returns the caller's program counter.
     ///
     /// That is zero after the outermost frame, and `None` if the rule cannot be followed.
@@ -71,7 +81,7 @@ impl<'a> Registers<'a> {
                 self.set(*register, callee.evaluate_rule(rule, Some(cfa)));
             }
         }
-        let pc = self.get(rule.return_address_register)? & ADDRESS_MASK;
+        let pc = strip_signature(self.get(rule.return_address_register)?);
         self.set(PROGRAM_COUNTER, Some(pc));
         // Only a leaf can have no frame, and only a signal can switch to a lower stack.
         let callee_sp = callee.get(STACK_POINTER)?;
@@ -87,7 +97,7 @@ impl<'a> Registers<'a> {
         let frame =
             self.get(FRAME_POINTER).filter(|&frame| Some(frame) >= self.get(STACK_POINTER))?;
         let saved_frame_pointer = self.read_stack(frame)?;
-        let pc = self.read_stack(frame.checked_add(8)?)? & ADDRESS_MASK;
+        let pc = strip_signature(self.read_stack(frame.checked_add(8)?)?);
         self.known_mask = 0;
         self.set(FRAME_POINTER, Some(saved_frame_pointer));
         self.set(STACK_POINTER, frame.checked_add(16));

@@ -2,7 +2,7 @@
 
 use super::arch::{FRAME_POINTER, PROGRAM_COUNTER, SAMPLED_REGISTERS, STACK_POINTER};
 use super::*;
-use crate::attributed::{AttributedRun, Attribution, SampleRun};
+use crate::attributed::{AttributedRun, AttributedSample, Attribution, SampleRun};
 use crate::binaries::{Image, ImageRef, PinnedBinary, Vdso};
 use crate::host::PidDir;
 use crate::model::{AddressSpaceId, CgroupKey, EventId, MonotonicNs, Pid, TaskId};
@@ -121,12 +121,14 @@ fn run_of(
     user_stack: &[u8],
     callchain: &[u64],
 ) -> AttributedRun {
+    let is_in_kernel = callchain.first() == Some(&callchain_marker::KERNEL);
+    let ip = callchain.get(1).copied().unwrap_or(0);
     let callchain = &bytes_of(callchain.iter().copied());
     let mut batch = SampleBatch::default();
     batch.push(
         EventId(0),
-        misc::USER,
-        &RawSample { user_regs, user_stack, callchain, ..RawSample::default() },
+        if is_in_kernel { misc::KERNEL } else { misc::USER },
+        &RawSample { ip, user_regs, user_stack, callchain, ..RawSample::default() },
     );
     let attribution = Attribution {
         task: TaskState::untracked(TaskId::NONE),
@@ -140,11 +142,19 @@ fn run_of(
 
 /// Unwinds the one sample of `run`, and loads each table that it needs.
 fn unwind(run: &AttributedRun) -> Stack {
+    with_tables(run, Unwinder::unwind)
+}
+
+/// Applies `step` to the one sample of `run`, again and again until it has all its tables.
+fn with_tables(
+    run: &AttributedRun,
+    step: impl Fn(&mut Unwinder, &AttributedSample<'_>, &mut Stack) -> Result<(), Blocked>,
+) -> Stack {
     let tables = Arc::new(UnwindTables::default());
     let mut unwinder = Unwinder::new(tables.clone(), Vdso::get());
     let mut stack = Stack::default();
     loop {
-        match unwinder.unwind(&run.samples().next().unwrap(), &mut stack) {
+        match step(&mut unwinder, &run.samples().next().unwrap(), &mut stack) {
             Ok(()) => return stack,
             Err(Blocked::Needs(Prerequisite::UnwindTable { binary, since })) => {
                 tables.load(&binary, since)
@@ -190,7 +200,7 @@ fn a_short_copy_gives_the_inner_frames_and_says_that_it_is_truncated() {
     let mut capture = capture_at_depth(40);
     let all_frames = unwind_capture(&capture).user;
     let mut lengths = Vec::new();
-    for size in [2048, 1536, 0] {
+    for size in [2048, 1536, 1] {
         capture.stack.truncate(size);
         let stack = unwind_capture(&capture);
         assert_eq!(stack.end, StackEnd::Truncated);
@@ -257,4 +267,49 @@ fn a_loop_of_frame_pointers_ends() {
         stack,
         Stack { kernel: Vec::new(), user: vec![0x1010, 0x10ff], end: StackEnd::Truncated }
     );
+}
+
+#[test]
+fn the_precise_address_replaces_that_of_the_interrupt() {
+    let regs = sampled_regs(0x1010, 0x7000, 0x7000);
+    let callchain = [callchain_marker::USER, 0x1800];
+    let stack = unwind(&run_of(jit_maps(), &regs, &bytes_of([0x7010, 0x1100, 0, 0]), &callchain));
+    assert_eq!(stack.user, [0x1800, 0x10ff]);
+}
+
+// Two instructions of a function, before and after it has saved its return address. Any register
+// can stand for the link register here, and this one is sampled on both architectures.
+std::arch::global_asm!(
+    ".text",
+    ".globl before_saving_link, after_saving_link",
+    "before_saving_link:",
+    ".cfi_startproc",
+    ".cfi_return_column {link}",
+    "nop",
+    ".cfi_offset {link}, -16",
+    "after_saving_link:",
+    "nop",
+    ".cfi_endproc",
+    link = const FRAME_POINTER,
+);
+
+#[test]
+fn the_link_register_gives_the_caller_only_until_it_is_saved() {
+    unsafe extern "C" {
+        safe fn before_saving_link();
+        safe fn after_saving_link();
+    }
+    let callers_at = |code: extern "C" fn()| {
+        let pc = code as usize as u64;
+        let callchain = [callchain_marker::USER, pc, 0x2200];
+        let run = run_of(own_maps(), &sampled_regs(pc, 0x7000, 0x1100), &[], &callchain);
+        let stack = with_tables(&run, |unwinder, sample, stack| {
+            stack.copy_callchain(sample.callchain);
+            let maps = &sample.attribution.address_space.as_ref().unwrap().maps;
+            unwinder.add_leaf_caller(maps, sample, stack)
+        });
+        stack.user[1..].to_vec()
+    };
+    assert_eq!(callers_at(before_saving_link), [0x10ff, 0x21ff]);
+    assert_eq!(callers_at(after_saving_link), [0x21ff]);
 }

@@ -1,7 +1,10 @@
 //! Walking a copy of a stack from frame to frame.
 
-use super::arch::{FRAME_POINTER, PROGRAM_COUNTER, vdso_signal_rule};
+use super::arch::{
+    FRAME_POINTER, HAS_LINK_REGISTER, PROGRAM_COUNTER, SAMPLED_REGISTERS, vdso_signal_rule,
+};
 use super::cfi::{Cfi, FrameRule};
+use super::recent_cache::RecentCache;
 use super::registers::Registers;
 use super::{Blocked, Stack, UnwindTables};
 use super::{ElfLoader, Prerequisite};
@@ -9,14 +12,12 @@ use crate::attributed::AttributedSample;
 use crate::binaries::{ImageKind, ImageRef, Vdso};
 use crate::model::{MonotonicNs, StackEnd};
 use crate::track::{Mapping, Maps};
-use foldhash::HashMap;
 use gimli::UnwindContext;
-use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 const MAX_FRAMES: usize = 512;
-/// The cache of rules is emptied at this size, which is just below one at which its table doubles.
-const MAX_CACHED_RULES: usize = 14_000;
+/// The size of a generation of cached rules, which is just below one at which its table doubles.
+const RULES_PER_GENERATION: usize = 14_000;
 
 /// How to get from one instruction to its caller.
 enum UnwindRule {
@@ -63,7 +64,7 @@ pub struct Unwinder {
     vdso: Option<VdsoTable>,
     /// `None` for records that are not from the running kernel.
     elf_loader: Option<Arc<ElfLoader>>,
-    rules: HashMap<RuleKey, UnwindRule>,
+    rules: RecentCache<RuleKey, UnwindRule>,
     context: UnwindContext<usize>,
     /// The user frames of the current walk.
     pcs: Vec<u64>,
@@ -79,7 +80,7 @@ impl Unwinder {
             tables,
             vdso,
             elf_loader: None,
-            rules: HashMap::default(),
+            rules: RecentCache::new(RULES_PER_GENERATION),
             context: UnwindContext::new(),
             pcs: Vec::new(),
         }
@@ -110,12 +111,50 @@ impl Unwinder {
         else {
             return Ok(());
         };
-        match self.walk(&address_space.maps, sample)? {
+        let has_only_registers = sample.regs_and_stack.len() == SAMPLED_REGISTERS.len() * 8;
+        if HAS_LINK_REGISTER && has_only_registers {
+            return self.add_leaf_caller(&address_space.maps, sample, stack);
+        }
+        let end = self.walk(&address_space.maps, sample)?;
+        // The registers can be those of the interrupt, and the callchain has the precise address.
+        if stack.kernel.is_empty()
+            && let Some(&sampled @ 1..) = stack.user.first()
+            && let Some(leaf) = self.pcs.first_mut()
+        {
+            *leaf = sampled;
+        }
+        match end {
             WalkEnd::Ended(end) => stack.set_user_frames(&self.pcs, end),
             // Go switches stacks, and a deep stack does not fit in the copy. If the kernel found
             // the same frames this far, its further ones are kept.
             WalkEnd::LeftCopy if stack.user.starts_with(&self.pcs) => {}
             WalkEnd::LeftCopy => stack.set_user_frames(&self.pcs, StackEnd::Truncated),
+        }
+        Ok(())
+    }
+
+    /// Adds the caller of the innermost user frame to a callchain, if only the link register has
+    /// it.
+    ///
+    /// The kernel follows frame records. A leaf function makes none, and any other has none yet in
+    /// its first instructions. Elsewhere the register is stale, which only the table can tell.
+    pub(super) fn add_leaf_caller(
+        &mut self,
+        maps: &Maps<ImageRef>,
+        sample: &AttributedSample<'_>,
+        stack: &mut Stack,
+    ) -> Result<(), Blocked> {
+        let Some(registers) = Registers::from_sample(sample.regs_and_stack) else { return Ok(()) };
+        let pc = registers.get(PROGRAM_COUNTER).unwrap_or_default();
+        let Some(mapping) = maps.find(pc).filter(|_| !stack.user.is_empty()) else { return Ok(()) };
+        if let Some(pin) = Prerequisite::claim_pin(sample.attribution.task.id, mapping) {
+            return Err(Blocked::Needs(pin));
+        }
+        if let UnwindRule::Cfi(rule) = self.rule_at(mapping, pc, sample.time)?
+            && let Some(return_address) = registers.unsaved_return_address(rule)
+            && stack.user.get(1) != Some(&(return_address - 1))
+        {
+            stack.user.insert(1, return_address - 1);
         }
         Ok(())
     }
@@ -183,25 +222,22 @@ impl Unwinder {
             }
             _ => return Ok(&UnwindRule::FramePointer { is_known_to_be_kept: false }),
         };
-        if self.rules.len() >= MAX_CACHED_RULES {
-            self.rules.clear();
-        }
         let offset = mapping.offset_of(pc);
-        let vacant = match self.rules.entry(RuleKey { content_hash: image.content_hash, offset }) {
-            Entry::Occupied(known) => return Ok(known.into_mut()),
-            Entry::Vacant(vacant) => vacant,
-        };
-        let rule = match (binary, &self.vdso) {
-            (Some(binary), _) => match self.tables.get(binary, time)? {
-                Some(table) => UnwindRule::from_table(table.get(time), offset, &mut self.context),
-                None => NO_TABLE,
-            },
-            (None, Some(vdso)) => match vdso_signal_rule(vdso.code, offset) {
-                Some(rule) => UnwindRule::Cfi(rule),
-                None => UnwindRule::from_table(&vdso.cfi, offset, &mut self.context),
-            },
-            (None, None) => NO_TABLE,
-        };
-        Ok(vacant.insert(rule))
+        let key = RuleKey { content_hash: image.content_hash, offset };
+        self.rules.get_or_try_insert(key, || {
+            Ok(match (binary, &self.vdso) {
+                (Some(binary), _) => match self.tables.get(binary, time)? {
+                    Some(table) => {
+                        UnwindRule::from_table(table.get(time), offset, &mut self.context)
+                    }
+                    None => NO_TABLE,
+                },
+                (None, Some(vdso)) => match vdso_signal_rule(vdso.code, offset) {
+                    Some(rule) => UnwindRule::Cfi(rule),
+                    None => UnwindRule::from_table(&vdso.cfi, offset, &mut self.context),
+                },
+                (None, None) => NO_TABLE,
+            })
+        })
     }
 }

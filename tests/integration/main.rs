@@ -15,6 +15,7 @@ mod exports;
 mod files;
 mod format_page;
 mod fuzz_seeds;
+mod hardware_samples;
 mod library;
 mod perf_import;
 mod queries;

@@ -12,6 +12,7 @@ live_tests! {
     a_library_that_is_overwritten_while_it_is_mapped_lends_no_name: [Root],
     code_that_is_moved_to_where_a_library_was_does_not_take_its_name: [Root],
     a_perf_map_names_only_the_program_that_wrote_it: [Root],
+    code_that_is_replaced_just_before_an_exec_does_not_keep_the_old_name: [Root],
     a_perf_map_that_is_written_anew_names_only_later_samples: [Root],
     a_perf_map_that_is_read_after_a_stall_names_only_what_it_proves: [Root],
     containers_that_share_a_perf_map_get_only_their_own_lines: [Root],
@@ -79,6 +80,14 @@ fn a_perf_map_names_only_the_program_that_wrote_it() {
          exec program9 allocate 0 allocate 1 sleep 200 hide 0 101 call 0 compile 1 102 call 1"
     ));
     assert_eq!([namings[&100], namings[&101], namings[&102]], [NAMED, UNKNOWN, NAMED]);
+}
+
+fn code_that_is_replaced_just_before_an_exec_does_not_keep_the_old_name() {
+    let namings = CodeLab::new().record(&format!(
+        "allocate 0 allocate 1 compile 0 100 compile 1 101 call 0 call 1 {UNTIL_READ}
+         compile 0 102 call 0 exec program9"
+    ));
+    assert_eq!([namings[&101], namings[&102]], [NAMED, UNKNOWN]);
 }
 
 fn a_perf_map_that_is_written_anew_names_only_later_samples() {

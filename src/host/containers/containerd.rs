@@ -1,8 +1,8 @@
 //! containerd: `STATE/io.containerd.runtime.v2.task/NAMESPACE/ID/config.json`, an OCI bundle.
 
 use super::files::{HostRoot, RuntimeDir, with_defaults};
-use super::labels::{Labels, apply_labels};
-use super::{BundleFile, BundleSource, Runtime};
+use super::labels::{self, Labels, PodKeys, fill, store_labels};
+use super::{BundleFile, BundleSource, ContainerCgroup, Runtime};
 use crate::model::ContainerMetadata;
 use serde::Deserialize;
 use std::path::PathBuf;
@@ -14,6 +14,8 @@ const DEFAULT_STATE_DIRS: [&str; 4] = [
     "/var/snap/microk8s/common/run/containerd",
 ];
 const TASKS_DIR: &str = "io.containerd.runtime.v2.task";
+/// The namespace of containerd in which its CRI plugin keeps the kubelet's containers.
+const CRI_NAMESPACE: &str = "k8s.io";
 
 /// The fields that are used of an OCI bundle's `config.json`.
 #[derive(Default, Deserialize)]
@@ -72,15 +74,27 @@ impl Runtime for Containerd {
     fn fill_by_id(
         &self,
         host: &HostRoot,
-        _cgroup_path: &str,
+        _cgroup: ContainerCgroup<'_>,
         container: &mut ContainerMetadata,
     ) -> bool {
         let path = format!("{}/{}", container.id, self.file_name());
-        let Some(file) = self.parent_dirs(host).iter().find_map(|dir| self.read(dir, &path)) else {
-            return false;
-        };
-        apply_labels(container, file.labels);
-        true
+        for namespace in self.parent_dirs(host) {
+            let Some(BundleFile { labels, .. }) = self.read(&namespace, &path) else { continue };
+            let value = |key: &str| labels::value(&labels, key);
+            if namespace.path().ends_with(CRI_NAMESPACE) {
+                let is_sandbox = value("io.kubernetes.cri.container-type") == "sandbox";
+                PodKeys::CONTAINERD.fill(container, &labels, is_sandbox);
+                fill(&mut container.image, value("io.kubernetes.cri.image-name"));
+                fill(&mut container.image, value("io.kubernetes.cri.podsandbox.image-name"));
+            }
+            // containerd copies no label of an image to the bundle, and nerdctl overwrites this.
+            if container.pod.is_empty() {
+                fill(&mut container.name, value("nerdctl/name"));
+            }
+            store_labels(container, labels);
+            return true;
+        }
+        false
     }
 
     fn bundles(&self) -> Option<&dyn BundleSource> {

@@ -1,25 +1,32 @@
-//! CRI-O: `RUN_ROOT/overlay-containers/ID/userdata/config.json`, an OCI bundle.
+//! CRI-O: `RUN_ROOT/DRIVER-containers/ID/userdata/config.json`, an OCI bundle.
 
-use super::Runtime;
 use super::containerd::OciConfig;
-use super::files::{HostRoot, with_defaults};
-use super::labels::apply_labels;
+use super::files::{HostRoot, RuntimeDir};
+use super::labels::{self, Labels, PodKeys, fill, store_labels};
+use super::{ContainerCgroup, Runtime, storage};
 use crate::model::ContainerMetadata;
 use std::path::PathBuf;
 
-const DEFAULT_RUN_ROOTS: [&str; 1] = ["/run/containers/storage"];
-const CONTAINERS_DIR: &str = "overlay-containers";
+/// Where its daemon keeps its socket and its containers' exit statuses.
+const DAEMON_DIR: &str = "/run/crio";
 
 /// The reader of CRI-O's files.
 pub struct Crio {
-    run_roots: Vec<PathBuf>,
+    given_roots: Vec<PathBuf>,
 }
 
 impl Crio {
-    /// Creates a reader that tries `given_roots` and the usual run root.
+    /// Creates a reader that tries `given_roots` and the run root of containers/storage.
     pub fn new(given_roots: &[PathBuf]) -> Self {
-        Self { run_roots: with_defaults(given_roots, &DEFAULT_RUN_ROOTS) }
+        Self { given_roots: given_roots.into() }
     }
+}
+
+/// Returns the annotations of the bundle `id`, unless it is Podman's, which shares the directory.
+fn read_annotations(dir: &RuntimeDir, id: &str) -> Option<Labels> {
+    let config: OciConfig = dir.read_json(&format!("{id}/userdata/config.json"))?;
+    let annotations = config.annotations.unwrap_or_default();
+    (labels::value(&annotations, "io.container.manager") != "libpod").then_some(annotations)
 }
 
 impl Runtime for Crio {
@@ -32,21 +39,33 @@ impl Runtime for Crio {
     }
 
     fn is_present(&self, host: &HostRoot) -> bool {
-        host.dirs(&self.run_roots, CONTAINERS_DIR).next().is_some()
+        let has_bundle =
+            |dir: &RuntimeDir| dir.names().iter().any(|id| read_annotations(dir, id).is_some());
+        let dirs = storage::run_dirs(host, &self.given_roots);
+        let has_daemon = host.root().subdir(DAEMON_DIR).is_some();
+        (has_daemon && !dirs.is_empty()) || dirs.iter().any(has_bundle)
     }
 
     fn fill_by_id(
         &self,
         host: &HostRoot,
-        _cgroup_path: &str,
+        cgroup: ContainerCgroup<'_>,
         container: &mut ContainerMetadata,
     ) -> bool {
-        let path = format!("{}/userdata/config.json", container.id);
-        let mut dirs = host.dirs(&self.run_roots, CONTAINERS_DIR);
-        let Some(config) = dirs.find_map(|dir| dir.read_json::<OciConfig>(&path)) else {
+        // Elsewhere the bundle can be Podman's, with annotations from the image.
+        if cgroup.parsed.runtime != Some(self.name()) && cgroup.parsed.pod_uid.is_none() {
+            return false;
+        }
+        let dirs = storage::run_dirs(host, &self.given_roots);
+        let Some(annotations) = dirs.iter().find_map(|dir| read_annotations(dir, &container.id))
+        else {
             return false;
         };
-        apply_labels(container, config.annotations.unwrap_or_default());
+        let is_sandbox =
+            labels::value(&annotations, "io.kubernetes.cri-o.ContainerType") == "sandbox";
+        PodKeys::KUBELET.fill(container, &annotations, is_sandbox);
+        fill(&mut container.image, labels::value(&annotations, "io.kubernetes.cri-o.ImageName"));
+        store_labels(container, annotations);
         true
     }
 }

@@ -10,6 +10,8 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
+/// The parser keeps the whole document, at many times its size.
+const MAX_TOML_BYTES: usize = 64 << 10;
 const MAX_DIR_ENTRIES: usize = 20_000;
 
 /// Returns the directories that the user gave, followed by the usual ones.
@@ -80,6 +82,21 @@ impl RuntimeDir {
         }
     }
 
+    /// Reads the fields that `T` has from the TOML file at `path`.
+    pub fn read_toml<T: DeserializeOwned>(&self, path: &str) -> Option<T> {
+        let text = self.read_text(path).filter(|text| text.len() <= MAX_TOML_BYTES)?;
+        let parsed = toml::from_str(&text).ok();
+        if parsed.is_none() {
+            log::debug!("cannot parse {}", self.path.join(path).display());
+        }
+        parsed
+    }
+
+    /// Reads the text file at `path`.
+    pub fn read_text(&self, path: &str) -> Option<String> {
+        Some(String::from_utf8_lossy(&self.read(path)?).into_owned())
+    }
+
     fn read(&self, path: &str) -> Option<Vec<u8>> {
         let bytes = sys::pin_beneath(&self.pinned, path)
             .and_then(sys::open_regular)
@@ -108,31 +125,34 @@ impl HostRoot {
         Ok(Self(RuntimeDir { path: "/".into(), pinned: sys::pin(mount_point)? }))
     }
 
+    /// Returns the directory itself.
+    pub fn root(&self) -> &RuntimeDir {
+        &self.0
+    }
+
     /// Returns the directory `name` in each of `roots` that has one.
+    ///
+    /// A root can start with `/proc/PID/root`, for a runtime that itself runs in a container.
     pub fn dirs<'a>(
         &'a self,
         roots: &'a [PathBuf],
         name: &'a str,
     ) -> impl Iterator<Item = RuntimeDir> + 'a {
-        roots.iter().filter_map(move |root| self.0.subdir(root.join(name)))
+        roots.iter().filter_map(move |root| match split_process_root(root) {
+            Some((link, rest)) => {
+                let pinned = sys::pin_at(&self.0.pinned, &link);
+                let pinned = self.0.log_failure(Path::new(&link), pinned)?;
+                RuntimeDir { path: self.0.path.join(link), pinned }.subdir(rest.join(name))
+            }
+            None => self.0.subdir(root.join(name)),
+        })
     }
+}
 
-    /// Reads the fields that `T` has from the host's JSON file at `path`.
-    pub fn read_json<T: DeserializeOwned>(&self, path: &str) -> Option<T> {
-        self.0.read_json(path)
-    }
-
-    /// Returns the directory `path` in the home of the user whose slice a cgroup is in.
-    ///
-    /// The home is the root for links, so a rootless user cannot point at anyone else's files.
-    pub fn dir_in_home(&self, cgroup_path: &str, path: &str) -> Option<RuntimeDir> {
-        const UID_FIELD: usize = 2;
-        const HOME_FIELD: usize = 5;
-        let uid = cgroup_path
-            .split('/')
-            .find_map(|dir| dir.strip_prefix("user-")?.strip_suffix(".slice"))?;
-        let passwd = String::from_utf8(self.0.read("etc/passwd")?).ok()?;
-        let entry = passwd.lines().find(|line| line.split(':').nth(UID_FIELD) == Some(uid))?;
-        self.0.subdir(entry.split(':').nth(HOME_FIELD)?)?.subdir(path)
-    }
+/// Splits `/proc/PID/root/REST` into `proc/PID/root` and `REST`.
+fn split_process_root(path: &Path) -> Option<(String, &Path)> {
+    let pid: u32 = path.strip_prefix("/proc").ok()?.iter().next()?.to_str()?.parse().ok()?;
+    let link = format!("proc/{pid}/root");
+    let rest = path.strip_prefix(format!("/{link}")).ok()?;
+    Some((link, rest))
 }

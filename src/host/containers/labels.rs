@@ -1,4 +1,8 @@
 //! Taking names from a container's labels or annotations, and choosing the labels to store.
+//!
+//! Runtimes copy an image's labels to its containers, so anybody can choose them. A key therefore
+//! names a container only under the runtime that itself overwrites that key, and only if something
+//! that no image controls shows that it has: the cgroup, the name or the directory.
 
 use crate::model::{ContainerMetadata, Label};
 use std::collections::BTreeMap;
@@ -34,36 +38,47 @@ pub fn fill(field: &mut String, value: &str) {
     }
 }
 
-/// Fills in the names that Kubernetes and nerdctl put in `labels`, and keeps the harmless labels.
-pub fn apply_labels(container: &mut ContainerMetadata, labels: Labels) {
-    let first =
-        |keys: &[&str]| keys.iter().find_map(|&key| labels.get(key)).map_or("", String::as_str);
-    fill(&mut container.pod, first(&["io.kubernetes.cri.sandbox-name", "io.kubernetes.pod.name"]));
-    fill(
-        &mut container.pod_namespace,
-        first(&["io.kubernetes.cri.sandbox-namespace", "io.kubernetes.pod.namespace"]),
-    );
-    fill(
-        &mut container.pod_uid,
-        first(&["io.kubernetes.cri.sandbox-uid", "io.kubernetes.pod.uid"]),
-    );
-    fill(
-        &mut container.name,
-        first(&[
-            "io.kubernetes.cri.container-name",
-            "io.kubernetes.container.name",
-            "nerdctl/name",
-        ]),
-    );
-    if first(&["io.kubernetes.cri.container-type", "io.kubernetes.cri-o.ContainerType"])
-        == "sandbox"
-    {
-        fill(&mut container.name, SANDBOX_NAME);
+/// Returns the value of the label `key`, which is empty if there is none.
+pub fn value<'a>(labels: &'a Labels, key: &str) -> &'a str {
+    labels.get(key).map_or("", String::as_str)
+}
+
+/// The keys under which one runtime writes the names of a pod's container.
+pub struct PodKeys {
+    pub container: &'static str,
+    pub pod: &'static str,
+    pub namespace: &'static str,
+    pub uid: &'static str,
+}
+
+impl PodKeys {
+    /// The kubelet's labels, which Docker and CRI-O pass on.
+    pub const KUBELET: Self = Self {
+        container: "io.kubernetes.container.name",
+        pod: "io.kubernetes.pod.name",
+        namespace: "io.kubernetes.pod.namespace",
+        uid: "io.kubernetes.pod.uid",
+    };
+    /// The annotations of containerd's CRI plugin.
+    pub const CONTAINERD: Self = Self {
+        container: "io.kubernetes.cri.container-name",
+        pod: "io.kubernetes.cri.sandbox-name",
+        namespace: "io.kubernetes.cri.sandbox-namespace",
+        uid: "io.kubernetes.cri.sandbox-uid",
+    };
+
+    /// Fills in the names. The caller must know that Kubernetes has made the container.
+    pub fn fill(&self, container: &mut ContainerMetadata, labels: &Labels, is_sandbox: bool) {
+        let name = if is_sandbox { SANDBOX_NAME } else { value(labels, self.container) };
+        fill(&mut container.name, name);
+        fill(&mut container.pod, value(labels, self.pod));
+        fill(&mut container.pod_namespace, value(labels, self.namespace));
+        fill(&mut container.pod_uid, value(labels, self.uid));
     }
-    fill(
-        &mut container.image,
-        first(&["io.kubernetes.cri.image-name", "io.kubernetes.cri-o.ImageName"]),
-    );
+}
+
+/// Keeps the harmless ones of `labels`, unless the container has its labels. They name nothing.
+pub fn store_labels(container: &mut ContainerMetadata, labels: Labels) {
     if container.labels.is_empty() {
         let labels = labels.into_iter().map(|(key, value)| Label { key, value });
         container.labels = labels.filter(is_safe_to_store).take(MAX_LABELS).collect();
@@ -97,7 +112,7 @@ mod tests {
             ["long", &"x".repeat(300)],
         ];
         let mut container = ContainerMetadata::default();
-        apply_labels(&mut container, labels.map(|[key, value]| (key.into(), value.into())).into());
+        store_labels(&mut container, labels.map(|[key, value]| (key.into(), value.into())).into());
         let kept: Vec<_> =
             container.labels.iter().map(|label| [&label.key, &label.value]).collect();
         assert_eq!(kept, [["env", "prod"], ["tier", "front"]]);

@@ -26,11 +26,15 @@ mod containerd;
 mod crio;
 mod docker;
 mod files;
+mod homes;
 mod kubelet;
 mod labels;
 mod podman;
 mod resolver;
 mod runc;
+mod storage;
+#[cfg(test)]
+mod tests;
 
 pub use resolver::{BUNDLE_WATCH_PERIOD, ContainerResolver, Resolved};
 
@@ -38,7 +42,7 @@ use crate::model::{ContainerMetadata, ParsedCgroupPath, UnixNs, is_engine_id};
 use crate::sys::FileStat;
 use files::{HostRoot, RuntimeDir};
 use foldhash::HashMap;
-use labels::{Labels, apply_labels, fill};
+use labels::{Labels, fill, store_labels};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -64,6 +68,13 @@ impl RuntimeDirs {
     }
 }
 
+/// The cgroup of a container that is looked up. Unlike its labels, no image can choose it.
+#[derive(Clone, Copy)]
+struct ContainerCgroup<'a> {
+    path: &'a str,
+    parsed: &'a ParsedCgroupPath,
+}
+
 /// A reader of one container runtime's files.
 trait Runtime: Send {
     /// Returns its name in recordings, which is also the one that [`ParsedCgroupPath`] uses.
@@ -79,7 +90,7 @@ trait Runtime: Send {
     fn fill_by_id(
         &self,
         _host: &HostRoot,
-        _cgroup_path: &str,
+        _cgroup: ContainerCgroup<'_>,
         _container: &mut ContainerMetadata,
     ) -> bool {
         false
@@ -172,10 +183,11 @@ impl Runtimes {
         if !is_engine_id(&container.id) {
             return true;
         }
+        let cgroup = ContainerCgroup { path: cgroup_path, parsed };
         let mut is_found = false;
         for runtime in &self.runtimes {
             let is_possible = parsed.runtime.is_none_or(|name| name == runtime.name());
-            if is_possible && runtime.fill_by_id(&self.host, cgroup_path, container) {
+            if is_possible && runtime.fill_by_id(&self.host, cgroup, container) {
                 fill(&mut container.runtime, runtime.name());
                 is_found = true;
                 break;
@@ -233,7 +245,7 @@ impl BundleFile {
         }
         let mut metadata =
             ContainerMetadata { runtime: runtime.into(), ..ContainerMetadata::default() };
-        apply_labels(&mut metadata, self.labels);
+        store_labels(&mut metadata, self.labels);
         fill(&mut metadata.name, &name);
         metadata.id = name;
         Some(Bundle { cgroup_path: self.cgroup_path, metadata, written })

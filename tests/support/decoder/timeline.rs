@@ -6,7 +6,7 @@ use super::input::{Input, add_zigzag, assert_exhausted, hex, rising_id};
 use serde_json::{Value, json};
 
 /// The names that `dump` has for the page's causes, by code.
-const CAUSES: [&str; 10] = [
+const CAUSES: [&str; 13] = [
     "ring",
     "queue",
     "disk",
@@ -17,6 +17,9 @@ const CAUSES: [&str; 10] = [
     "offline",
     "not_recording",
     "detached",
+    "multiplexed",
+    "short_tasks",
+    "kernel",
 ];
 
 /// Decodes one record of `chunk`, and returns its entries.
