@@ -1,11 +1,12 @@
-//! `nsrecord dump`: prints every record, in time order within each segment.
+//! `nsrecord dump`: prints every record, in time order.
 
 use super::input::InputArgs;
 use super::stdout::with_stdout;
 use crate::error::Result;
-use crate::query::{self, InTimeOrder, TimedRecord};
+use crate::query::{self, TimedRecord};
 use crate::reader::Segment;
 use crate::view::dump;
+use std::io::Write;
 use std::process::ExitCode;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -27,16 +28,16 @@ impl DumpArgs {
     /// Runs the command.
     pub fn run(self) -> Result<ExitCode> {
         let context = self.input.open()?;
+        let with_host = context.inputs.has_several_hosts(|host| context.filter.matches_host(host));
+        let render = |out: &mut dyn Write, segment: &Segment, record: &TimedRecord| match self
+            .format
+        {
+            DumpFormat::Text => dump::write_text(out, segment, record, with_host, &context.zone),
+            DumpFormat::Jsonl => dump::write_json(out, segment, record, with_host),
+        };
         with_stdout(|out| {
-            let print = |segment: &Segment, record: &TimedRecord| {
-                match self.format {
-                    DumpFormat::Text => dump::write_text(out, segment, record, &context.zone)?,
-                    DumpFormat::Jsonl => dump::write_json(out, segment, record)?,
-                }
-                Ok(())
-            };
-            let mut visitor = InTimeOrder::new(&context.filter, print);
-            let summary = query::scan(&context.inputs, &context.filter, &mut visitor)?;
+            let summary =
+                query::write_in_time_order(&context.inputs, &context.filter, render, out)?;
             context.warn_of_damage_or_no_match(&summary)?;
             context.warn_of_losses(&summary);
             Ok(())

@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 enum ExportFormat {
-    /// One line for each stack, with its count of samples
+    /// One line for each stack, with its count of samples, or its period if periods differ
     Folded,
     /// An interactive SVG
     Flamegraph,

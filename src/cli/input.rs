@@ -6,7 +6,7 @@ use super::no_match;
 use super::sampling::{CpuList, parse_cpus};
 use super::time_range::TimeParser;
 use crate::error::{Error, Result};
-use crate::model::CpuId;
+use crate::model::{CpuId, TimeSpan, UnixNs};
 use crate::query::{Filter, Key, NameFilter, NamespacePattern, TimeWindow};
 use crate::reader::{Inputs, ScanSummary};
 use crate::symbols::DebugDirs;
@@ -106,12 +106,13 @@ impl InputArgs {
             inputs.set_debug_dirs(DebugDirs::new(self.debug_dir.clone())?);
         }
         let zone = Zone::local();
-        let window = self.parse_window(&inputs, &zone)?;
-        Ok(QueryContext { inputs, filter: self.into_filter(window), zone })
+        let mut filter = self.filter_without_window();
+        filter.window = self.parse_window(filter.span_of(&inputs), &zone)?;
+        Ok(QueryContext { inputs, filter, zone })
     }
 
     /// Returns the window of `--time`, or of `--since` and `--until`, and warns if it is ambiguous.
-    fn parse_window(&self, inputs: &Inputs, zone: &Zone) -> Result<TimeWindow> {
+    fn parse_window(&self, recorded: Option<TimeSpan<UnixNs>>, zone: &Zone) -> Result<TimeWindow> {
         let mut since = self.since.as_deref();
         let mut until = self.until.as_deref();
         if let Some(both) = &self.time {
@@ -122,7 +123,7 @@ impl InputArgs {
             since = (!start.is_empty()).then_some(start);
             until = (!end.is_empty()).then_some(end);
         }
-        let parser = TimeParser::new(zone.0.clone(), clock::unix_now(), inputs.span());
+        let parser = TimeParser::new(zone.0.clone(), clock::unix_now(), recorded);
         let parsed = parser.parse_window(since, until)?;
         for warning in parsed.warnings {
             log::warn!("{warning}");
@@ -130,26 +131,26 @@ impl InputArgs {
         Ok(parsed.window)
     }
 
-    fn into_filter(self, window: TimeWindow) -> Filter {
+    fn filter_without_window(&self) -> Filter {
         let mut names = vec![
-            NameFilter { key: Key::Container, patterns: self.container },
-            NameFilter { key: Key::Pod, patterns: self.pod },
-            NameFilter { key: Key::Cgroup, patterns: self.cgroup },
-            NameFilter { key: Key::Unit, patterns: self.unit },
-            NameFilter { key: Key::Workload, patterns: self.workload },
-            NameFilter { key: Key::Image, patterns: self.image },
-            NameFilter { key: Key::Host, patterns: self.host },
-            NameFilter { key: Key::Comm, patterns: self.comm },
+            NameFilter { key: Key::Container, patterns: self.container.clone() },
+            NameFilter { key: Key::Pod, patterns: self.pod.clone() },
+            NameFilter { key: Key::Cgroup, patterns: self.cgroup.clone() },
+            NameFilter { key: Key::Unit, patterns: self.unit.clone() },
+            NameFilter { key: Key::Workload, patterns: self.workload.clone() },
+            NameFilter { key: Key::Image, patterns: self.image.clone() },
+            NameFilter { key: Key::Host, patterns: self.host.clone() },
+            NameFilter { key: Key::Comm, patterns: self.comm.clone() },
             NameFilter { key: Key::Pid, patterns: self.pid.iter().map(u32::to_string).collect() },
         ];
         names.retain(|filter| !filter.patterns.is_empty());
-        let cpus: Vec<CpuId> = self.cpu.into_iter().flat_map(|list| list.0).collect();
+        let cpus: Vec<CpuId> = self.cpu.iter().flat_map(|list| list.0.clone()).collect();
         Filter {
-            window,
-            events: self.event,
+            window: TimeWindow::default(),
+            events: self.event.clone(),
             cpus: (!cpus.is_empty()).then_some(cpus),
             names,
-            namespaces: self.ns,
+            namespaces: self.ns.clone(),
             exact_values: Vec::new(),
         }
     }
@@ -180,7 +181,7 @@ impl QueryContext {
         }
         for input in self.inputs.files() {
             // A store always has an open file, and shows each crash as a gap.
-            if input.store().is_none() && summary.unfinished_files.contains(&input.name) {
+            if !input.is_in_store() && summary.unfinished_files.contains(&input.name) {
                 log::warn!("{}", losses::unfinished_warning(&input.name));
             }
         }

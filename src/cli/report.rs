@@ -3,7 +3,10 @@
 use super::input::{InputArgs, QueryContext};
 use super::stdout::{TableFormat, with_stdout};
 use crate::error::{Error, Result};
-use crate::query::{self, Aggregated, Grouping, Key, RowOptions, StackDetail, TimeBuckets};
+use crate::model::{TimeSpan, UnixNs};
+use crate::query::{
+    self, Aggregated, Grouping, Key, RowOptions, StackDetail, TimeBuckets, TimeWindow,
+};
 use crate::view::Style;
 use crate::view::report::{self, Columns, Report};
 use std::process::ExitCode;
@@ -59,14 +62,13 @@ impl ReportArgs {
 
         let context = self.input.open()?;
         let style = Style::of_stdout();
-        let buckets = if self.timeline { timeline_buckets(&context, style) } else { None };
+        let buckets = self.timeline.then(|| timeline_buckets(&context, style));
         let needs_stacks = options.totals || options.call_trees;
         let stack_detail = if needs_stacks { StackDetail::Functions } else { StackDetail::Leaf };
         let grouping = Grouping { keys: columns.keys.clone(), stack_detail, buckets };
         let Aggregated { profile, summary } =
             query::aggregate(&context.inputs, &context.filter, grouping)?;
         context.warn_of_damage_or_no_match(&summary)?;
-        profile.warn_of_overflow();
         if self.format == TableFormat::Csv {
             context.warn_of_losses(&summary);
         }
@@ -125,14 +127,21 @@ fn parse_columns(lists: &[String]) -> Result<Columns> {
     Ok(Columns { keys, samples, period })
 }
 
-/// Returns the time axis for `--timeline`, or `None` if nothing was recorded in the window.
-fn timeline_buckets(context: &QueryContext, style: Style) -> Option<TimeBuckets> {
-    let span = context.filter.window.clip(context.inputs.span()?)?;
+/// Returns the time axis for `--timeline`. If nothing was recorded in the window, it has one step,
+/// at an end of the window.
+fn timeline_buckets(context: &QueryContext, style: Style) -> TimeBuckets {
+    let window = context.filter.window;
+    let recorded = context.filter.span_of(&context.inputs).and_then(|span| window.clip(span));
+    let span = recorded.unwrap_or(TimeSpan::at(match window {
+        TimeWindow { since: UnixNs::MIN, until: UnixNs::MAX } => UnixNs(0),
+        TimeWindow { since: UnixNs::MIN, until } => until,
+        TimeWindow { since, .. } => since,
+    }));
     let max_count = match style.width {
         Some(width) => (width / 3).clamp(MIN_TIMELINE_BUCKETS, MAX_TIMELINE_BUCKETS),
         None => MAX_TIMELINE_BUCKETS,
     };
-    Some(TimeBuckets::covering(span, max_count))
+    TimeBuckets::covering(span, max_count)
 }
 
 #[cfg(test)]

@@ -13,6 +13,12 @@ use jiff::fmt::temporal::DateTimeParser;
 use jiff::tz::{AmbiguousOffset, Offset, TimeZone};
 use std::time::Duration;
 
+/// A time of day that is earlier than `--since` means the next day. Beyond this length of the
+/// window that gets a warning, since the two ends may just be in the wrong order.
+const MAX_USUAL_OVERNIGHT_WINDOW: Duration = Duration::from_secs(12 * 3600);
+/// From this length on, the two ends are taken to be in the wrong order.
+const REFUSED_OVERNIGHT_WINDOW: Duration = Duration::from_secs(22 * 3600);
+
 /// The result of [`TimeParser::parse_window`].
 pub struct ParsedWindow {
     pub window: TimeWindow,
@@ -68,13 +74,43 @@ impl TimeParser {
 
         let (civil_text, zone) = split_zone(text).unwrap_or((text, self.zone.clone()));
         let civil = match (parse_time_of_day(civil_text), since) {
-            (Some(time), Some(since)) => first_day_from(since, time, &zone).to_datetime(time),
+            (Some(time), Some(since)) => {
+                self.day_after(since, time, &zone, text)?.to_datetime(time)
+            }
             (Some(time), None) => self.day_in_recording(time, &zone, text).to_datetime(time),
             (None, _) => {
                 self.parse_day_and_time(civil_text, &zone).ok_or_else(|| not_a_time(text))?
             }
         };
         self.to_instant(civil, &zone)
+    }
+
+    /// Returns the first day on which `time` is not before `since`. `text` is how the user wrote
+    /// it.
+    fn day_after(
+        &mut self,
+        since: UnixNs,
+        time: Time,
+        zone: &TimeZone,
+        text: &str,
+    ) -> Result<Date> {
+        let day = date_at(since, zone);
+        if instant_on(day, time, zone) >= since {
+            return Ok(day);
+        }
+        let next_day = day.tomorrow().unwrap_or(day);
+        let length = instant_on(next_day, time, zone).since(since);
+        if length >= REFUSED_OVERNIGHT_WINDOW {
+            return Err(Error::usage("--until is not after --since").with_remedy(format!(
+                "Put the earlier time first. For the next day, add the date: '{next_day} {text}'."
+            )));
+        }
+        if length > MAX_USUAL_OVERNIGHT_WINDOW {
+            let warning =
+                format!("{text} is before the window's start, so it was taken on {next_day}");
+            self.warnings.push(warning);
+        }
+        Ok(next_day)
     }
 
     /// Parses a day, which may be followed by a time of day. Without one it means midnight.
@@ -215,12 +251,6 @@ fn split_zone(text: &str) -> Option<(&str, TimeZone)> {
     Some((&text[..zone_start], zone))
 }
 
-/// Returns the first day on which `time` is not before `since`.
-fn first_day_from(since: UnixNs, time: Time, zone: &TimeZone) -> Date {
-    let day = date_at(since, zone);
-    if instant_on(day, time, zone) >= since { day } else { day.tomorrow().unwrap_or(day) }
-}
-
 fn date_at(time: UnixNs, zone: &TimeZone) -> Date {
     zone.to_datetime(time.to_timestamp()).date()
 }
@@ -327,6 +357,15 @@ mod tests {
         let parsed = parse(["12-18T00:00:00", "12-22T10:00:00"], "14:02", Some("14:03")).unwrap();
         assert_eq!(parsed.window, utc_window("12-21T13:02:00", "12-21T13:03:00"));
         assert_eq!(parsed.warnings.len(), 1);
+    }
+
+    #[test]
+    fn an_end_before_the_start_is_never_silently_a_whole_day_later() {
+        let swapped = error_of(parse(NOON, "14:02:40", Some("14:02:30")));
+        assert!(swapped.contains("not after"), "{swapped}");
+        let parsed = parse(NOON, "14:02", Some("09:00")).unwrap();
+        assert_eq!(parsed.window, utc_window("12-25T13:02:00", "12-26T08:00:00"));
+        assert!(parsed.warnings[0].contains("taken on 2026-12-26"), "{:?}", parsed.warnings);
     }
 
     #[test]

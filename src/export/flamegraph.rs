@@ -1,18 +1,23 @@
 //! A flame graph: an interactive SVG, which inferno draws from [folded stacks](super::folded).
 
-use super::{Query, folded};
+use super::Query;
+use super::folded::Folding;
 use crate::error::Result;
 use crate::model::{TimeSpan, UnixNs};
-use crate::query::{Aggregator, Grouping, Key, StackDetail};
-use crate::reader::ScanSummary;
+use crate::query::{Aggregated, Aggregator, Entry, Grouping, Key, Profile, StackDetail, Weight};
+use crate::reader::{Notice, ScanSummary};
 use crate::util::{text, units};
 use crate::view::Zone;
 use inferno::flamegraph::color::{MultiPalette, Palette};
 use inferno::flamegraph::{self, Direction, Options, TextTruncateDirection};
 use std::io::Write;
 
-/// A frame with a smaller percentage of the samples is not drawn.
+/// A frame with a smaller percentage of the width is not drawn.
 const MIN_FRAME_PERCENT: f64 = 0.02;
+/// The most bytes of folded lines that are drawn. With more, the narrowest frames are left out.
+const MAX_FOLDED_BYTES: usize = 16 << 20;
+/// How many units of width a sample has on average, in [`Width::ScaledPeriods`].
+const UNITS_PER_SAMPLE: u64 = 10_000;
 const MAX_EVENTS_IN_TITLE: usize = 4;
 
 /// Writes a flame graph whose first levels are the values of the keys `roots`.
@@ -26,18 +31,95 @@ pub fn write_flame_graph(
 ) -> Result<ScanSummary> {
     let mut aggregator = Aggregator::new(Grouping::new(roots, StackDetail::ByBinary));
     let summary = query.scan(&mut aggregator)?;
-    let profile = aggregator.finish(summary.event_names());
-    profile.warn_of_overflow();
-    if let Some(span) = summary.span()
-        && summary.samples() > 0
-    {
-        // inferno would drop the narrow frames too, but only after it has held them all in memory.
-        let min_samples = (summary.samples() as f64 * MIN_FRAME_PERCENT / 100.0) as u64;
-        let lines: Vec<String> = folded::lines(&profile, min_samples).collect();
-        let mut options = drawing_options(&summary, span, zone);
-        flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), out)?;
+    let Aggregated { profile, mut summary } = aggregator.finish_scan(summary);
+    let Some(span) = summary.span().filter(|_| summary.samples() > 0) else { return Ok(summary) };
+
+    let width = Width::choose(&profile, &summary);
+    let folding = Folding::new(&profile, summary.events.len() > 1, |entry| width.of(entry));
+    let mut options = drawing_options(&summary, span, zone);
+    width.set_unit(&mut options);
+    // inferno would drop the narrow frames too, but only after it has held them all in memory.
+    let lines = loop {
+        let min_weight = (folding.total_weight() as f64 * options.min_width / 100.0) as u64;
+        // Once only the roots are left, there is nothing more to leave out.
+        let max_bytes = if options.min_width < 100.0 { MAX_FOLDED_BYTES } else { usize::MAX };
+        match collect_up_to(folding.lines(min_weight), max_bytes) {
+            Some(lines) => break lines,
+            None => options.min_width *= 2.0,
+        }
+    };
+    if options.min_width > MIN_FRAME_PERCENT {
+        let hundredths_of_percent = (options.min_width * 100.0).round() as u64;
+        summary.add_notice(Notice::NarrowFramesLeftOut { hundredths_of_percent });
+        options.min_width = MIN_FRAME_PERCENT;
     }
+    drop(folding);
+    drop(profile);
+    flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), out)?;
     Ok(summary)
+}
+
+/// What the width of a frame stands for. Within an event, it is always its share of the period.
+enum Width {
+    /// Counts of samples, if all samples of each event have the same period.
+    Samples,
+    /// Sums of periods, if only one event has samples.
+    Periods { is_clock: bool },
+    /// Periods, scaled so that each event is as wide as its count of samples. Otherwise the one
+    /// with the largest periods would hide the others. It has the total of each event.
+    ScaledPeriods(Vec<Weight>),
+}
+
+impl Width {
+    fn choose(profile: &Profile, summary: &ScanSummary) -> Self {
+        let sampled: Vec<_> = summary.events.iter().filter(|event| event.samples > 0).collect();
+        if !sampled.iter().any(|event| event.periods.varies()) {
+            return Self::Samples;
+        }
+        if let [event] = sampled[..] {
+            return Self::Periods { is_clock: event.is_clock };
+        }
+        let mut totals = vec![Weight::default(); summary.events.len()];
+        for entry in profile.entries() {
+            totals[entry.key.event.as_usize()] += entry.weight;
+        }
+        Self::ScaledPeriods(totals)
+    }
+
+    fn of(&self, entry: &Entry) -> u64 {
+        match self {
+            Self::Samples => entry.weight.samples,
+            Self::Periods { .. } => entry.weight.period,
+            Self::ScaledPeriods(totals) => {
+                let total = totals[entry.key.event.as_usize()];
+                let share = entry.weight.period as f64 / total.period.max(1) as f64;
+                (share * (total.samples * UNITS_PER_SAMPLE) as f64).round() as u64
+            }
+        }
+    }
+
+    /// Sets what the tooltips call a width.
+    fn set_unit(&self, options: &mut Options<'_>) {
+        match self {
+            Self::Samples => {}
+            Self::Periods { is_clock: true } => options.count_name = "ns".into(),
+            Self::Periods { is_clock: false } => options.count_name = "events".into(),
+            Self::ScaledPeriods(_) => {
+                options.count_name = "weighted samples".into();
+                options.factor = 1.0 / UNITS_PER_SAMPLE as f64;
+            }
+        }
+    }
+}
+
+/// Returns all `lines`, unless they have more than `max_bytes`.
+fn collect_up_to(lines: impl Iterator<Item = String>, max_bytes: usize) -> Option<Vec<String>> {
+    let mut bytes = 0;
+    let if_within = |line: String| {
+        bytes += line.len();
+        (bytes <= max_bytes).then_some(line)
+    };
+    lines.map(if_within).collect()
 }
 
 fn drawing_options(summary: &ScanSummary, span: TimeSpan<UnixNs>, zone: &Zone) -> Options<'static> {

@@ -43,11 +43,26 @@ impl Query<'_> {
         query::scan(self.inputs, self.filter, &mut WithProgress::new(self, visitor))
     }
 
-    /// Passes each segment to `visit` without reading any sample, which is quick.
+    /// Returns the summary that a scan will have, for what a format needs before its first sample.
     ///
-    /// This is for what a format needs before its first sample, such as the list of events.
+    /// It reads the samples too. Only they tell whether periods differ, and of an event whose
+    /// definition is damaged.
+    fn summarize(self) -> Result<ScanSummary> {
+        query::scan(self.inputs, self.filter, &mut NoVisitor)
+    }
+
+    /// Passes each segment to `visit` without reading any sample, which is quick.
     fn scan_definitions(self, visit: impl FnMut(&Segment)) -> Result<ScanSummary> {
         query::scan(self.inputs, self.filter, &mut DefinitionsOnly(visit))
+    }
+}
+
+/// A [`Visitor`] that does nothing.
+struct NoVisitor;
+
+impl Visitor for NoVisitor {
+    fn on_sample(&mut self, _: &Segment, _: &SampleRef<'_>) -> Result<()> {
+        Ok(())
     }
 }
 

@@ -14,7 +14,8 @@ pub const HEADER_BYTES: usize = 68;
 /// The largest header that a later release may write.
 pub const MAX_HEADER_BYTES: usize = 256;
 const FORMAT_VERSION: u8 = 1;
-const MAX_PAYLOAD_BYTES: usize = 4 << 20;
+/// The largest payload, stored or unpacked.
+pub const MAX_PAYLOAD_BYTES: usize = 4 << 20;
 /// How many times larger than its chunk a payload may be. It keeps a small file quick to read.
 const MAX_COMPRESSION_RATIO: usize = 200;
 const CODEC_NONE: u8 = 0;

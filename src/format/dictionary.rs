@@ -70,11 +70,22 @@ impl Default for Dictionary {
 impl Dictionary {
     /// Adds the records in the payload of a definitions chunk.
     pub fn decode_definitions(&mut self, payload: &[u8]) -> Result<(), DecodeError> {
+        self.decode_some(payload, |_| true)
+    }
+
+    /// Adds those records in the payload of a definitions chunk whose kinds are wanted.
+    pub fn decode_some(
+        &mut self,
+        payload: &[u8],
+        wants_kind: impl Fn(u64) -> bool,
+    ) -> Result<(), DecodeError> {
         self.payload_bytes += payload.len();
         let mut payload = WireReader::new(payload);
         while let Some(record) = payload.next_record()? {
             self.check_limits()?;
-            self.define(record)?;
+            if wants_kind(record.kind) {
+                self.define(record)?;
+            }
         }
         Ok(())
     }

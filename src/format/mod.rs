@@ -29,7 +29,7 @@ mod task_events;
 mod tests;
 mod wire;
 
-pub use chunk::{ChunkHeader, ChunkKind, Decompressor, MAGIC};
+pub use chunk::{ChunkHeader, ChunkKind, Decompressor, MAGIC, MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES};
 pub use data_chunk::{DataChunk, TimelineEvent};
 pub use dictionary::Dictionary;
 pub use encoder::{BinaryKey, ChunkStats, ContextKey, EncodedChunks, Encoder, SampleCount};
@@ -38,7 +38,7 @@ pub use ids::{
     BinaryId, CgroupId, CommId, ContextId, LocationId, NamespaceSetId, RunId, SegmentId, StackId,
 };
 pub use samples::{EncodedSample, SampleColumns};
-pub use scanner::{ChunkRef, Damage, Scanner, SegmentIndex, span_of_closed_segments};
+pub use scanner::{ChunkRef, Damage, Scanner, SegmentIndex, closed_segments};
 pub use stacks::{Location, StackNode};
 pub use task_events::{TaskEntry, TaskEvent};
 

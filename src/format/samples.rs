@@ -271,7 +271,7 @@ pub struct SampleColumns<'a> {
 
 impl<'a> SampleColumns<'a> {
     /// Returns the sample at `index`, which must be less than the length of the columns.
-    #[inline]
+    #[inline(always)]
     pub fn sample(&self, index: usize) -> EncodedSample<'a> {
         let Range { start, end } = self.payload_ranges[index];
         EncodedSample {

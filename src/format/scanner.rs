@@ -8,6 +8,7 @@ use super::{ChunkHeader, ChunkKind, DecodeError, MAGIC, SegmentId};
 use crate::model::{TimeSpan, UnixNs};
 use crate::util::ReadAt;
 use std::io;
+use std::ops::Range;
 
 /// A segment with more chunks than this is read as several, which bounds its index.
 const MAX_CHUNKS: usize = 1 << 18;
@@ -44,12 +45,23 @@ pub struct Damage {
 }
 
 /// The chunks of one segment, of which there is at least one.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct SegmentIndex {
     chunks: Vec<ChunkRef>,
 }
 
 impl SegmentIndex {
+    /// Creates it of chunks with rising sequence numbers, unless there are none.
+    pub fn new(chunks: Vec<ChunkRef>) -> Option<Self> {
+        (!chunks.is_empty()).then_some(Self { chunks })
+    }
+
+    /// Returns the part of the file from its first chunk to the end of its last.
+    pub fn bytes(&self) -> Range<u64> {
+        let last = &self.chunks[self.chunks.len() - 1];
+        self.chunks[0].offset..last.offset + last.header.chunk_size()
+    }
+
     /// Returns all chunks, in the order of the file.
     pub fn chunks(&self) -> &[ChunkRef] {
         &self.chunks
@@ -93,6 +105,8 @@ impl SegmentIndex {
 pub struct Scanner<'a> {
     file: &'a dyn ReadAt,
     position: u64,
+    /// Where the walk ends.
+    end: u64,
     /// The header at `position`, if it has been read already.
     next_header: Option<ChunkHeader>,
     /// The first chunk of the next segment, which was found while the last one was collected.
@@ -108,12 +122,18 @@ pub struct Scanner<'a> {
 impl<'a> Scanner<'a> {
     /// Creates a scanner at the start of `file`.
     pub fn new(file: &'a dyn ReadAt) -> Self {
+        Self::within(file, 0..file.size())
+    }
+
+    /// Creates a scanner of only these `bytes` of `file`.
+    pub fn within(file: &'a dyn ReadAt, bytes: Range<u64>) -> Self {
         Self {
             file,
-            position: 0,
+            position: bytes.start,
+            end: bytes.end,
             next_header: None,
             peeked: None,
-            resync_budget: file.size().saturating_mul(4),
+            resync_budget: (bytes.end - bytes.start).saturating_mul(4),
             buffer: Vec::new(),
             damage: Vec::new(),
             ends_mid_chunk: false,
@@ -143,11 +163,11 @@ impl<'a> Scanner<'a> {
             }
             chunks.push(chunk);
         }
-        Ok((!chunks.is_empty()).then_some(SegmentIndex { chunks }))
+        Ok(SegmentIndex::new(chunks))
     }
 
     /// Adds to the list of damage. Neighbouring entries are joined, so that it stays short.
-    pub fn add_damage(&mut self, damage: Damage) {
+    fn add_damage(&mut self, damage: Damage) {
         let is_full = self.damage.len() >= MAX_DAMAGE_ENTRIES;
         match self.damage.last_mut() {
             Some(last) if is_full || last.offset + last.size == damage.offset => {
@@ -172,7 +192,7 @@ impl<'a> Scanner<'a> {
         if let Some(chunk) = self.peeked.take() {
             return Ok(Some(chunk));
         }
-        let file_size = self.file.size();
+        let file_size = self.end;
         while self.position < file_size {
             let offset = self.position;
             let header = match self.next_header.take() {
@@ -211,7 +231,7 @@ impl<'a> Scanner<'a> {
     fn step_over(&mut self, chunk: &ChunkRef) -> io::Result<bool> {
         let header = chunk.header;
         let end = chunk.offset + header.chunk_size();
-        if end > self.file.size() {
+        if end > self.end {
             return Ok(false);
         }
         let next_header = header_at(self.file, end)?;
@@ -244,7 +264,7 @@ impl<'a> Scanner<'a> {
     fn find_header(&self, mut offset: u64) -> io::Result<u64> {
         const STRIDE: usize = 4096;
         let mut bytes = [0; STRIDE + MAX_HEADER_BYTES];
-        while offset < self.file.size() {
+        while offset < self.end {
             let size = self.file.read_at(&mut bytes, offset)?;
             for start in 0..size.min(STRIDE) {
                 if bytes[start] == MAGIC[0] && ChunkHeader::parse(&bytes[start..size]).is_some() {
@@ -253,7 +273,7 @@ impl<'a> Scanner<'a> {
             }
             offset += STRIDE as u64;
         }
-        Ok(self.file.size())
+        Ok(self.end)
     }
 }
 
@@ -263,12 +283,20 @@ fn header_at(file: &dyn ReadAt, offset: u64) -> io::Result<Option<ChunkHeader>> 
     Ok(ChunkHeader::parse(&bytes[..size]))
 }
 
-/// Returns the time that a file covers, if it consists of closed segments only.
+/// A segment as its end chunk describes it.
+pub struct ClosedSegment {
+    pub first: ChunkRef,
+    /// The offset just after its end chunk.
+    pub end: u64,
+    pub wall_span: TimeSpan<UnixNs>,
+}
+
+/// Returns the segments of a file in their order, if it consists of closed segments only.
 ///
 /// It walks back from one end chunk to the one before, which is far less than a scan reads.
-pub fn span_of_closed_segments(file: &dyn ReadAt) -> Option<TimeSpan<UnixNs>> {
+pub fn closed_segments(file: &dyn ReadAt) -> Option<Vec<ClosedSegment>> {
     let mut bytes = [0; HEADER_BYTES + EndPayload::SIZE];
-    let mut span = TimeSpan::EMPTY;
+    let mut segments = Vec::new();
     let mut segment_end = file.size();
     loop {
         let offset = segment_end.checked_sub(bytes.len() as u64)?;
@@ -287,9 +315,11 @@ pub fn span_of_closed_segments(file: &dyn ReadAt) -> Option<TimeSpan<UnixNs>> {
         if first.segment != header.segment || first.sequence != 0 {
             return None;
         }
-        span = span.union(end.wall_span);
+        let first = ChunkRef { offset: segment_start, header: first };
+        segments.push(ClosedSegment { first, end: segment_end, wall_span: end.wall_span });
         if segment_start == 0 {
-            return Some(span);
+            segments.reverse();
+            return Some(segments);
         }
         segment_end = segment_start;
     }

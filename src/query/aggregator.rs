@@ -8,7 +8,9 @@
 use super::Weight;
 #[cfg(feature = "export")]
 use super::profile::{BinaryIdentity, FrameLocation};
-use super::profile::{CodeIndex, EntryKey, Frame, FrameIndex, Node, NodeIndex, TaskIndex};
+use super::profile::{
+    CodeIndex, EntryKey, Frame, FrameIndex, HostIndex, Node, NodeIndex, TaskIndex,
+};
 use super::profile_builder::{EntryIndex, ProfileBuilder};
 use super::{Filter, Grouping, Key, Profile, SampleRef, StackDetail, Visitor, scan};
 use crate::error::Result;
@@ -23,12 +25,30 @@ use crate::reader::{IdCache, Inputs, MAX_STACK_DEPTH, ScanSummary, Segment, Task
 use crate::util::text;
 use std::sync::Arc;
 
-/// Beyond this many nodes, a new stack is counted under its outer frames that are known already.
-const MAX_NODES: usize = 2 << 20;
 /// The name of the frame that stands for the missing outer frames of a stack.
 const INCOMPLETE_MARKER: &str = "[incomplete]";
-/// The name of the frame that stands for the inner frames that [`MAX_NODES`] left out.
+/// The name of the frame that stands for the frames that the [`Limits`] left out.
 const OVERFLOW_MARKER: &str = "[too many stacks]";
+
+/// The sizes of a profile from which on new stacks are shortened.
+///
+/// A shortened stack keeps its innermost frame, so each function's own weight stays exact. Such
+/// stacks make a profile grow no more than those of a report without stacks do.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// From here on, a new stack keeps only those of its outer frames that are known already.
+    pub nodes_for_whole_stacks: usize,
+    /// From either of these on, it keeps no outer frame.
+    pub nodes: usize,
+    pub entries: usize,
+}
+
+impl Default for Limits {
+    /// Returns limits with which `report -g` stays below 256 MiB.
+    fn default() -> Self {
+        Self { nodes_for_whole_stacks: 4_500_000, nodes: 5_000_000, entries: 1_250_000 }
+    }
+}
 
 /// The result of [`aggregate`]. The profile's events are those of the summary, in the same order.
 pub struct Aggregated {
@@ -40,7 +60,7 @@ pub struct Aggregated {
 pub fn aggregate(inputs: &Inputs, filter: &Filter, grouping: Grouping) -> Result<Aggregated> {
     let mut aggregator = Aggregator::new(grouping);
     let summary = scan(inputs, filter, &mut aggregator)?;
-    Ok(Aggregated { profile: aggregator.finish(summary.event_names()), summary })
+    Ok(aggregator.finish_scan(summary))
 }
 
 /// The ids of a segment that decide which entry a sample belongs to.
@@ -56,31 +76,62 @@ struct SampleIds {
 #[derive(Clone, Copy)]
 struct LastSample {
     ids: SampleIds,
-    entry: EntryIndex,
+    found: FoundEntry,
+}
+
+/// The entry that a sample counts for.
+#[derive(Clone, Copy)]
+struct FoundEntry {
+    index: EntryIndex,
+    /// Whether its stack lacks some of the sample's frames.
+    is_shortened: bool,
+}
+
+/// A stack of the profile that has all frames of one of the segment's.
+#[derive(Clone, Copy)]
+struct KnownStack {
+    node: NodeIndex,
+    depth: u16,
+}
+
+/// As much of one of the segment's stacks as the profile has room for.
+enum InternedStack {
+    Whole(NodeIndex),
+    /// Only the outer frames, down to this one.
+    Outer(NodeIndex),
 }
 
 /// A [`Visitor`] that builds a [`Profile`].
 pub struct Aggregator {
     builder: ProfileBuilder,
+    limits: Limits,
     groups_by_cpu: bool,
     /// False if all stacks count as empty, since the grouping keeps nothing of them.
     groups_by_stack: bool,
 
     // The rest is valid for the current segment only.
+    host: HostIndex,
     tasks: IdCache<ContextId, TaskIndex>,
     /// For [`StackDetail::Leaf`]: the stack that consists of one location.
     leaves: IdCache<LocationId, NodeIndex>,
     frames: IdCache<LocationId, FrameIndex>,
-    stacks: IdCache<StackId, NodeIndex>,
+    stacks: IdCache<StackId, KnownStack>,
     /// The same stacks below the [`INCOMPLETE_MARKER`].
-    marked_stacks: IdCache<StackId, NodeIndex>,
+    marked_stacks: IdCache<StackId, KnownStack>,
     last_sample: Option<LastSample>,
 }
 
 impl Aggregator {
     /// Creates an aggregator that has seen no sample.
     pub fn new(grouping: Grouping) -> Self {
+        Self::with_limits(grouping, Limits::default())
+    }
+
+    /// Creates one that shortens stacks at other sizes than the usual ones.
+    pub fn with_limits(grouping: Grouping, limits: Limits) -> Self {
         Self {
+            limits,
+            host: HostIndex(0),
             groups_by_cpu: grouping.keys.contains(&Key::Cpu),
             groups_by_stack: grouping.stack_detail != StackDetail::Leaf || grouping.has_frame_key(),
             builder: ProfileBuilder::new(grouping),
@@ -96,6 +147,15 @@ impl Aggregator {
     /// Returns the profile. `events` has the name for each `EventIndex` of the samples.
     pub fn finish(self, events: Vec<Arc<str>>) -> Profile {
         self.builder.finish(events)
+    }
+
+    /// Returns the profile of the scan that gave `summary`, and adds to that what it left out.
+    pub fn finish_scan(self, mut summary: ScanSummary) -> Aggregated {
+        let profile = self.finish(summary.event_names());
+        if let Some(notice) = profile.overflow_notice() {
+            summary.add_notice(notice);
+        }
+        Aggregated { profile, summary }
     }
 
     /// Returns the number of its nodes and entries, which is what its memory follows.
@@ -118,23 +178,67 @@ impl Aggregator {
         weight: Weight,
     ) {
         let task = self.task(segment, context);
-        let stack = self.full_stack(segment, stack, false);
-        let entry = self.builder.append_entry(EntryKey { event, task, cpu: None, stack });
+        // A segment has fewer stacks than the limits allow.
+        let (InternedStack::Whole(stack) | InternedStack::Outer(stack)) =
+            self.intern_stack(segment, stack, false);
+        let key = EntryKey { host: self.host, event, task, cpu: None, stack };
+        let entry = self.builder.append_entry(key);
         self.builder.add_weight(entry, weight);
     }
 
-    #[inline]
-    fn find_entry(&mut self, segment: &Segment, sample: &SampleRef<'_>) -> EntryIndex {
-        let task = self.task(segment, sample.encoded.context);
-        let stack = if !self.groups_by_stack {
-            NodeIndex::ROOT
-        } else if self.builder.grouping().stack_detail == StackDetail::Leaf {
-            self.leaf_stack(segment, segment.leaf(sample.encoded.stack))
-        } else {
-            self.full_stack(segment, sample.encoded.stack, sample.has_incomplete_stack)
+    #[inline(never)]
+    fn find_entry(&mut self, segment: &Segment, sample: &SampleRef<'_>) -> FoundEntry {
+        let mut key = EntryKey {
+            host: self.host,
+            event: sample.event_index,
+            task: self.task(segment, sample.encoded.context),
+            cpu: if self.groups_by_cpu { sample.cpu } else { None },
+            stack: NodeIndex::ROOT,
         };
-        let cpu = if self.groups_by_cpu { sample.cpu } else { None };
-        self.builder.entry(EntryKey { event: sample.event_index, task, cpu, stack })
+        if self.builder.grouping().stack_detail != StackDetail::Leaf {
+            return self.find_entry_with_stack(segment, sample, key);
+        }
+        if self.groups_by_stack {
+            key.stack = self.leaf_stack(segment, segment.leaf(sample.encoded.stack));
+        }
+        FoundEntry { index: self.builder.entry(key), is_shortened: false }
+    }
+
+    /// Returns the entry that has `key`, and as much of the sample's stack as there is room for.
+    fn find_entry_with_stack(
+        &mut self,
+        segment: &Segment,
+        sample: &SampleRef<'_>,
+        key: EntryKey,
+    ) -> FoundEntry {
+        let stack = sample.encoded.stack;
+        let has_room = self.builder.entry_count() < self.limits.entries;
+        let outer = match self.intern_stack(segment, stack, sample.has_incomplete_stack) {
+            InternedStack::Whole(node) => {
+                let key = EntryKey { stack: node, ..key };
+                let is_empty = segment.stack_node(stack).is_none();
+                if has_room || is_empty || self.builder.find_entry(key).is_some() {
+                    return FoundEntry { index: self.builder.entry(key), is_shortened: false };
+                }
+                NodeIndex::ROOT
+            }
+            InternedStack::Outer(node)
+                if has_room && self.builder.node_count() < self.limits.nodes =>
+            {
+                node
+            }
+            InternedStack::Outer(_) => NodeIndex::ROOT,
+        };
+        let caller = intern_marker(&mut self.builder, outer, OVERFLOW_MARKER);
+        let frame = self.frame(segment, segment.leaf(stack));
+        let stack = self.builder.node(Node { caller, frame });
+        FoundEntry { index: self.builder.entry(EntryKey { stack, ..key }), is_shortened: true }
+    }
+
+    fn frame(&mut self, segment: &Segment, location: LocationId) -> FrameIndex {
+        self.frames.get_or_insert_with(segment, location, || {
+            intern_frame(&mut self.builder, segment, location)
+        })
     }
 
     #[inline]
@@ -153,16 +257,19 @@ impl Aggregator {
         })
     }
 
-    /// Returns a stack with all its frames, below the [`INCOMPLETE_MARKER`] if it `is_marked`.
-    fn full_stack(&mut self, segment: &Segment, stack: StackId, is_marked: bool) -> NodeIndex {
-        let known_stacks = if is_marked { &mut self.marked_stacks } else { &mut self.stacks };
-
+    /// Adds a stack with all its frames, below the [`INCOMPLETE_MARKER`] if it `is_marked`.
+    fn intern_stack(
+        &mut self,
+        segment: &Segment,
+        stack: StackId,
+        is_marked: bool,
+    ) -> InternedStack {
         // Walk outwards, to the first caller that is known or to the end of the stack.
         let mut new_stacks = Vec::new();
         let mut current = stack;
         let mut caller = loop {
-            if let Some(known) = known_stacks.get(segment, current)
-                && new_stacks.len() < MAX_STACK_DEPTH
+            if let Some(known) = self.known_stacks(is_marked).get(segment, current)
+                && usize::from(known.depth) + new_stacks.len() <= MAX_STACK_DEPTH
             {
                 break known;
             }
@@ -172,33 +279,37 @@ impl Aggregator {
                     current = node.caller;
                 }
                 _ if is_marked => {
-                    break intern_marker(&mut self.builder, NodeIndex::ROOT, INCOMPLETE_MARKER);
+                    let node = intern_marker(&mut self.builder, NodeIndex::ROOT, INCOMPLETE_MARKER);
+                    break KnownStack { node, depth: 0 };
                 }
-                _ => break NodeIndex::ROOT,
+                _ => break KnownStack { node: NodeIndex::ROOT, depth: 0 },
             }
         };
 
         // Walk back inwards, and add a node for each frame.
         for &new_stack in new_stacks.iter().rev() {
-            let location = segment.leaf(new_stack);
-            let frame = self.frames.get_or_insert_with(segment, location, || {
-                intern_frame(&mut self.builder, segment, location)
-            });
-            let node = Node { caller, frame };
-            if self.builder.node_count() >= MAX_NODES && !self.builder.has_node(node) {
-                self.builder.set_overflowed();
-                return intern_marker(&mut self.builder, caller, OVERFLOW_MARKER);
+            let frame = self.frame(segment, segment.leaf(new_stack));
+            let node = Node { caller: caller.node, frame };
+            if self.builder.node_count() >= self.limits.nodes_for_whole_stacks
+                && self.builder.find_node(node).is_none()
+            {
+                return InternedStack::Outer(caller.node);
             }
-            caller = self.builder.node(node);
-            known_stacks.insert(segment, new_stack, caller);
+            caller = KnownStack { node: self.builder.node(node), depth: caller.depth + 1 };
+            self.known_stacks(is_marked).insert(segment, new_stack, caller);
         }
-        caller
+        InternedStack::Whole(caller.node)
+    }
+
+    fn known_stacks(&mut self, is_marked: bool) -> &mut IdCache<StackId, KnownStack> {
+        if is_marked { &mut self.marked_stacks } else { &mut self.stacks }
     }
 }
 
 impl Visitor for Aggregator {
     fn begin_segment(&mut self, segment: &Segment) -> Result<()> {
         self.last_sample = None;
+        self.host = self.builder.host(segment.host());
         self.tasks.reset(segment);
         if self.builder.grouping().stack_detail != StackDetail::Leaf {
             self.frames.reset(segment);
@@ -210,7 +321,7 @@ impl Visitor for Aggregator {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn on_sample(&mut self, segment: &Segment, sample: &SampleRef<'_>) -> Result<()> {
         let ids = SampleIds {
             event: sample.event,
@@ -218,12 +329,13 @@ impl Visitor for Aggregator {
             context: sample.encoded.context,
             stack: if self.groups_by_stack { sample.encoded.stack } else { StackId::default() },
         };
-        let entry = match self.last_sample {
-            Some(last) if last.ids == ids => last.entry,
+        let found = match self.last_sample {
+            Some(last) if last.ids == ids => last.found,
             _ => self.find_entry(segment, sample),
         };
-        self.last_sample = Some(LastSample { ids, entry });
-        self.builder.add_sample(entry, sample.wall_time, sample.encoded.period);
+        self.last_sample = Some(LastSample { ids, found });
+        self.builder.add_sample(found.index, sample.wall_time, sample.encoded.period);
+        self.builder.add_shortened(found.is_shortened.into());
         Ok(())
     }
 }

@@ -3,7 +3,7 @@
 use super::patterns::{matches_name, matches_pattern};
 use super::{Key, KeyValue, NamespacePattern};
 use crate::model::{CpuId, TimeSpan, UnixNs};
-use crate::reader::{Segment, TaskOrCgroup};
+use crate::reader::{HostName, Inputs, Segment, TaskOrCgroup};
 
 /// The time from `since` up to just before `until`. The default has no limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,12 +108,17 @@ impl Filter {
             && self.exact_values.iter().all(matches_exactly)
     }
 
-    /// Returns whether `--host` accepts the host with this name, which is empty if it is unknown.
-    #[cfg(feature = "export")]
-    pub fn matches_host(&self, host: &str) -> bool {
+    /// Returns whether `--host` accepts a host. One without a name passes only if none was chosen.
+    pub fn matches_host(&self, host: &HostName) -> bool {
+        let name = host.as_deref().unwrap_or_default();
         self.names.iter().filter(|names| names.key == Key::Host).all(|names| {
-            !host.is_empty() && names.patterns.iter().any(|pattern| matches_name(pattern, host))
+            !name.is_empty() && names.patterns.iter().any(|pattern| matches_name(pattern, name))
         })
+    }
+
+    /// Returns the time that `inputs` have of the hosts that it accepts, whatever its window is.
+    pub fn span_of(&self, inputs: &Inputs) -> Option<TimeSpan<UnixNs>> {
+        inputs.span_of_hosts(|host| self.matches_host(host))
     }
 
     /// Returns all of it but the time window, as flags in an order that is the same for equal

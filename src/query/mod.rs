@@ -6,7 +6,7 @@
 //! - The [`Aggregator`] groups samples by the values of some [`Key`]s and by their stacks, and
 //!   gives a [`Profile`]. That holds no id of any segment, and profiles can be merged. Exports take
 //!   it as it is. For `report` and `top`, [`tabulate`] turns it into sorted [`ReportRow`]s.
-//! - [`InTimeOrder`] sorts samples and all other records by time, for `dump`.
+//! - [`write_in_time_order`] sorts samples and all other records by time, for `dump`.
 //! - [`ContainerList`] and [`SymbolCoverage`] are the queries of `containers` and `info`.
 //!
 //! Nothing here prints. That is the job of [`view`](crate::view).
@@ -17,12 +17,15 @@ mod call_tree;
 mod containers;
 mod filter;
 mod keys;
+mod merge;
 mod ordered;
 mod patterns;
 mod profile;
 mod profile_builder;
 mod rows;
 mod scan;
+mod spill;
+mod stack_tree;
 mod summarizer;
 mod symbol_coverage;
 #[cfg(test)]
@@ -39,9 +42,10 @@ pub use call_tree::CallTreeNode;
 pub use containers::{ContainerList, ContainerRun};
 pub use filter::{Filter, NameFilter, TimeWindow};
 pub use keys::{Key, KeyValue};
+pub use merge::write_in_time_order;
 #[cfg(feature = "export")]
 pub use ordered::TaskEventFilter;
-pub use ordered::{InTimeOrder, Record, TimedRecord};
+pub use ordered::{Record, TimedRecord};
 pub use patterns::NamespacePattern;
 #[cfg(feature = "export")]
 pub use profile::{Entry, Frame, FrameIndex, NodeIndex, TaskIndex};

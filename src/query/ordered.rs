@@ -1,7 +1,6 @@
-//! Visiting everything in a recording in time order.
+//! Putting everything in one segment in time order.
 //!
-//! [`InTimeOrder`] holds each [`Record`] back until no earlier one can come. It sorts within a
-//! segment only, because ids mean nothing outside it.
+//! A [`SegmentSorter`] holds each [`Record`] back until no earlier one can come.
 
 use super::{Filter, OwnedSample, SampleRef, Visitor};
 use crate::error::Result;
@@ -69,22 +68,20 @@ struct WaitingRecord {
     record: Record,
 }
 
-/// A [`Visitor`] that passes the records of each segment to a function, in time order.
-pub struct InTimeOrder<'a, F> {
+/// A [`Visitor`] of one segment that keeps its records, and returns them in time order.
+pub struct SegmentSorter<'a> {
     filter: &'a Filter,
-    consume: F,
     task_event_filter: TaskEventFilter,
     /// The wall-clock offset of the current chunk, or of the segment before its first chunk.
     wall_offset: WallOffset,
     waiting: ReorderBuffer<WaitingRecord>,
 }
 
-impl<'a, F: FnMut(&Segment, &TimedRecord) -> Result<()>> InTimeOrder<'a, F> {
+impl<'a> SegmentSorter<'a> {
     /// Creates it for a scan with `filter`.
-    pub fn new(filter: &'a Filter, consume: F) -> Self {
+    pub fn new(filter: &'a Filter) -> Self {
         Self {
             filter,
-            consume,
             task_event_filter: TaskEventFilter::default(),
             wall_offset: WallOffset::default(),
             waiting: ReorderBuffer::default(),
@@ -103,17 +100,15 @@ impl<'a, F: FnMut(&Segment, &TimedRecord) -> Result<()>> InTimeOrder<'a, F> {
         }
     }
 
-    /// Passes on the records that are older than `watermark`.
-    fn release(&mut self, segment: &Segment, watermark: MonotonicNs) -> Result<()> {
-        while let Some(oldest) = self.waiting.pop_before(watermark) {
-            let WaitingRecord { wall_offset, record } = oldest.item;
-            (self.consume)(segment, &TimedRecord { time: oldest.time, wall_offset, record })?;
-        }
-        Ok(())
+    /// Removes the oldest record if it is before `watermark`. [`MonotonicNs::MAX`] releases all.
+    pub fn pop_before(&mut self, watermark: MonotonicNs) -> Option<TimedRecord> {
+        let oldest = self.waiting.pop_before(watermark)?;
+        let WaitingRecord { wall_offset, record } = oldest.item;
+        Some(TimedRecord { time: oldest.time, wall_offset, record })
     }
 }
 
-impl<F: FnMut(&Segment, &TimedRecord) -> Result<()>> Visitor for InTimeOrder<'_, F> {
+impl Visitor for SegmentSorter<'_> {
     const WANTS_TASK_EVENTS: bool = true;
 
     fn begin_segment(&mut self, segment: &Segment) -> Result<()> {
@@ -133,14 +128,8 @@ impl<F: FnMut(&Segment, &TimedRecord) -> Result<()>> Visitor for InTimeOrder<'_,
         Ok(())
     }
 
-    fn begin_chunk(
-        &mut self,
-        segment: &Segment,
-        header: &ChunkHeader,
-        watermark: MonotonicNs,
-    ) -> Result<bool> {
+    fn begin_chunk(&mut self, _: &Segment, header: &ChunkHeader, _: MonotonicNs) -> Result<bool> {
         self.wall_offset = header.wall_offset;
-        self.release(segment, watermark)?;
         Ok(true)
     }
 
@@ -153,9 +142,5 @@ impl<F: FnMut(&Segment, &TimedRecord) -> Result<()>> Visitor for InTimeOrder<'_,
     fn on_sample(&mut self, _segment: &Segment, sample: &SampleRef<'_>) -> Result<()> {
         self.push(sample.encoded.time, Record::Sample(sample.into()));
         Ok(())
-    }
-
-    fn end_segment(&mut self, segment: &Segment) -> Result<()> {
-        self.release(segment, MonotonicNs::MAX)
     }
 }

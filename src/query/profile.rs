@@ -1,8 +1,8 @@
 //! [`Profile`], the samples of a query after they have been added up.
 //!
-//! A profile is a list of [`Entry`]s. Each has the [`Weight`] of the samples that share an event,
-//! a task and a stack, where the [`Grouping`] says what counts as the same task and stack. Entries
-//! refer by index to three tables:
+//! A profile is a list of [`Entry`]s. Each has the [`Weight`] of the samples that share a host, an
+//! event, a task and a stack, where the [`Grouping`] says what counts as the same task and stack.
+//! Entries refer by index to three tables:
 //!
 //! - A *task* is the values of the keys that describe a task, such as `workload` and `comm`.
 //! - A [`Frame`] has a name and a *code*: the values of the frame keys, such as `sym` and `dso`.
@@ -15,11 +15,14 @@
 use super::profile_builder::ProfileBuilder;
 use super::{Key, KeyValue, TimeBuckets};
 use crate::model::{CpuId, id_types};
-use crate::reader::{EventIndex, MAX_STACK_DEPTH};
+use crate::reader::{EventIndex, HostName, Notice};
+use std::iter::Sum;
 use std::ops::AddAssign;
 use std::sync::Arc;
 
 id_types! {
+    /// The position of a host in a [`Profile`].
+    HostIndex(u32);
     /// The position of a task in a [`Profile`]. Tasks are in the order of their first samples.
     TaskIndex(u32);
     /// The position of one combination of the frame keys' values in a [`Profile`].
@@ -106,6 +109,16 @@ impl AddAssign for Weight {
     }
 }
 
+impl Sum for Weight {
+    fn sum<I: Iterator<Item = Self>>(weights: I) -> Self {
+        let mut sum = Self::default();
+        for weight in weights {
+            sum += weight;
+        }
+        sum
+    }
+}
+
 /// A binary, as tools that have their own copy of it identify it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct BinaryIdentity {
@@ -143,6 +156,8 @@ pub struct Node {
 /// What the samples of one [`Entry`] have in common.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct EntryKey {
+    /// Hosts are kept apart whatever the keys are, since each has its own recorded time.
+    pub host: HostIndex,
     pub event: EventIndex,
     pub task: TaskIndex,
     /// It is `None` unless [`Key::Cpu`] is one of the keys.
@@ -162,6 +177,7 @@ pub struct Entry {
 pub struct Profile {
     pub(super) grouping: Grouping,
     pub(super) events: Vec<Arc<str>>,
+    pub(super) hosts: Vec<HostName>,
     /// Each task and each code has one value for each key. The other kind's keys have `None`.
     pub(super) tasks: Vec<Arc<[KeyValue]>>,
     pub(super) codes: Vec<Arc<[KeyValue]>>,
@@ -171,7 +187,8 @@ pub struct Profile {
     pub(super) entries: Vec<Entry>,
     /// The period in each time bucket, for one entry after the other.
     pub(super) timelines: Vec<u64>,
-    pub(super) has_overflowed: bool,
+    /// How many samples lack frames because it was full.
+    pub(super) shortened_samples: u64,
 }
 
 impl Profile {
@@ -223,17 +240,32 @@ impl Profile {
         &self.codes[code.0 as usize]
     }
 
+    /// Returns all its frames, by [`FrameIndex`].
+    #[cfg(feature = "export")]
+    pub fn frames(&self) -> &[Frame] {
+        &self.frames
+    }
+
     /// Returns the frame at this index.
     pub fn frame(&self, frame: FrameIndex) -> &Frame {
         &self.frames[frame.0 as usize]
     }
 
+    /// Returns the name of the host at this index.
+    pub fn host(&self, host: HostIndex) -> &HostName {
+        &self.hosts[host.0 as usize]
+    }
+
+    /// Returns the innermost frame of a stack, unless it is empty.
+    pub fn leaf_of(&self, stack: NodeIndex) -> Option<FrameIndex> {
+        (stack != NodeIndex::ROOT).then(|| self.nodes[stack.0 as usize].frame)
+    }
+
     /// Returns the frames of a stack, innermost first.
+    #[cfg(feature = "export")]
     pub fn frames_of(&self, stack: NodeIndex) -> impl Iterator<Item = FrameIndex> {
         std::iter::successors(Some(stack), |&node| Some(self.caller_of(node)))
-            .take_while(|&node| node != NodeIndex::ROOT)
-            .take(MAX_STACK_DEPTH)
-            .map(|node| self.nodes[node.0 as usize].frame)
+            .map_while(|node| self.leaf_of(node))
     }
 
     /// Returns a stack without its innermost frame.
@@ -241,26 +273,25 @@ impl Profile {
         self.nodes[stack.0 as usize].caller
     }
 
-    /// Returns for each node the count of samples whose stacks pass through it or end in it.
+    /// Returns for each node the sum of `weigh` for the entries whose stacks pass through it or end
+    /// in it.
     #[cfg(feature = "export")]
-    pub fn samples_below_nodes(&self) -> Vec<u64> {
-        let mut samples = vec![0; self.nodes.len()];
+    pub fn sums_below_nodes(&self, weigh: impl Fn(&Entry) -> u64) -> Vec<u64> {
+        let mut sums = vec![0_u64; self.nodes.len()];
         for entry in &self.entries {
-            samples[entry.key.stack.0 as usize] += entry.weight.samples;
+            let sum = &mut sums[entry.key.stack.0 as usize];
+            *sum = sum.saturating_add(weigh(entry));
         }
         for (index, node) in self.nodes.iter().enumerate().skip(1).rev() {
-            samples[node.caller.0 as usize] += samples[index];
+            let caller = node.caller.0 as usize;
+            sums[caller] = sums[caller].saturating_add(sums[index]);
         }
-        samples
+        sums
     }
 
-    /// Logs a warning if there were so many distinct stacks that some lack their inner frames.
-    pub fn warn_of_overflow(&self) {
-        if self.has_overflowed {
-            log::warn!(
-                "there are too many distinct stacks, so the inner frames of some are left out\n\
-                 Choose a shorter time or one container."
-            );
-        }
+    /// Returns what a user must be told if there were so many stacks that some lack frames.
+    pub fn overflow_notice(&self) -> Option<Notice> {
+        let samples = self.shortened_samples;
+        (samples > 0).then_some(Notice::TooManyStacks { samples })
     }
 }

@@ -4,18 +4,19 @@
 //! [`Profile::merge`] feeds it other profiles.
 
 use super::profile::{
-    CodeIndex, Entry, EntryKey, Frame, FrameIndex, Node, NodeIndex, Profile, TaskIndex,
+    CodeIndex, Entry, EntryKey, Frame, FrameIndex, HostIndex, Node, NodeIndex, Profile, TaskIndex,
 };
 use super::{Grouping, KeyValue, Weight};
 use crate::model::UnixNs;
-use crate::reader::EventIndex;
-use foldhash::HashMap;
+use crate::reader::{EventIndex, HostName};
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
 use indexmap::IndexSet;
-use std::hash::Hash;
+use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 
 /// A list of distinct values, in the order in which they were first added.
-type Interner<T> = IndexSet<T, foldhash::fast::RandomState>;
+type Interner<T> = IndexSet<T, RandomState>;
 
 /// Returns the position of `value` in `interner`, and appends it first if it is new.
 fn intern<T: Hash + Eq>(interner: &mut Interner<T>, value: T) -> u32 {
@@ -30,15 +31,18 @@ pub struct EntryIndex(u32);
 /// A [`Profile`] that is being added to, with the hash tables that find what it already has.
 pub struct ProfileBuilder {
     grouping: Grouping,
+    hosts: Interner<HostName>,
     tasks: Interner<Arc<[KeyValue]>>,
     codes: Interner<Arc<[KeyValue]>>,
     frames: Interner<Frame>,
     nodes: Vec<Node>,
-    node_indices: HashMap<Node, NodeIndex>,
     entries: Vec<Entry>,
-    entry_indices: HashMap<EntryKey, EntryIndex>,
+    /// These two hold only indices into the lists, since there can be millions of each.
+    node_indices: HashTable<NodeIndex>,
+    entry_indices: HashTable<EntryIndex>,
+    hasher: RandomState,
     timelines: Vec<u64>,
-    has_overflowed: bool,
+    shortened_samples: u64,
 }
 
 impl ProfileBuilder {
@@ -47,21 +51,28 @@ impl ProfileBuilder {
         let unknown_code = grouping.keys.iter().map(|_| None).collect();
         Self {
             grouping,
+            hosts: Interner::default(),
             tasks: Interner::default(),
             codes: Interner::from_iter([unknown_code]),
             frames: Interner::default(),
             nodes: vec![Node { caller: NodeIndex::ROOT, frame: FrameIndex(0) }],
-            node_indices: HashMap::default(),
+            node_indices: HashTable::new(),
             entries: Vec::new(),
-            entry_indices: HashMap::default(),
+            entry_indices: HashTable::new(),
+            hasher: RandomState::default(),
             timelines: Vec::new(),
-            has_overflowed: false,
+            shortened_samples: 0,
         }
     }
 
     /// Returns what tells its entries apart.
     pub fn grouping(&self) -> &Grouping {
         &self.grouping
+    }
+
+    /// Returns the index of a host.
+    pub fn host(&mut self, host: &HostName) -> HostIndex {
+        HostIndex(intern(&mut self.hosts, host.clone()))
     }
 
     /// Returns the index of the task with these values, one for each key.
@@ -81,15 +92,20 @@ impl ProfileBuilder {
 
     /// Returns the index of `node`.
     pub fn node(&mut self, node: Node) -> NodeIndex {
-        *self.node_indices.entry(node).or_insert_with(|| {
-            self.nodes.push(node);
-            NodeIndex(self.nodes.len() as u32 - 1)
-        })
+        if let Some(index) = self.find_node(node) {
+            return index;
+        }
+        let index = NodeIndex(self.nodes.len() as u32);
+        self.nodes.push(node);
+        let hash = |index: &NodeIndex| self.hasher.hash_one(self.nodes[index.0 as usize]);
+        self.node_indices.insert_unique(hash(&index), index, hash);
+        index
     }
 
-    /// Returns whether `node` has an index already.
-    pub fn has_node(&self, node: Node) -> bool {
-        self.node_indices.contains_key(&node)
+    /// Returns the index of `node`, if it has one already.
+    pub fn find_node(&self, node: Node) -> Option<NodeIndex> {
+        let is_it = |index: &NodeIndex| self.nodes[index.0 as usize] == node;
+        self.node_indices.find(self.hasher.hash_one(node), is_it).copied()
     }
 
     /// Returns how many nodes it has.
@@ -98,7 +114,6 @@ impl ProfileBuilder {
     }
 
     /// Returns how many entries it has.
-    #[cfg(feature = "export")]
     pub fn entry_count(&self) -> usize {
         self.entries.len()
     }
@@ -106,12 +121,20 @@ impl ProfileBuilder {
     /// Returns the index of the entry with this key, which has no weight if it is new.
     #[inline]
     pub fn entry(&mut self, key: EntryKey) -> EntryIndex {
-        if let Some(&index) = self.entry_indices.get(&key) {
+        if let Some(index) = self.find_entry(key) {
             return index;
         }
         let index = self.append_entry(key);
-        self.entry_indices.insert(key, index);
+        let hash = |index: &EntryIndex| self.hasher.hash_one(self.entries[index.0 as usize].key);
+        self.entry_indices.insert_unique(hash(&index), index, hash);
         index
+    }
+
+    /// Returns the index of the entry with this key, if there is one already.
+    #[inline]
+    pub fn find_entry(&self, key: EntryKey) -> Option<EntryIndex> {
+        let is_it = |index: &EntryIndex| self.entries[index.0 as usize].key == key;
+        self.entry_indices.find(self.hasher.hash_one(key), is_it).copied()
     }
 
     /// Appends an entry without weight, even if another has the same key.
@@ -142,9 +165,9 @@ impl ProfileBuilder {
         *sum = sum.saturating_add(period);
     }
 
-    /// Notes that a stack was added without its inner frames.
-    pub fn set_overflowed(&mut self) {
-        self.has_overflowed = true;
+    /// Counts samples that were added without some of their frames.
+    pub fn add_shortened(&mut self, samples: u64) {
+        self.shortened_samples += samples;
     }
 
     /// Adds all entries of `other`. `events` has the new index for each of its events.
@@ -153,9 +176,10 @@ impl ProfileBuilder {
     /// If `other` has another grouping.
     pub fn add_profile(&mut self, other: &Profile, events: &[EventIndex]) {
         assert_eq!(self.grouping, other.grouping, "only profiles of one grouping can be merged");
-        self.has_overflowed |= other.has_overflowed;
+        self.add_shortened(other.shortened_samples);
 
         // Each of these lists is indexed like the table of `other`, and holds the indices here.
+        let hosts: Vec<HostIndex> = other.hosts.iter().map(|host| self.host(host)).collect();
         let tasks: Vec<TaskIndex> =
             other.tasks.iter().map(|values| self.task(values.clone())).collect();
         let codes: Vec<CodeIndex> =
@@ -172,6 +196,7 @@ impl ProfileBuilder {
 
         for (index, &Entry { key, weight }) in other.entries.iter().enumerate() {
             let entry = self.entry(EntryKey {
+                host: hosts[key.host.0 as usize],
                 event: events[key.event.as_usize()],
                 task: tasks[key.task.0 as usize],
                 cpu: key.cpu,
@@ -189,13 +214,14 @@ impl ProfileBuilder {
         Profile {
             grouping: self.grouping,
             events,
+            hosts: self.hosts.into_iter().collect(),
             tasks: self.tasks.into_iter().collect(),
             codes: self.codes.into_iter().collect(),
             frames: self.frames.into_iter().collect(),
             nodes: self.nodes,
             entries: self.entries,
             timelines: self.timelines,
-            has_overflowed: self.has_overflowed,
+            shortened_samples: self.shortened_samples,
         }
     }
 }

@@ -5,14 +5,14 @@
 //! its innermost frame. With [`RowOptions::totals`], it also counts towards the total of the row of
 //! every other frame of its stack, as in `perf report --children`.
 
-use super::call_tree::{self, CallPath};
+use super::call_tree::{CallTreeBuilder, CallerPath};
 use super::keys::number_value;
-use super::profile::{CodeIndex, Entry, FrameIndex, TaskIndex};
+use super::profile::{CodeIndex, Entry, NodeIndex, TaskIndex};
+use super::stack_tree::{StackTree, TreePosition, depth_first_ranks};
 use super::{CallTreeNode, Key, KeyValue, Profile, Weight};
 use crate::model::CpuId;
-use crate::reader::EventIndex;
+use crate::reader::{EventIndex, HostName, ScanSummary};
 use foldhash::HashMap;
-use std::cmp::Reverse;
 
 /// A row or a function in a call tree is shown if it has at least one part in this many of its
 /// event's period, which is 0.5%.
@@ -39,6 +39,42 @@ pub struct ReportRow {
     pub callees: Vec<CallTreeNode>,
     /// The period of `self_weight` in each time bucket, if the profile has buckets.
     pub timeline: Vec<u64>,
+    /// The period of `self_weight` on each host, sorted by host.
+    pub host_periods: Vec<HostPeriod>,
+}
+
+/// The part of a row's own period that is from one host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HostPeriod {
+    pub host: HostName,
+    pub period: u64,
+}
+
+impl ReportRow {
+    /// Returns its own period for each recorded nanosecond. For a clock, that is a number of CPUs.
+    ///
+    /// Each host's part is divided by the time in which that host recorded `event`. So a row has
+    /// the same rate whichever other hosts are among the inputs, and the rates of rows add up.
+    pub fn rate(&self, summary: &ScanSummary, event: EventIndex) -> Option<f64> {
+        let mut rate = 0.0;
+        for HostPeriod { host, period } in &self.host_periods {
+            rate += summary.rate(host, event, *period)?;
+        }
+        Some(rate)
+    }
+
+    fn add_host_period(&mut self, host: &HostName, period: u64) {
+        match self.host_periods.binary_search_by(|part| part.host.cmp(host)) {
+            Ok(index) => {
+                let sum = &mut self.host_periods[index].period;
+                *sum = sum.saturating_add(period);
+            }
+            Err(index) => {
+                self.host_periods.reserve_exact(1);
+                self.host_periods.insert(index, HostPeriod { host: host.clone(), period });
+            }
+        }
+    }
 }
 
 /// The rows of one event, heaviest first.
@@ -67,8 +103,8 @@ pub fn tabulate(profile: &Profile, options: RowOptions) -> Vec<EventTable> {
     for (index, entry) in profile.entries().iter().enumerate() {
         builder.add_entry(entry, profile.timeline(index));
     }
-    if options.call_trees {
-        builder.add_call_trees();
+    if options.totals || options.call_trees {
+        builder.add_stacks();
     }
     let mut tables = builder.tables;
     for table in &mut tables {
@@ -82,29 +118,25 @@ pub fn tabulate(profile: &Profile, options: RowOptions) -> Vec<EventTable> {
     tables
 }
 
-/// The indices in the profile that make up a row's values.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct RowKey {
+/// What the entries of a row have in common, beside their code.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct RowGroup {
     event: EventIndex,
     task: TaskIndex,
     cpu: Option<CpuId>,
+}
+
+impl RowGroup {
+    fn of(entry: &Entry) -> Self {
+        Self { event: entry.key.event, task: entry.key.task, cpu: entry.key.cpu }
+    }
+}
+
+/// The indices in the profile that make up a row's values.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct RowKey {
+    group: RowGroup,
     code: CodeIndex,
-}
-
-/// A row that an entry counts for.
-struct RowInStack {
-    key: RowKey,
-    /// Whether the row's code is that of the innermost frame.
-    is_leaf: bool,
-    /// The position of the outermost frame that has the row's code. The innermost frame is at 0.
-    depth: usize,
-}
-
-/// The paths that go into the two call trees of one row.
-#[derive(Default)]
-struct RowPaths {
-    callers: Vec<CallPath>,
-    callees: Vec<CallPath>,
 }
 
 /// The state of one call of [`tabulate`].
@@ -117,47 +149,28 @@ struct TableBuilder<'a> {
 }
 
 impl TableBuilder<'_> {
+    /// Counts an entry for the row of its innermost frame.
     fn add_entry(&mut self, entry: &Entry, timeline: &[u64]) {
         let table = &mut self.tables[entry.key.event.as_usize()];
         table.period = table.period.saturating_add(entry.weight.period);
-        for RowInStack { key, is_leaf, .. } in self.rows_of(entry) {
-            let row = self.row_mut(key);
-            row.total_weight += entry.weight;
-            if is_leaf {
-                row.self_weight += entry.weight;
-                for (sum, &period) in row.timeline.iter_mut().zip(timeline) {
-                    *sum = sum.saturating_add(period);
-                }
-            }
+        let host = self.profile.host(entry.key.host);
+        let code = self.leaf_code(entry.key.stack);
+        let row = self.row_mut(RowKey { group: RowGroup::of(entry), code });
+        row.self_weight += entry.weight;
+        row.total_weight += entry.weight;
+        row.add_host_period(host, entry.weight.period);
+        for (sum, &period) in row.timeline.iter_mut().zip(timeline) {
+            *sum = sum.saturating_add(period);
         }
     }
 
-    /// Returns the rows that an entry counts for. Each comes once, however often its code recurs.
-    fn rows_of(&self, entry: &Entry) -> Vec<RowInStack> {
-        let mut codes =
-            self.profile.frames_of(entry.key.stack).map(|frame| self.profile.frame(frame).code);
-        let leaf_code = codes.next().unwrap_or(CodeIndex::UNKNOWN);
-        let row_at = |depth: usize, code: CodeIndex| RowInStack {
-            key: RowKey { event: entry.key.event, task: entry.key.task, cpu: entry.key.cpu, code },
-            is_leaf: code == leaf_code,
-            depth,
-        };
-        let mut rows = vec![row_at(0, leaf_code)];
-        if self.options.totals {
-            for (depth, code) in (1..).zip(codes) {
-                if code == leaf_code || code != CodeIndex::UNKNOWN {
-                    rows.push(row_at(depth, code));
-                }
-            }
-            rows.sort_unstable_by_key(|row| (row.key.code, Reverse(row.depth)));
-            rows.dedup_by_key(|row| row.key.code);
-        }
-        rows
+    fn leaf_code(&self, stack: NodeIndex) -> CodeIndex {
+        self.profile.leaf_of(stack).map_or(CodeIndex::UNKNOWN, |leaf| self.profile.frame(leaf).code)
     }
 
     /// Returns the row with this key, which has no weight if it is new.
     fn row_mut(&mut self, key: RowKey) -> &mut ReportRow {
-        let rows = &mut self.tables[key.event.as_usize()].rows;
+        let rows = &mut self.tables[key.group.event.as_usize()].rows;
         let index = *self.row_indices.entry(key).or_insert_with(|| {
             rows.push(ReportRow {
                 values: row_values(self.profile, key),
@@ -169,43 +182,93 @@ impl TableBuilder<'_> {
         &mut rows[index]
     }
 
-    /// Gives call trees to the rows that are heavy enough. All entries must have been added.
-    fn add_call_trees(&mut self) {
-        let mut paths_by_row: HashMap<RowKey, RowPaths> = HashMap::default();
-        for entry in self.profile.entries() {
-            let table = &self.tables[entry.key.event.as_usize()];
-            let frames: Vec<FrameIndex> = self.profile.frames_of(entry.key.stack).collect();
-            for RowInStack { key, depth, .. } in self.rows_of(entry) {
-                let row = &table.rows[self.row_indices[&key]];
-                if row.total_weight.period >= table.min_tree_period() {
-                    let paths = paths_by_row.entry(key).or_default();
-                    self.add_paths(paths, &frames, depth, entry.weight);
-                }
+    /// Adds the totals and the call trees. All entries must have been added.
+    fn add_stacks(&mut self) {
+        let profile = self.profile;
+        let ranks = depth_first_ranks(profile);
+        let mut entries: Vec<&Entry> = profile.entries().iter().collect();
+        entries
+            .sort_unstable_by_key(|entry| (RowGroup::of(entry), ranks[entry.key.stack.0 as usize]));
+        drop(ranks);
+
+        let trees = self.options.call_trees.then(|| CallTreeBuilder::new(profile));
+        for entries in entries.chunk_by(|a, b| RowGroup::of(a) == RowGroup::of(b)) {
+            let group = RowGroup::of(entries[0]);
+            let tree = StackTree::new(profile, entries.iter().copied());
+            if self.options.totals {
+                self.add_totals(group, &tree, trees.as_ref());
             }
-        }
-        for (key, paths) in paths_by_row {
-            let min_period = self.tables[key.event.as_usize()].min_tree_period();
-            let callers = call_tree::build(self.profile, paths.callers, min_period);
-            let callees = call_tree::build(self.profile, paths.callees, min_period);
-            let row = self.row_mut(key);
-            row.callers = callers;
-            row.callees = callees;
+            let Some(trees) = &trees else { continue };
+            if profile.grouping().has_frame_key() {
+                self.add_callers_of_leaves(group, entries, trees);
+            } else {
+                // A row that names no code, such as a container's, calls the whole stack.
+                let min_period = self.min_tree_period(group);
+                let row = self.row_mut(RowKey { group, code: CodeIndex::UNKNOWN });
+                row.callees = trees.callees(&tree, &[TreePosition::ROOT], min_period);
+            }
         }
     }
 
-    /// Splits a stack, whose `frames` are innermost first, at the row's own frame at `depth`.
-    fn add_paths(&self, paths: &mut RowPaths, frames: &[FrameIndex], depth: usize, weight: Weight) {
-        // A row that names no code, such as a container's, calls the whole stack.
-        let mut inner_frames = frames;
-        if self.profile.grouping().has_frame_key() {
-            let outer_frames = frames.get(depth + 1..).unwrap_or_default();
-            paths.callers.push(CallPath { frames: outer_frames.into(), weight });
-            inner_frames = &frames[..depth];
+    /// Gives each known code in `tree` its total, and call trees if there is a builder for them.
+    fn add_totals(&mut self, group: RowGroup, tree: &StackTree, trees: Option<&CallTreeBuilder>) {
+        // Where code recurs in a stack, only its outermost frame counts.
+        let mut outermost: HashMap<CodeIndex, Vec<TreePosition>> = HashMap::default();
+        for position in tree.positions() {
+            let code = self.leaf_code(tree.stack(position));
+            if code != CodeIndex::UNKNOWN {
+                let positions = outermost.entry(code).or_default();
+                if positions.last().is_none_or(|&last| !tree.is_at_or_below(position, last)) {
+                    positions.push(position);
+                }
+            }
         }
-        if !inner_frames.is_empty() {
-            let outermost_first = inner_frames.iter().rev().copied().collect();
-            paths.callees.push(CallPath { frames: outermost_first, weight });
+
+        let profile = self.profile;
+        let min_period = self.min_tree_period(group);
+        for (code, positions) in outermost {
+            let row = self.row_mut(RowKey { group, code });
+            row.total_weight = positions.iter().map(|&position| tree.weight(position)).sum();
+            if let Some(trees) = trees
+                && row.total_weight.period >= min_period
+            {
+                let to_path = |&position: &TreePosition| CallerPath {
+                    stack: profile.caller_of(tree.stack(position)),
+                    weight: tree.weight(position),
+                };
+                let mut paths: Vec<CallerPath> = positions.iter().map(to_path).collect();
+                row.callers = trees.callers(&mut paths, min_period);
+                row.callees = trees.callees(tree, &positions, min_period);
+            }
         }
+    }
+
+    /// Gives callers to the rows that have no total, from the entries that end in their code.
+    fn add_callers_of_leaves(
+        &mut self,
+        group: RowGroup,
+        entries: &[&Entry],
+        trees: &CallTreeBuilder,
+    ) {
+        let mut paths_by_code: HashMap<CodeIndex, Vec<CallerPath>> = HashMap::default();
+        for entry in entries {
+            let code = self.leaf_code(entry.key.stack);
+            if !self.options.totals || code == CodeIndex::UNKNOWN {
+                let stack = self.profile.caller_of(entry.key.stack);
+                paths_by_code
+                    .entry(code)
+                    .or_default()
+                    .push(CallerPath { stack, weight: entry.weight });
+            }
+        }
+        let min_period = self.min_tree_period(group);
+        for (code, mut paths) in paths_by_code {
+            self.row_mut(RowKey { group, code }).callers = trees.callers(&mut paths, min_period);
+        }
+    }
+
+    fn min_tree_period(&self, group: RowGroup) -> u64 {
+        self.tables[group.event.as_usize()].min_tree_period()
     }
 }
 
@@ -213,11 +276,11 @@ impl TableBuilder<'_> {
 fn row_values(profile: &Profile, row: RowKey) -> Vec<KeyValue> {
     let value = |(index, &key): (usize, &Key)| {
         if key == Key::Cpu {
-            number_value(row.cpu)
+            number_value(row.group.cpu)
         } else if key.is_frame_key() {
             profile.code_values(row.code)[index].clone()
         } else {
-            profile.task_values(row.task)[index].clone()
+            profile.task_values(row.group.task)[index].clone()
         }
     };
     profile.grouping().keys.iter().enumerate().map(value).collect()

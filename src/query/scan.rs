@@ -1,156 +1,243 @@
-//! [`scan`], the one loop over files, segments, chunks and samples that all reading commands share.
+//! [`scan`], the one loop over segments, chunks and samples that all reading commands share.
 //!
-//! It holds one segment's definitions and one chunk at a time. A [`FileReader`] decodes them, the
-//! [`Filter`] selects, the [`Summarizer`] counts, and the [`Visitor`] gets what is left.
+//! It holds one segment's definitions and one chunk at a time. A [`SegmentReader`] decodes them,
+//! the [`Filter`] selects, the [`Summarizer`] counts, and the [`Visitor`] gets what is left. A
+//! caller that needs several segments at once takes the same steps itself, on a [`Scan`].
 
-use super::summarizer::Summarizer;
+use super::summarizer::{SegmentTally, Summarizer};
 use super::{Filter, SampleRef, Visitor};
-use crate::error::{Result, ResultExt};
+use crate::error::Result;
 use crate::format::{ChunkHeader, ContextId, DataChunk, SampleColumns, SegmentIndex};
 use crate::model::MonotonicNs;
 use crate::reader::{
-    FileReader, IdCache, Input, Inputs, ReaderState, ScanSummary, Segment, TaskOrCgroup,
+    IdCache, Input, Inputs, PeriodRange, PlannedSegment, ScanSummary, Segment, SegmentCopies,
+    SegmentReader, TaskOrCgroup,
 };
 
 /// Passes every sample of `inputs` that `filter` accepts to `visitor`, and returns the totals.
 ///
-/// Damage is no error. It is skipped, and listed in the summary.
+/// Segments come oldest first, and each comes once however often the inputs have it. Damage is no
+/// error. It is skipped, and listed in the summary.
 pub fn scan<V: Visitor>(inputs: &Inputs, filter: &Filter, visitor: &mut V) -> Result<ScanSummary> {
-    let mut scan = Scan {
-        filter,
-        visitor,
-        summarizer: Summarizer::new(filter),
-        context_matches: IdCache::default(),
-    };
-    let mut reader_state = ReaderState::default();
-    for input in inputs.files() {
-        if input.span.is_some_and(|span| !filter.window.overlaps(span)) {
-            continue;
-        }
-        match input.open()? {
-            Some(file) => {
-                let reader = FileReader::new(&*file, inputs.debug_dirs(), &mut reader_state);
-                scan.read_file(input, reader)?;
+    let mut scan = Scan::new(inputs, filter);
+    for planned in scan.plan()? {
+        for copies in scan.open(&planned)? {
+            if let Some(mut cursor) = scan.begin_segment(copies, visitor)? {
+                while scan.read_chunk(&mut cursor, visitor)? {}
+                visitor.end_segment(cursor.segment())?;
+                scan.end_segment(cursor);
             }
-            None => scan.summarizer.add_expired_file(input),
         }
     }
-    Ok(scan.summarizer.finish(inputs))
+    Ok(scan.finish())
 }
 
-/// The state of one call of [`scan`].
-struct Scan<'a, V> {
-    filter: &'a Filter,
-    visitor: &'a mut V,
-    summarizer: Summarizer<'a>,
-    /// Whether the filter accepts each context of the current segment.
+/// A data chunk that has not been read yet.
+struct PendingChunk {
+    header: ChunkHeader,
+    /// The earliest time in it and in its segment's later chunks.
+    watermark: MonotonicNs,
+}
+
+/// A segment that is being read.
+pub struct SegmentCursor {
+    copies: SegmentCopies,
+    /// The next one is last.
+    pending: Vec<PendingChunk>,
+    state: SegmentState,
+}
+
+/// A segment's definitions, with what a scan has worked out for it.
+struct SegmentState {
+    segment: Segment,
+    tally: SegmentTally,
+    /// Whether the filter accepts each context.
     context_matches: IdCache<ContextId, bool>,
 }
 
-impl<V: Visitor> Scan<'_, V> {
-    fn read_file(&mut self, input: &Input, mut reader: FileReader<'_>) -> Result<()> {
-        while let Some(index) =
-            reader.next_segment().context(format_args!("cannot read {}", input.name))?
-        {
-            if self.filter.window.overlaps(index.wall_span()) && self.visitor.wants_segment(&index)
-            {
-                self.read_segment(&mut reader, &index)?;
-            }
-        }
-        self.summarizer.add_file(input, reader.finish());
-        Ok(())
+impl SegmentCursor {
+    /// Returns its definitions.
+    pub fn segment(&self) -> &Segment {
+        &self.state.segment
     }
 
-    fn read_segment(&mut self, reader: &mut FileReader<'_>, index: &SegmentIndex) -> Result<()> {
-        let Some(segment) = reader.read_definitions(index)? else { return Ok(()) };
-        self.summarizer.add_segment(&segment);
-        self.context_matches.reset(&segment);
-        self.visitor.begin_segment(&segment)?;
-        for (chunk, watermark) in index.data_chunks().zip(watermarks(index)) {
-            let header = &chunk.header;
-            self.summarizer.check_clock(&segment, header);
-            if self.filter.window.overlaps(header.wall_span())
-                && self.visitor.begin_chunk(&segment, header, watermark)?
-                && let Some(data) = reader.read_data(chunk, V::WANTS_TASK_EVENTS)?
-            {
-                self.visit_chunk(&segment, header, data)?;
-            }
-        }
-        self.visitor.end_segment(&segment)
+    /// Returns the earliest time in the chunks that have not been read.
+    pub fn watermark(&self) -> MonotonicNs {
+        self.pending.last().map_or(MonotonicNs::MAX, |chunk| chunk.watermark)
+    }
+}
+
+/// A scan that is under way. Its methods are called in the order in which they stand.
+pub struct Scan<'a> {
+    inputs: &'a Inputs,
+    reader: SegmentReader<'a>,
+    selector: Selector<'a>,
+}
+
+impl<'a> Scan<'a> {
+    /// Creates a scan that has read nothing.
+    pub fn new(inputs: &'a Inputs, filter: &'a Filter) -> Self {
+        let selector = Selector { filter, summarizer: Summarizer::new(filter) };
+        Self { inputs, reader: SegmentReader::new(inputs), selector }
     }
 
+    /// Returns the segments that may have something for the filter, oldest first.
+    pub fn plan(&mut self) -> Result<Vec<PlannedSegment>> {
+        let filter = self.selector.filter;
+        let wants_file = |input: &Input| {
+            // Damage must be reported unless it is known to be another host's.
+            let mut hosts = input.segments.iter().map(|segment| &segment.host);
+            input.span.is_none_or(|span| {
+                filter.window.overlaps(span)
+                    && hosts.any(|host| host.is_none() || filter.matches_host(host))
+            })
+        };
+        self.reader.plan(wants_file, |span| filter.window.overlaps(span))
+    }
+
+    /// Opens the files of a planned segment. See [`SegmentReader::open`].
+    pub fn open(&mut self, planned: &PlannedSegment) -> Result<Vec<SegmentCopies>> {
+        self.reader.open(planned)
+    }
+
+    /// Reads a segment's definitions. Returns `None` if it is not wanted, or cannot be read.
+    pub fn begin_segment(
+        &mut self,
+        copies: SegmentCopies,
+        visitor: &mut impl Visitor,
+    ) -> Result<Option<SegmentCursor>> {
+        let Selector { filter, summarizer } = &mut self.selector;
+        if !visitor.wants_segment(copies.index()) {
+            summarizer.add_skipped(copies.index().wall_span());
+            return Ok(None);
+        }
+        let segment = self.reader.read_definitions(&copies)?;
+        let Some(segment) = segment.filter(|segment| filter.matches_host(segment.host())) else {
+            return Ok(None);
+        };
+        let tally = summarizer.begin_segment(&segment, copies.is_repeated());
+        let mut context_matches = IdCache::default();
+        context_matches.reset(&segment);
+        visitor.begin_segment(&segment)?;
+        let pending = pending_chunks(copies.index());
+        let state = SegmentState { segment, tally, context_matches };
+        Ok(Some(SegmentCursor { copies, pending, state }))
+    }
+
+    /// Passes a segment's next data chunk to `visitor`, or returns false if there is none.
+    pub fn read_chunk<V: Visitor>(
+        &mut self,
+        cursor: &mut SegmentCursor,
+        visitor: &mut V,
+    ) -> Result<bool> {
+        let SegmentCursor { copies, pending, state } = cursor;
+        let Some(PendingChunk { header, watermark }) = pending.pop() else { return Ok(false) };
+        state.tally.check_clock(&header);
+        if !self.selector.filter.window.overlaps(header.wall_span()) {
+            return Ok(true);
+        }
+        if !visitor.begin_chunk(&state.segment, &header, watermark)? {
+            self.selector.summarizer.add_skipped(header.wall_span());
+        } else if let Some(data) = self.reader.read_data(copies, &header, V::WANTS_TASK_EVENTS)? {
+            self.selector.visit_chunk(state, &header, data, visitor)?;
+        }
+        Ok(true)
+    }
+
+    /// Counts a segment whose chunks have all been read.
+    pub fn end_segment(&mut self, cursor: SegmentCursor) {
+        self.selector.summarizer.end_segment(&cursor.state.segment, cursor.state.tally);
+    }
+
+    /// Returns the totals.
+    pub fn finish(self) -> ScanSummary {
+        self.selector.summarizer.finish(self.inputs, self.reader.finish())
+    }
+}
+
+/// The part of a scan that tests and counts what is in a chunk.
+struct Selector<'a> {
+    filter: &'a Filter,
+    summarizer: Summarizer<'a>,
+}
+
+impl Selector<'_> {
     fn visit_chunk(
         &mut self,
-        segment: &Segment,
+        state: &mut SegmentState,
         header: &ChunkHeader,
         data: &DataChunk,
+        visitor: &mut impl Visitor,
     ) -> Result<()> {
-        self.summarizer.add_chunk(header);
+        self.summarizer.add_chunk(&mut state.tally, header);
         for event in data.events() {
-            let is_selected = self.summarizer.add_event(segment, header, event);
-            if is_selected {
-                self.visitor.on_event(event);
+            if self.summarizer.add_event(&state.segment, &mut state.tally, header, event) {
+                visitor.on_event(event);
             }
         }
         for series in data.series() {
             if self.filter.matches_cpu(series.cpu) {
-                self.visit_series(segment, header, &series)?;
+                self.visit_series(state, header, &series, visitor)?;
             }
         }
-        self.visitor.end_chunk(header);
+        visitor.end_chunk(header);
         Ok(())
     }
 
     /// Visits the samples of one event on one CPU. A query spends most of its time in this loop.
     fn visit_series(
         &mut self,
-        segment: &Segment,
+        state: &mut SegmentState,
         header: &ChunkHeader,
         series: &SampleColumns<'_>,
+        visitor: &mut impl Visitor,
     ) -> Result<()> {
+        let SegmentState { segment, tally, context_matches } = state;
         let SampleColumns { event, cpu, .. } = *series;
-        let Some(event_index) = self.summarizer.event_index(segment, event) else { return Ok(()) };
+        let Some(event_index) = self.summarizer.event_index(segment, tally, event) else {
+            return Ok(());
+        };
+        let mut matches_context = |id: ContextId| {
+            context_matches.get_or_insert_with(segment, id, || {
+                self.filter.matches(segment, TaskOrCgroup::Task(segment.context(id)))
+            })
+        };
         let window = self.filter.window;
         let has_task_filter = self.filter.has_task_filter();
         let has_stacks = segment.has_stacks(event);
         let mut samples = 0;
         let mut incomplete_stacks = 0;
+        let mut periods = PeriodRange::default();
         for index in 0..series.times.len() {
             let wall_time = series.times[index].to_unix(header.wall_offset);
             if !window.contains(wall_time) {
                 continue;
             }
-            if has_task_filter && !self.matches_context(segment, series.contexts[index]) {
+            if has_task_filter && !matches_context(series.contexts[index]) {
                 continue;
             }
             let has_incomplete_stack = has_stacks && !segment.is_complete(series.stacks[index]);
+            let encoded = series.sample(index);
             samples += 1;
             incomplete_stacks += u64::from(has_incomplete_stack);
-            let encoded = series.sample(index);
+            periods.add(encoded.period);
             let sample =
                 SampleRef { event, event_index, cpu, wall_time, has_incomplete_stack, encoded };
-            self.visitor.on_sample(segment, &sample)?;
+            visitor.on_sample(segment, &sample)?;
         }
-        self.summarizer.add_samples(event_index, samples, incomplete_stacks);
+        self.summarizer.add_samples(event_index, samples, incomplete_stacks, periods);
         Ok(())
-    }
-
-    #[inline]
-    fn matches_context(&mut self, segment: &Segment, id: ContextId) -> bool {
-        self.context_matches.get_or_insert_with(segment, id, || {
-            self.filter.matches(segment, TaskOrCgroup::Task(segment.context(id)))
-        })
     }
 }
 
-/// Returns for each data chunk of a segment the earliest time in it and in the later ones.
-fn watermarks(index: &SegmentIndex) -> Vec<MonotonicNs> {
-    let mut watermarks: Vec<MonotonicNs> =
-        index.data_chunks().map(|chunk| chunk.header.span.from).collect();
-    let mut earliest = MonotonicNs::MAX;
-    for watermark in watermarks.iter_mut().rev() {
-        earliest = earliest.min(*watermark);
-        *watermark = earliest;
+/// Returns the data chunks of a segment, from the last to the first.
+fn pending_chunks(index: &SegmentIndex) -> Vec<PendingChunk> {
+    let headers: Vec<ChunkHeader> = index.data_chunks().map(|chunk| chunk.header).collect();
+    let mut watermark = MonotonicNs::MAX;
+    let mut pending = Vec::new();
+    for &header in headers.iter().rev() {
+        watermark = watermark.min(header.span.from);
+        pending.push(PendingChunk { header, watermark });
     }
-    watermarks
+    pending
 }

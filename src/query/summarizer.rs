@@ -1,44 +1,67 @@
 //! [`Summarizer`], which builds a scan's [`ScanSummary`] from what the filter selects.
 
 use super::Filter;
-use crate::format::{ChunkHeader, RunId, SegmentId, TimelineEvent};
-use crate::model::{Cause, CpuId, EventId, Loss, MonotonicNs, TimeSpan, UnixNs, WallOffset};
+use crate::format::{ChunkHeader, RunId, TimelineEvent};
+use crate::model::{CpuId, EventId, Loss, MonotonicNs, TimeSpan, UnixNs, WallOffset};
 use crate::reader::{
-    EventIndex, FileCondition, Input, Inputs, Notice, ScanSummary, Segment, WallGap,
+    CoverageBuilder, EventIndex, FileOutcome, HostName, Inputs, Notice, PeriodRange, ScanSummary,
+    Segment, SpanSet,
 };
 use foldhash::{HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-/// Beyond this many segments, duplicates are no longer looked for.
-const MAX_REMEMBERED_SEGMENTS: usize = 1 << 20;
-/// The longest time between two files of a store that does not count as an outage.
-const MAX_TIME_BETWEEN_FILES: Duration = Duration::from_millis(1);
+/// One run of the recorder.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct RunKey {
+    host: HostName,
+    run: RunId,
+}
 
-/// What is equal in two copies of a segment.
-#[derive(PartialEq, Eq, Hash)]
-struct SegmentFingerprint {
-    id: SegmentId,
-    start: MonotonicNs,
+impl RunKey {
+    fn of(segment: &Segment) -> Self {
+        Self { host: segment.host().clone(), run: segment.header().run }
+    }
+}
+
+/// How a run's clock related to the wall clock from some time on.
+#[derive(Clone, Copy)]
+struct ClockReading {
+    since: MonotonicNs,
     wall_offset: WallOffset,
 }
 
-/// How one run's clock related to the wall clock in some chunk.
-#[derive(Clone, Copy)]
-struct ClockReading {
-    run: RunId,
-    wall_offset: WallOffset,
+/// What has been read of one segment so far. Several segments can be read at once.
+#[derive(Default)]
+pub struct SegmentTally {
+    /// Its events that the filter accepts.
+    events: BTreeSet<EventIndex>,
+    /// The time of its intact data chunks, within the window.
+    read: SpanSet,
+    /// That of its first data chunk, and each that differs from the one before.
+    clock_readings: Vec<ClockReading>,
+}
+
+impl SegmentTally {
+    /// Notes how the clocks relate in a data chunk, whether that is read or not.
+    pub fn check_clock(&mut self, header: &ChunkHeader) {
+        let wall_offset = header.wall_offset;
+        if self.clock_readings.last().is_none_or(|last| last.wall_offset != wall_offset) {
+            self.clock_readings.push(ClockReading { since: header.span.from, wall_offset });
+        }
+    }
 }
 
 /// The summary of a scan that is under way, with what it must remember to complete it.
 pub struct Summarizer<'a> {
     filter: &'a Filter,
     summary: ScanSummary,
+    coverage: CoverageBuilder,
     /// By the event's name. `None` is for an event that the filter rejects.
     event_indices: HashMap<Arc<str>, Option<EventIndex>>,
-    seen_segments: HashSet<SegmentFingerprint>,
-    /// The reading in the last data chunk.
-    last_clock: Option<ClockReading>,
+    seen_runs: HashSet<RunKey>,
+    clock_readings: BTreeMap<RunKey, Vec<ClockReading>>,
 }
 
 impl<'a> Summarizer<'a> {
@@ -47,77 +70,80 @@ impl<'a> Summarizer<'a> {
         Self {
             filter,
             summary: ScanSummary::default(),
+            coverage: CoverageBuilder::default(),
             event_indices: HashMap::default(),
-            seen_segments: HashSet::default(),
-            last_clock: None,
+            seen_runs: HashSet::default(),
+            clock_readings: BTreeMap::new(),
         }
     }
 
     /// Returns the index of a segment's event in the summary, or `None` if the filter rejects it.
-    pub fn event_index(&mut self, segment: &Segment, id: EventId) -> Option<EventIndex> {
-        *self.event_indices.entry(segment.event_name(id)).or_insert_with_key(|name| {
+    pub fn event_index(
+        &mut self,
+        segment: &Segment,
+        tally: &mut SegmentTally,
+        id: EventId,
+    ) -> Option<EventIndex> {
+        let index = *self.event_indices.entry(segment.event_name(id)).or_insert_with_key(|name| {
             if !self.filter.matches_event(name) {
                 return None;
             }
             let info = segment.event(id).cloned().unwrap_or_default();
             Some(self.summary.add_event(name.clone(), &info))
-        })
+        });
+        tally.events.extend(index);
+        index
     }
 
     /// Counts a segment, and notes what its definitions show. Events without samples count too.
-    pub fn add_segment(&mut self, segment: &Segment) {
-        if self.seen_segments.len() < MAX_REMEMBERED_SEGMENTS {
-            let is_new = self.seen_segments.insert(SegmentFingerprint {
-                id: segment.id(),
-                start: segment.start(),
-                wall_offset: segment.wall_offset(),
-            });
-            if !is_new {
-                self.summary.add_notice(Notice::DuplicateSegment);
-            }
-        }
+    pub fn begin_segment(&mut self, segment: &Segment, is_repeated: bool) -> SegmentTally {
+        let mut tally = SegmentTally::default();
         for event in segment.events() {
-            self.event_index(segment, event.id);
+            self.event_index(segment, &mut tally, event.id);
         }
-        self.summary.add_segment(segment.header());
+        self.summary.segments += 1;
+        if segment.host().is_some() && self.seen_runs.insert(RunKey::of(segment)) {
+            self.summary.add_run(segment.header());
+        }
+        if is_repeated {
+            self.summary.add_notice(Notice::DuplicateSegment);
+        }
         if segment.has_late_names() {
             self.summary.add_notice(Notice::LateJitNames);
         }
         if segment.cgroups().iter().any(|cgroup| cgroup.kernel_id.is_none()) {
             self.summary.add_notice(Notice::CgroupsFromProc);
         }
+        tally
     }
 
-    /// Notes a step of the wall clock since the last data chunk. After one, some times are missing
-    /// or occur twice.
-    pub fn check_clock(&mut self, segment: &Segment, header: &ChunkHeader) {
-        let now = ClockReading { run: segment.header().run, wall_offset: header.wall_offset };
-        let last = self.last_clock.unwrap_or(now);
-        self.last_clock = Some(now);
-        if last.run != now.run || last.wall_offset == now.wall_offset {
-            return;
-        }
-        let from = header.span.from.to_unix(last.wall_offset);
-        let to = header.span.from.to_unix(now.wall_offset);
-        if self.filter.window.overlaps(TimeSpan::new(from.min(to), from.max(to))) {
-            self.summary.add_notice(Notice::ClockStep {
-                from: round_down_to_second(from),
-                to: round_down_to_second(to),
-                is_backward: to < from,
-            });
-        }
+    /// Adds what has been read of a segment to its host's time.
+    pub fn end_segment(&mut self, segment: &Segment, tally: SegmentTally) {
+        self.coverage.add_read(segment.host(), tally.events, &tally.read);
+        self.clock_readings.entry(RunKey::of(segment)).or_default().extend(tally.clock_readings);
     }
 
     /// Counts the time of a data chunk that is intact as recorded.
-    pub fn add_chunk(&mut self, header: &ChunkHeader) {
+    pub fn add_chunk(&self, tally: &mut SegmentTally, header: &ChunkHeader) {
         if let Some(span) = self.filter.window.clip(header.wall_span()) {
-            self.summary.add_covered(span);
+            tally.read.add(span);
         }
     }
 
+    /// Notes the time of a segment or a chunk that the visitor did not want, and so is no gap.
+    pub fn add_skipped(&mut self, span: TimeSpan<UnixNs>) {
+        self.coverage.add_skipped(span);
+    }
+
     /// Counts samples that passed the filter.
-    pub fn add_samples(&mut self, event: EventIndex, samples: u64, incomplete_stacks: u64) {
-        self.summary.add_samples(event, samples, incomplete_stacks);
+    pub fn add_samples(
+        &mut self,
+        event: EventIndex,
+        samples: u64,
+        incomplete_stacks: u64,
+        periods: PeriodRange,
+    ) {
+        self.summary.add_samples(event, samples, incomplete_stacks, periods);
     }
 
     /// Returns whether `event` passes the filter's tests of time, CPU and perf event. If it does,
@@ -125,6 +151,7 @@ impl<'a> Summarizer<'a> {
     pub fn add_event(
         &mut self,
         segment: &Segment,
+        tally: &mut SegmentTally,
         header: &ChunkHeader,
         event: &TimelineEvent,
     ) -> bool {
@@ -136,16 +163,25 @@ impl<'a> Summarizer<'a> {
                 let Some(span) = self.selected_part(header, gap.span, gap.cpu) else {
                     return false;
                 };
-                self.summary.add_gap(WallGap { span, cause: gap.cause, cpu: gap.cpu });
+                let ends_as_window_starts = span.from == span.to && gap.span.from < gap.span.to;
+                if !ends_as_window_starts {
+                    self.coverage.add_gap(segment.host(), span, gap.cause, gap.cpu);
+                }
                 true
             }
-            TimelineEvent::Loss(loss) => self.add_loss(segment, header, loss),
+            TimelineEvent::Loss(loss) => self.add_loss(segment, tally, header, loss),
         }
     }
 
     /// Nobody knows whose the lost samples were, so a loss counts whatever tasks the filter wants.
-    fn add_loss(&mut self, segment: &Segment, header: &ChunkHeader, loss: &Loss) -> bool {
-        let event = loss.event.and_then(|id| self.event_index(segment, id));
+    fn add_loss(
+        &mut self,
+        segment: &Segment,
+        tally: &mut SegmentTally,
+        header: &ChunkHeader,
+        loss: &Loss,
+    ) -> bool {
+        let event = loss.event.and_then(|id| self.event_index(segment, tally, id));
         let is_of_rejected_event = loss.event.is_some() && event.is_none();
         if is_of_rejected_event || self.selected_part(header, loss.span, loss.cpu).is_none() {
             return false;
@@ -167,36 +203,75 @@ impl<'a> Summarizer<'a> {
         self.filter.window.clip(span.to_unix(header.wall_offset))
     }
 
-    /// Counts a file that has been read to its end.
-    pub fn add_file(&mut self, input: &Input, condition: FileCondition) {
-        self.summary.add_file(&input.name, condition);
-    }
-
-    /// Notes a file that was gone from its store when its turn came.
-    pub fn add_expired_file(&mut self, input: &Input) {
-        self.summary.add_notice(Notice::FileExpired { name: input.name.clone() });
-    }
-
-    /// Returns the summary of the scan of `inputs`.
-    pub fn finish(mut self, inputs: &Inputs) -> ScanSummary {
-        self.add_outages(inputs);
-        self.summary.sort_gaps();
+    /// Returns the summary of the scan of `inputs`, with the `outcomes` of those that were read.
+    pub fn finish(
+        mut self,
+        inputs: &Inputs,
+        outcomes: BTreeMap<usize, FileOutcome>,
+    ) -> ScanSummary {
+        for (position, outcome) in outcomes {
+            let name = inputs.files()[position].name.clone();
+            match outcome {
+                FileOutcome::Read(condition) => self.summary.add_file(&name, condition),
+                FileOutcome::Expired => self.summary.add_notice(Notice::FileExpired { name }),
+            }
+        }
+        self.add_host_spans(inputs);
+        self.add_clock_steps();
+        self.summary.set_coverage(self.coverage.finish());
         self.summary
     }
 
-    /// Adds a gap for each break between a store's files, which only a stopped recorder leaves.
-    fn add_outages(&mut self, inputs: &Inputs) {
-        let mut store_ends = HashMap::default();
+    /// Gives each host its span. Segments outside the window count, since the window may begin or
+    /// end in an outage.
+    fn add_host_spans(&mut self, inputs: &Inputs) {
+        let window = self.filter.window;
+        let mut spans: HashMap<&HostName, TimeSpan<UnixNs>> = HashMap::default();
+        let mut hosts_in_named_files = HashSet::default();
         for input in inputs.files() {
-            let Some(store) = input.store() else { continue };
-            let Some(file_span) = input.span else { continue };
-            let store_end = store_ends.entry(store).or_insert(file_span.from);
-            let outage = TimeSpan::new(*store_end, file_span.from);
-            *store_end = file_span.to.max(*store_end);
-            if outage.from + MAX_TIME_BETWEEN_FILES < outage.to
-                && let Some(span) = self.filter.window.clip(outage)
+            for segment in input.segments.iter() {
+                if let Some(span) = window.clip(segment.span) {
+                    self.coverage.add_segment(&segment.host, span);
+                }
+                // Segments without a host need not belong together, and may be damaged copies.
+                if segment.host.is_none() {
+                    continue;
+                }
+                let span = spans.entry(&segment.host).or_insert(segment.span);
+                *span = span.union(segment.span);
+                if !input.is_in_store() {
+                    hosts_in_named_files.insert(&segment.host);
+                }
+            }
+        }
+        for (host, span) in spans {
+            if self.filter.matches_host(host)
+                && let Some(span) = window.clip(span)
             {
-                self.summary.add_gap(WallGap { span, cause: Cause::NOT_RECORDING, cpu: None });
+                self.coverage.extend_span(host, span, hosts_in_named_files.contains(host));
+            }
+        }
+    }
+
+    /// Notes each step of a host's wall clock. After one, some times are missing or occur twice.
+    fn add_clock_steps(&mut self) {
+        for (run, mut readings) in std::mem::take(&mut self.clock_readings) {
+            readings.sort_by_key(|reading| reading.since);
+            for [before, after] in readings.array_windows() {
+                let from = after.since.to_unix(before.wall_offset);
+                let to = after.since.to_unix(after.wall_offset);
+                let stepped = TimeSpan::new(from.min(to), from.max(to));
+                if from == to || !self.filter.window.overlaps(stepped) {
+                    continue;
+                }
+                if from < to {
+                    self.coverage.add_clock_step(&run.host, stepped);
+                }
+                self.summary.add_notice(Notice::ClockStep {
+                    from: round_down_to_second(from),
+                    to: round_down_to_second(to),
+                    is_backward: to < from,
+                });
             }
         }
     }

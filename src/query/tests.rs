@@ -1,7 +1,9 @@
+use super::aggregator::{Aggregator, Limits};
+use super::profile::Entry;
 use super::*;
 use crate::model::{CpuId, Pid, UnixNs};
 use crate::reader::test_recording::{TestSample, inputs_of};
-use crate::reader::{Inputs, Segment};
+use crate::reader::{Inputs, Notice, Segment};
 use crate::testing::seeded;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -45,6 +47,21 @@ fn outline(nodes: &[CallTreeNode]) -> String {
         format!("{}:{}({})", node.name, node.weight.period, outline(&node.children))
     };
     nodes.iter().map(outline_node).collect::<Vec<_>>().join(" ")
+}
+
+/// Returns the call tree of `paths`, each of which stands for one sample with the period 1.
+fn tree_of(paths: &[Vec<&str>]) -> Vec<CallTreeNode> {
+    let mut rests: BTreeMap<&str, Vec<Vec<&str>>> = BTreeMap::new();
+    for (first, rest) in paths.iter().filter_map(|path| path.split_first()) {
+        rests.entry(first).or_default().push(rest.into());
+    }
+    let mut nodes = Vec::new();
+    for (name, rests) in rests {
+        let weight = Weight { samples: rests.len() as u64, period: rests.len() as u64 };
+        nodes.push(CallTreeNode { name: name.into(), weight, children: tree_of(&rests) });
+    }
+    nodes.sort_by_key(|node| std::cmp::Reverse(node.weight.period));
+    nodes
 }
 
 /// Returns all that a report can show of a profile, in a form that does not depend on its indices.
@@ -103,6 +120,28 @@ proptest! {
     }
 
     #[test]
+    fn totals_and_call_trees_are_those_of_the_samples_one_by_one(
+        stacks in vec(vec(select(&["a", "b", "c"][..]), 0..6), 1..40),
+    ) {
+        let stacks: Vec<Vec<&str>> = stacks.iter().map(|inner| [&["main"], &inner[..]].concat()).collect();
+        let to_sample = |stack: &Vec<_>| TestSample { stack: stack.clone(), ..TestSample::default() };
+        for row in function_rows(stacks.iter().map(to_sample).collect(), WITH_TREES) {
+            let mut callers = Vec::new();
+            let mut callees = Vec::new();
+            for stack in &stacks {
+                let name = row.values[0].as_deref();
+                if let Some(outermost) = stack.iter().position(|&frame| Some(frame) == name) {
+                    callers.push(stack[..outermost].iter().rev().copied().collect());
+                    callees.push(stack[outermost + 1..].to_vec());
+                }
+            }
+            prop_assert_eq!(row.total_weight.samples, callers.len() as u64);
+            prop_assert_eq!(&row.callers, &tree_of(&callers));
+            prop_assert_eq!(&row.callees, &tree_of(&callees));
+        }
+    }
+
+    #[test]
     fn flat_rows_do_not_depend_on_how_much_of_the_stacks_is_kept(
         samples in vec(any_sample(), 0..30),
         grouping in any_grouping(),
@@ -145,6 +184,38 @@ fn call_trees_go_out_from_a_row_and_mark_missing_callers() {
     assert_eq!(names(&rows)[0], "serve");
     assert_eq!(outline(&rows[0].callers), "main:601() [incomplete]:399()");
     assert_eq!(outline(&rows[0].callees), "read:600() write:399()");
+}
+
+#[test]
+fn a_full_profile_stops_growing_and_keeps_each_functions_own_weight() {
+    const FUNCTIONS: [&str; 4] = ["a", "b", "c", "d"];
+    let sample_with = |bits: usize| {
+        let inner = (0..5).map(|depth| FUNCTIONS[bits >> (2 * depth) & 3]);
+        TestSample { stack: ["main"].into_iter().chain(inner).collect(), ..TestSample::default() }
+    };
+    let inputs = inputs_of(&[(0..1024).map(sample_with).collect()]);
+    let few_nodes = Limits { nodes_for_whole_stacks: 40, nodes: 60, entries: usize::MAX };
+    for limits in [few_nodes, Limits { entries: 10, ..Limits::default() }] {
+        let grouping = Grouping::new(&[Key::Sym], StackDetail::Functions);
+        let mut aggregator = Aggregator::with_limits(grouping, limits);
+        let summary = scan(&inputs, &Filter::default(), &mut aggregator).unwrap();
+        let Aggregated { profile, summary } = aggregator.finish_scan(summary);
+        assert!(profile.nodes.len() <= limits.nodes + 2 + FUNCTIONS.len());
+        assert!(profile.entries().len() <= limits.entries.min(limits.nodes) + FUNCTIONS.len());
+
+        let rows = tabulate(&profile, WITH_TREES).remove(0).rows;
+        for function in FUNCTIONS {
+            let row = rows.iter().find(|row| row.values[0].as_deref() == Some(function)).unwrap();
+            assert_eq!(row.self_weight.samples, 256);
+        }
+        let is_marker = |frame| profile.frame(frame).name.as_deref() == Some("[too many stacks]");
+        let is_shortened = |entry: &&Entry| {
+            profile.leaf_of(profile.caller_of(entry.key.stack)).is_some_and(is_marker)
+        };
+        let shortened = profile.entries().iter().filter(is_shortened);
+        let samples = shortened.map(|entry| entry.weight.samples).sum();
+        assert_eq!(Vec::from_iter(summary.notices), [Notice::TooManyStacks { samples }]);
+    }
 }
 
 #[test]
@@ -192,13 +263,13 @@ fn samples_of_different_cpus_are_put_in_time_order() {
     let inputs = inputs_of(&[(1..=4).map(sample_at).collect()]);
     let filter = Filter::default();
     let mut periods = Vec::new();
-    let collect = |_: &Segment, timed: &TimedRecord| {
+    let collect = |_: &mut dyn std::io::Write, _: &Segment, timed: &TimedRecord| {
         if let Record::Sample(sample) = &timed.record {
             periods.push(sample.period);
         }
         Ok(())
     };
-    scan(&inputs, &filter, &mut InTimeOrder::new(&filter, collect)).unwrap();
+    write_in_time_order(&inputs, &filter, collect, &mut std::io::sink()).unwrap();
     assert_eq!(periods, [1, 2, 3, 4]);
 }
 

@@ -93,7 +93,7 @@ impl TopQuery {
     /// Runs the query on the last minute of `inputs`, or while paused, on the same minute again.
     pub fn refresh(&mut self, inputs: &Inputs) -> Result<()> {
         if !self.is_paused {
-            let inputs_end = inputs.span().map_or(UnixNs(0), |span| span.to);
+            let inputs_end = self.filter.span_of(inputs).map_or(UnixNs(0), |span| span.to);
             self.end = inputs_end.min(self.filter.window.until);
         }
         let start = self.end - Duration::from_secs(HISTORY_SECONDS as u64);

@@ -1,4 +1,4 @@
-//! Numbering the namespaces that have had the same inode, across segments, files and runs.
+//! Numbering the namespaces that have had the same inode, across the runs of one host.
 //!
 //! The kernel gives a dead namespace's inode to the next new one. [`InodeReuse`] gives each an
 //! *ordinal*, which reports show as `4026532301#2`. Within one run of the recorder the ordinal
@@ -41,12 +41,12 @@ impl Generation {
     }
 }
 
-/// The ordinals that have been given so far. Segments must be passed to it oldest first.
+/// The ordinals that have been given on one host. Segments must first be passed to it oldest first.
 #[derive(Default)]
 pub struct InodeReuse {
     /// The ordinal of each run's generation 0.
     first_ordinals: HashMap<InodeInRun, u32>,
-    newest_by_host: HashMap<String, HashMap<Inode, Generation>>,
+    newest: HashMap<Inode, Generation>,
 }
 
 impl InodeReuse {
@@ -57,13 +57,8 @@ impl InodeReuse {
         namespace: &Namespace,
         segment_end: MonotonicNs,
     ) -> u32 {
-        // Without its header, nothing ties the segment to other segments.
-        if header.is_missing() {
-            return namespace.generation.wrapping_add(1);
-        }
         let inode = Inode { kind: namespace.kind, number: namespace.inode };
-        let newest_on_host = self.newest_by_host.entry(header.host.clone()).or_default();
-        let newest = newest_on_host.get(&inode);
+        let newest = self.newest.get(&inode);
         let first_ordinal = self
             .first_ordinals
             .entry(InodeInRun { run: header.run, inode })
@@ -77,7 +72,7 @@ impl InodeReuse {
         let ordinal = first_ordinal.wrapping_add(namespace.generation);
         if newest.is_none_or(|newest| newest.ordinal <= ordinal) {
             let boot_id = header.boot_id.clone();
-            newest_on_host.insert(inode, Generation { boot_id, ordinal, last_seen: segment_end });
+            self.newest.insert(inode, Generation { boot_id, ordinal, last_seen: segment_end });
         }
         ordinal
     }

@@ -3,18 +3,22 @@
 //! [`Inputs::open`] turns the paths of `-i` into one [`Input`] for each file. A perf.data is
 //! imported into a temporary recording here, so nothing after this module knows of that format.
 
+use super::namespace_ordinals::NamespaceOrdinals;
+use super::outline::{HostName, SegmentOutline, read_outlines};
+use super::probe;
 use crate::error::{Error, ErrorKind, Result, ResultExt};
-use crate::format::{self, Scanner};
+use crate::format;
 use crate::model::{TimeSpan, UnixNs};
 use crate::symbols::DebugDirs;
 use crate::util::ReadAt;
 use crate::{perf_data, store};
+use foldhash::HashMap;
 use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 /// The bytes of one recording, in a file or in memory.
 pub type InputReader = Arc<dyn ReadAt + Send + Sync>;
@@ -62,46 +66,37 @@ impl ReadAt for FixedSizeFile {
     }
 }
 
-/// A store among the inputs, as the position of its directory in the list of paths.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct StoreIndex(usize);
-
 /// Where the bytes of an [`Input`] are.
+#[derive(Clone)]
 enum InputLocation {
     /// In a store's file, which is opened only while it is read. A store can have more files than
-    /// a process may keep open.
+    /// a process may keep open. It is read up to the size that it first had, so that all passes
+    /// over it see the same.
     Stored {
-        store: StoreIndex,
         path: PathBuf,
+        size: u64,
     },
     Open(InputReader),
 }
 
 /// One recording file.
+#[derive(Clone)]
 pub struct Input {
     /// What messages call it: its path, or `standard input`.
     pub name: String,
-    /// The time that it covers, or `None` if it has no chunk.
+    /// The time that it covers, or `None` if it has no data.
     pub span: Option<TimeSpan<UnixNs>>,
+    pub segments: Arc<[SegmentOutline]>,
     location: InputLocation,
 }
 
 impl Input {
-    /// Creates it, and fails if a file that the user named is not a recording.
     fn new(name: String, location: InputLocation) -> Result<Self> {
-        let mut input = Self { name, span: None, location };
-        let Some(file) = input.open()? else { return Ok(input) };
-        input.span = find_span(&*file).map_err(|error| read_error(&input.name, error))?;
-
-        // A recording that was cut or damaged in its first chunk is still one, with nothing in it.
-        let mut start = [0; format::MAGIC.len()];
-        let size = file.read_at(&mut start, 0)?;
-        let starts_like_recording = format::MAGIC.starts_with(&start[..size]);
-        if input.span.is_none() && input.store().is_none() && !starts_like_recording {
-            let message =
-                format!("{} is not a recording: it holds no frame of nsrecord's", input.name);
-            return Err(Error::of_kind(ErrorKind::InvalidData, message)
-                .with_remedy("Give -i a file that nsrecord or perf wrote, or a store's folder."));
+        let mut input = Self { name, span: None, segments: Arc::default(), location };
+        if let Some(file) = input.open()? {
+            let segments = read_outlines(&*file).map_err(|error| read_error(&input.name, error))?;
+            input.span = segments.iter().map(|segment| segment.span).reduce(TimeSpan::union);
+            input.segments = segments.into();
         }
         Ok(input)
     }
@@ -110,20 +105,17 @@ impl Input {
     pub fn open(&self) -> Result<Option<InputReader>> {
         match &self.location {
             InputLocation::Open(file) => Ok(Some(file.clone())),
-            InputLocation::Stored { path, .. } => match FixedSizeFile::open(path) {
-                Ok(file) => Ok(Some(Arc::new(file))),
+            InputLocation::Stored { path, size } => match File::open(path) {
+                Ok(file) => Ok(Some(Arc::new(FixedSizeFile { file, size: *size }))),
                 Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
                 Err(error) => Err(read_error(&self.name, error)),
             },
         }
     }
 
-    /// Returns the store that it was listed in, or `None` if the user named the file itself.
-    pub fn store(&self) -> Option<StoreIndex> {
-        match self.location {
-            InputLocation::Stored { store, .. } => Some(store),
-            InputLocation::Open(_) => None,
-        }
+    /// Returns whether it was listed in a store, and not named by the user.
+    pub fn is_in_store(&self) -> bool {
+        matches!(self.location, InputLocation::Stored { .. })
     }
 }
 
@@ -132,21 +124,23 @@ impl Input {
 pub struct Inputs {
     files: Vec<Input>,
     debug_dirs: Option<Arc<DebugDirs>>,
-    has_perf_data: bool,
+    /// The recording that each distinct perf.data was converted to.
+    imports: HashMap<Fingerprint, InputReader>,
+    namespace_ordinals: OnceLock<Arc<NamespaceOrdinals>>,
 }
 
 impl Inputs {
     /// Opens `paths`. Each is a recording, a store's directory, a perf.data, or `-` for stdin.
     pub fn open(paths: &[PathBuf]) -> Result<Self> {
         let mut inputs = Self::default();
-        for (index, path) in paths.iter().enumerate() {
+        for path in paths {
             let perf_header = path.join("data");
             if is_stdin(path) || !path.is_dir() {
                 inputs.add_file(path)?;
             } else if !perf_thread_files(&perf_header).is_empty() {
                 inputs.add_file(&perf_header)?;
             } else {
-                inputs.add_store(path, StoreIndex(index))?;
+                inputs.add_store(path)?;
             }
         }
         inputs.files.sort_by_key(|input| input.span.map_or(UnixNs::MAX, |span| span.from));
@@ -156,6 +150,7 @@ impl Inputs {
     /// Appends a recording that is open already, or is in memory.
     pub fn add_reader(&mut self, name: String, reader: InputReader) -> Result<()> {
         self.files.push(Input::new(name, InputLocation::Open(reader))?);
+        self.namespace_ordinals.take();
         Ok(())
     }
 
@@ -164,11 +159,15 @@ impl Inputs {
         self.debug_dirs = Some(Arc::new(debug_dirs));
     }
 
-    /// Takes the files of `newer` in place of its own. The debug directories and their cache stay.
+    /// Takes the files of `newer` in place of its own. The debug directories and their cache stay,
+    /// and so do the namespaces' ordinals, which are slow to find, unless there is a new run.
     #[cfg(feature = "top")]
     pub fn replace_files(&mut self, newer: Self) {
+        if !self.namespace_ordinals().has_runs_of(&newer.files) {
+            self.namespace_ordinals.take();
+        }
         self.files = newer.files;
-        self.has_perf_data = newer.has_perf_data;
+        self.imports = newer.imports;
     }
 
     /// Returns the files, oldest first.
@@ -184,7 +183,7 @@ impl Inputs {
     /// Returns whether one of the files was imported from a perf.data.
     #[cfg(any(feature = "export", feature = "top"))]
     pub fn has_perf_data(&self) -> bool {
-        self.has_perf_data
+        !self.imports.is_empty()
     }
 
     /// Returns the span from the earliest time in any file to the latest.
@@ -192,20 +191,45 @@ impl Inputs {
         self.files.iter().filter_map(|input| input.span).reduce(TimeSpan::union)
     }
 
+    /// Returns the span from the earliest time of the hosts that are wanted to their latest.
+    pub fn span_of_hosts(&self, is_wanted: impl Fn(&HostName) -> bool) -> Option<TimeSpan<UnixNs>> {
+        let wanted = self.segments().filter(|segment| is_wanted(&segment.host));
+        wanted.map(|segment| segment.span).reduce(TimeSpan::union)
+    }
+
+    /// Returns whether its segments are of more than one of the hosts that are wanted.
+    pub fn has_several_hosts(&self, is_wanted: impl Fn(&HostName) -> bool) -> bool {
+        let known = self.segments().map(|segment| &segment.host).filter(|host| host.is_some());
+        let mut hosts = known.filter(|host| is_wanted(host));
+        let first = hosts.next();
+        hosts.any(|host| Some(host) != first)
+    }
+
+    /// Returns the numbering of the namespaces in all files.
+    pub(super) fn namespace_ordinals(&self) -> Arc<NamespaceOrdinals> {
+        self.namespace_ordinals.get_or_init(|| NamespaceOrdinals::new(&self.files).into()).clone()
+    }
+
+    fn segments(&self) -> impl Iterator<Item = &SegmentOutline> {
+        self.files.iter().flat_map(|input| input.segments.iter())
+    }
+
     fn add_file(&mut self, path: &Path) -> Result<()> {
         let name =
             if is_stdin(path) { "standard input".into() } else { path.display().to_string() };
-        let mut file = open_seekable(path, &name)?;
-        if let Some(imported) = import_perf_data(&file, path, &name)? {
-            file = imported;
-            self.has_perf_data = true;
-            // A perf.data holds no function names, so they come from the reader's own binaries.
-            self.set_debug_dirs(DebugDirs::new(Vec::new())?);
-        }
-        self.add_reader(name, Arc::new(file))
+        let file = open_seekable(path, &name)?;
+        let Some(Import { source, recording }) = import_perf_data(&file, path, &name)? else {
+            return self.add_reader(name, Arc::new(file));
+        };
+        // A perf.data holds no function names, so they come from the reader's own binaries.
+        self.set_debug_dirs(DebugDirs::new(Vec::new())?);
+        // Two conversions of one file can differ in the order of their definitions. So the first
+        // stands in for later ones, and a scan finds that their chunks are the same.
+        let recording = self.imports.entry(source).or_insert(Arc::new(recording)).clone();
+        self.add_reader(name, recording)
     }
 
-    fn add_store(&mut self, dir: &Path, store: StoreIndex) -> Result<()> {
+    fn add_store(&mut self, dir: &Path) -> Result<()> {
         let name = dir.display().to_string();
         let paths = store::list_recordings(dir).map_err(|error| read_error(&name, error))?;
         if paths.is_empty() {
@@ -216,7 +240,9 @@ impl Inputs {
         }
         for path in paths {
             let name = path.display().to_string();
-            self.files.push(Input::new(name, InputLocation::Stored { store, path })?);
+            // If the file has expired already, a scan says so.
+            let size = path.metadata().map_or(0, |metadata| metadata.len());
+            self.files.push(Input::new(name, InputLocation::Stored { path, size })?);
         }
         Ok(())
     }
@@ -226,20 +252,7 @@ fn is_stdin(path: &Path) -> bool {
     path == Path::new("-")
 }
 
-/// Returns the time that a file covers, or `None` if it has no chunk.
-fn find_span(file: &dyn ReadAt) -> io::Result<Option<TimeSpan<UnixNs>>> {
-    if let Some(span) = format::span_of_closed_segments(file) {
-        return Ok(Some(span));
-    }
-    let mut scanner = Scanner::new(file);
-    let mut span = None;
-    while let Some(segment) = scanner.next_segment()? {
-        span = Some(segment.wall_span().union(span.unwrap_or(TimeSpan::EMPTY)));
-    }
-    Ok(span)
-}
-
-/// Opens `path` for reading at any offset.
+/// Opens `path` for reading at any offset, and fails if it is no recording and no perf.data.
 ///
 /// A pipe is copied to a temporary file, because names can come after the samples that need them.
 fn open_seekable(path: &Path, name: &str) -> Result<FixedSizeFile> {
@@ -248,26 +261,48 @@ fn open_seekable(path: &Path, name: &str) -> Result<FixedSizeFile> {
     } else {
         File::open(path)
     };
-    let mut file = opened.map_err(|error| read_error(name, error))?;
+    let file = opened.map_err(|error| read_error(name, error))?;
     if file.is_terminal() {
         return Err(Error::usage(format!("{name} is a terminal"))
             .with_remedy("Pipe a recording in, or give -i a file."));
     }
     if !file.metadata()?.is_file() {
-        let mut copy = temporary_file()?;
-        io::copy(&mut file, &mut copy)
-            .context(format_args!("cannot copy {name} to a temporary file"))?;
-        file = copy;
+        return Ok(FixedSizeFile::new(probe::copy_stream(name, file, temporary_file)?)?);
     }
-    Ok(FixedSizeFile::new(file)?)
+    let file = FixedSizeFile::new(file)?;
+    probe::check_file(name, &file)?;
+    Ok(file)
 }
 
-/// Returns a temporary recording with the contents of `file`, or `None` if that is no perf.data.
-fn import_perf_data(
-    file: &FixedSizeFile,
-    path: &Path,
-    name: &str,
-) -> Result<Option<FixedSizeFile>> {
+/// A perf.data that has been converted to a temporary recording.
+struct Import {
+    source: Fingerprint,
+    recording: FixedSizeFile,
+}
+
+/// The size and the CRC-32 of the files of a perf.data, which tell it from others.
+#[derive(PartialEq, Eq, Hash)]
+struct Fingerprint {
+    size: u64,
+    checksum: u32,
+}
+
+impl Fingerprint {
+    fn of(parts: &[&dyn ReadAt]) -> io::Result<Self> {
+        let mut hasher = crc32fast::Hasher::new();
+        let mut block = vec![0; 64 << 10];
+        for part in parts {
+            for offset in (0..part.size()).step_by(block.len()) {
+                let size = part.read_at(&mut block, offset)?;
+                hasher.update(&block[..size]);
+            }
+        }
+        Ok(Self { size: parts.iter().map(|part| part.size()).sum(), checksum: hasher.finalize() })
+    }
+}
+
+/// Converts `file` to a temporary recording, or returns `None` if it is no perf.data.
+fn import_perf_data(file: &FixedSizeFile, path: &Path, name: &str) -> Result<Option<Import>> {
     let mut start = [0; format::MAGIC.len()];
     if file.read_at(&mut start, 0)? < start.len() || start == format::MAGIC {
         return Ok(None);
@@ -283,7 +318,7 @@ fn import_perf_data(
     if !perf_data::import(name, &parts, &mut recording)? {
         return Ok(None);
     }
-    Ok(Some(FixedSizeFile::new(recording)?))
+    Ok(Some(Import { source: Fingerprint::of(&parts)?, recording: FixedSizeFile::new(recording)? }))
 }
 
 /// Returns the files `data.0`, `data.1` and so on, which `perf record --threads` writes beside
@@ -299,7 +334,7 @@ fn perf_thread_files(header: &Path) -> Vec<PathBuf> {
 }
 
 /// Creates a private file that has no name, and so cannot be left behind.
-fn temporary_file() -> Result<File> {
+pub fn temporary_file() -> Result<File> {
     let dir = std::env::temp_dir();
     File::options()
         .read(true)
@@ -312,7 +347,7 @@ fn temporary_file() -> Result<File> {
 }
 
 /// Returns the error for an input that cannot be read, with a remedy for the common causes.
-fn read_error(name: &str, source: io::Error) -> Error {
+pub(super) fn read_error(name: &str, source: io::Error) -> Error {
     let kind = source.kind();
     let error = Error::new(format!("cannot read {name}: {source}")).with_source(source);
     match kind {

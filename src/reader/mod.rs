@@ -1,31 +1,43 @@
 //! Opening recordings, and turning the ids in them back into names.
 //!
 //! - [`Inputs`] are the files of one query, oldest first.
-//! - A [`FileReader`] walks through one of them. It returns one [`Segment`] at a time, and then
-//!   that segment's data chunks.
+//! - A [`SegmentReader`] lists their segments, oldest first and each once. It returns a [`Segment`]
+//!   for each, and then that segment's data chunks.
 //! - A [`Segment`] says what its ids stand for: tasks, cgroups with their [`WorkloadLabels`],
 //!   stacks and functions. An [`IdCache`] remembers what a caller has worked out for each id.
-//! - A [`ScanSummary`] holds what was learned about the files themselves: the time that they cover,
-//!   and their losses, gaps and damage.
+//! - A [`ScanSummary`] holds what was learned about the files themselves: the time that they cover
+//!   for each host, and their losses, gaps and damage.
 //!
 //! [`query::scan`](crate::query::scan()) drives all of these.
 
-mod file_reader;
+mod coverage;
+mod gaps;
 mod id_cache;
 mod inode_reuse;
 mod inputs;
 mod labels;
+mod namespace_ordinals;
+mod outline;
+mod plan;
+mod probe;
 mod segment;
+mod segment_reader;
+mod span_set;
 mod summary;
 mod symbols;
 #[cfg(test)]
 pub mod test_recording;
 mod tracepoint;
 
-pub use file_reader::{FileReader, ReaderState};
+pub use coverage::{CoverageBuilder, HostCoverage};
+pub use gaps::{GapCause, WallGap};
 pub use id_cache::IdCache;
-pub use inputs::{Input, Inputs};
+pub use inputs::{Input, Inputs, temporary_file};
 pub use labels::WorkloadLabels;
+pub use outline::HostName;
+pub use plan::{PlannedSegment, SegmentCopies};
 pub use segment::{MAX_STACK_DEPTH, Segment, TaskOrCgroup};
-pub use summary::{EventIndex, EventSummary, FileCondition, Notice, ScanSummary, WallGap};
+pub use segment_reader::{FileOutcome, SegmentReader};
+pub use span_set::SpanSet;
+pub use summary::{EventIndex, EventSummary, FileCondition, Notice, PeriodRange, ScanSummary};
 pub use tracepoint::{FieldValue, TracepointFields};

@@ -3,11 +3,11 @@
 //! Damage can take any definition. So every lookup has an answer for an id that is not defined:
 //! `None`, an empty list, or a placeholder.
 
-use super::WorkloadLabels;
 use super::id_cache::IndexedId;
-use super::inode_reuse::InodeReuse;
+use super::namespace_ordinals::NamespaceOrdinals;
 use super::symbols::{self, SymbolCache};
 use super::tracepoint::{TracepointFields, TracepointFormat};
+use super::{HostName, WorkloadLabels};
 #[cfg(feature = "export")]
 use crate::format::Function;
 #[cfg(feature = "export")]
@@ -20,7 +20,7 @@ use crate::format::{
     NamespaceSetId, RunId, SegmentId, SegmentIndex, StackId, StackNode,
 };
 use crate::model::{
-    ContainerMetadata, EventId, MonotonicNs, Namespace, NamespaceKind, UnixNs, WallOffset,
+    ContainerMetadata, EventId, MonotonicNs, Namespace, NamespaceKind, TimeSpan, UnixNs, WallOffset,
 };
 use crate::util::text;
 use foldhash::HashMap;
@@ -72,10 +72,12 @@ impl<'a> TaskOrCgroup<'a> {
 pub struct Segment {
     id: SegmentId,
     header: SegmentHeader,
-    start: MonotonicNs,
+    host: HostName,
+    span: TimeSpan<MonotonicNs>,
     wall_offset: WallOffset,
     dictionary: Dictionary,
-    namespace_ordinals: HashMap<Namespace, u32>,
+    ordinals_of_inputs: Arc<NamespaceOrdinals>,
+    namespace_ordinals: OnceCell<HashMap<Namespace, u32>>,
     /// Indexed like `Dictionary::cgroups`.
     cgroup_labels: Vec<OnceCell<Arc<WorkloadLabels>>>,
     tracepoint_formats: OnceCell<HashMap<EventId, TracepointFormat>>,
@@ -87,19 +89,20 @@ impl Segment {
     pub(super) fn new(
         index: &SegmentIndex,
         dictionary: Dictionary,
-        inode_reuse: &mut InodeReuse,
+        ordinals_of_inputs: Arc<NamespaceOrdinals>,
     ) -> Self {
         let header = dictionary.header.clone().unwrap_or_else(|| SegmentHeader {
             run: RunId(index.id().0),
             has_wall_clock: true,
             ..SegmentHeader::default()
         });
-        let end = index.last().span.to;
         Self {
             id: index.id(),
-            start: index.first().span.from,
+            host: (!header.is_missing()).then(|| header.host.as_str().into()),
+            span: TimeSpan::new(index.first().span.from, index.last().span.to),
             wall_offset: index.first().wall_offset,
-            namespace_ordinals: number_namespaces(&dictionary, &header, end, inode_reuse),
+            ordinals_of_inputs,
+            namespace_ordinals: OnceCell::new(),
             cgroup_labels: vec![OnceCell::new(); dictionary.cgroups.entries().len()],
             tracepoint_formats: OnceCell::new(),
             symbols: SymbolCache::new(&dictionary),
@@ -118,9 +121,14 @@ impl Segment {
         &self.header
     }
 
+    /// Returns the name of its host.
+    pub fn host(&self) -> &HostName {
+        &self.host
+    }
+
     /// Returns the time at which it starts.
     pub fn start(&self) -> MonotonicNs {
-        self.start
+        self.span.from
     }
 
     /// Returns the wall offset at its start. A later chunk has another if the clock was set.
@@ -255,7 +263,10 @@ impl Segment {
 
     /// Returns 1 for the first namespace that had its inode, 2 for the next, and so on.
     pub fn namespace_ordinal(&self, namespace: &Namespace) -> u32 {
-        self.namespace_ordinals.get(namespace).copied().unwrap_or(1)
+        let ordinals = self.namespace_ordinals.get_or_init(|| {
+            self.ordinals_of_inputs.of_segment(&self.header, &self.dictionary, self.span.to)
+        });
+        ordinals.get(namespace).copied().unwrap_or(1)
     }
 
     /// Returns nothing for the first namespace that had its inode, and then `#2`, `#3` and so on.
@@ -381,23 +392,6 @@ impl Segment {
             .or_else(|| self.unnamed_address(location))
             .unwrap_or_else(|| "[unknown]".into())
     }
-}
-
-/// Returns the ordinal of each namespace in `dictionary`, whose segment ends at `end`.
-fn number_namespaces(
-    dictionary: &Dictionary,
-    header: &SegmentHeader,
-    end: MonotonicNs,
-    inode_reuse: &mut InodeReuse,
-) -> HashMap<Namespace, u32> {
-    let members = dictionary.namespace_sets.entries().iter().flat_map(|set| &set.members);
-    let mut ordinals: HashMap<Namespace, u32> = members.map(|&member| (member, 1)).collect();
-    let mut oldest_first: Vec<_> = ordinals.iter_mut().collect();
-    oldest_first.sort_unstable_by_key(|(namespace, _)| namespace.generation);
-    for (namespace, ordinal) in oldest_first {
-        *ordinal = inode_reuse.ordinal(header, namespace, end);
-    }
-    ordinals
 }
 
 macro_rules! impl_indexed_id {

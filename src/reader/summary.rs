@@ -1,19 +1,21 @@
 //! What a scan learns about the recordings themselves: what they cover, and what they lack.
 //!
-//! The [`ScanSummary`] has an [`EventSummary`] for each event, and lists of [`WallGap`]s, damaged
-//! files and [`Notice`]s. It holds no text for users; `view::losses` words it.
+//! The [`ScanSummary`] has an [`EventSummary`] for each event, a [`HostCoverage`] for each host,
+//! and lists of [`WallGap`]s, damaged files and [`Notice`]s. It holds no text for users;
+//! `view::losses` words it.
 
+use super::coverage::Coverage;
+use super::{HostCoverage, HostName, WallGap};
 use crate::format::Damage;
 use crate::format::records::{CallGraphKind, EventInfo, SegmentHeader};
-use crate::model::{Cause, CpuId, TimeSpan, UnixNs, nanos};
+use crate::model::{Cause, TimeSpan, UnixNs, nanos};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-/// Beyond this many gaps, a new one is joined to the last of its cause even if they do not touch.
-const MAX_SEPARATE_GAPS: usize = 1000;
-/// Gaps of one cause and CPU that are no further apart than this are one gap.
-const MAX_JOINED_GAP_DISTANCE: Duration = Duration::from_millis(1);
+/// Beyond this many damaged parts of one file, the rest count as one.
+const MAX_DAMAGE_ENTRIES: usize = 2000;
+/// How many notices are kept of the kinds of which there can be any number.
 const MAX_NOTICES: usize = 100;
 
 /// The position of an event in a list that spans segments, such as [`ScanSummary::events`].
@@ -27,6 +29,34 @@ impl EventIndex {
     #[inline]
     pub fn as_usize(self) -> usize {
         self.0 as usize
+    }
+}
+
+/// The least and the greatest period of some samples. The default is that of no samples.
+#[derive(Clone, Copy, Debug)]
+pub struct PeriodRange {
+    min: u64,
+    max: u64,
+}
+
+impl Default for PeriodRange {
+    fn default() -> Self {
+        Self { min: u64::MAX, max: 0 }
+    }
+}
+
+impl PeriodRange {
+    /// Adds the period of one sample.
+    #[inline]
+    pub fn add(&mut self, period: u64) {
+        self.min = self.min.min(period);
+        self.max = self.max.max(period);
+    }
+
+    /// Returns whether the periods are not all equal.
+    #[cfg(feature = "export")]
+    pub fn varies(self) -> bool {
+        self.min < self.max
     }
 }
 
@@ -45,6 +75,8 @@ pub struct EventSummary {
     pub samples: u64,
     /// How many of those have a stack that does not reach the start of its thread.
     pub incomplete_stacks: u64,
+    /// The periods of the samples that passed the filter.
+    pub periods: PeriodRange,
     pub losses: BTreeMap<Cause, u64>,
 }
 
@@ -62,15 +94,6 @@ fn count_lost_samples(losses: &BTreeMap<Cause, u64>) -> u64 {
         .fold(0, |sum, (_, &count)| sum.saturating_add(count))
 }
 
-/// A [`Gap`](crate::model::Gap) with its times on the wall clock.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct WallGap {
-    pub span: TimeSpan<UnixNs>,
-    pub cause: Cause,
-    /// `None` if it concerns all CPUs.
-    pub cpu: Option<CpuId>,
-}
-
 /// Something that a user should know about the inputs, and that is no loss, gap or damage.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Notice {
@@ -86,6 +109,14 @@ pub enum Notice {
     CgroupsFromProc,
     /// The wall clock was set, or the host was suspended. The times are whole seconds.
     ClockStep { from: UnixNs, to: UnixNs, is_backward: bool },
+    /// There were more distinct stacks than fit in memory, so some samples lack frames.
+    TooManyStacks { samples: u64 },
+    /// A flame graph leaves out wider frames than it usually does.
+    #[cfg_attr(not(feature = "export"), expect(dead_code))]
+    NarrowFramesLeftOut { hundredths_of_percent: u64 },
+    /// An export lacks the samples of events whose definitions are damaged.
+    #[cfg_attr(not(feature = "export"), expect(dead_code))]
+    UndefinedEventsLeftOut { samples: u64 },
 }
 
 /// The size of one file, and what is wrong with it.
@@ -99,6 +130,26 @@ pub struct FileCondition {
     pub damage: Vec<Damage>,
 }
 
+impl FileCondition {
+    /// Adds to the list of damage, which stays sorted. Neighbouring entries are joined.
+    pub fn add_damage(&mut self, damage: Damage) {
+        let is_full = self.damage.len() >= MAX_DAMAGE_ENTRIES;
+        let position = self.damage.partition_point(|other| other.offset <= damage.offset);
+        if is_full {
+            self.damage[position.saturating_sub(1)].size += damage.size;
+            return;
+        }
+        self.damage.insert(position, damage);
+        self.damage.dedup_by(|next, previous| {
+            let touches = previous.offset + previous.size == next.offset;
+            if touches {
+                previous.size += next.size;
+            }
+            touches
+        });
+    }
+}
+
 /// A range of a named file that could not be used.
 #[derive(Clone, Debug)]
 pub struct FileDamage {
@@ -106,13 +157,16 @@ pub struct FileDamage {
     pub damage: Damage,
 }
 
-/// The totals of one scan, within its filter's time window. Only its methods change it.
+/// The totals of one scan, within its filter's time window.
 #[derive(Clone, Debug, Default)]
 pub struct ScanSummary {
     /// The events that passed the filter, in the order in which they were met.
     pub events: Vec<EventSummary>,
     /// The losses that belong to no one event.
     pub other_losses: BTreeMap<Cause, u64>,
+    /// The hosts that passed the filter, and whose spans overlap the window.
+    pub hosts: BTreeMap<HostName, HostCoverage>,
+    /// In the order of their starts.
     pub gaps: Vec<WallGap>,
     pub damage: Vec<FileDamage>,
     /// The names of the files that are [unfinished](FileCondition::is_unfinished).
@@ -125,26 +179,30 @@ pub struct ScanSummary {
     pub files: u64,
     pub segments: u64,
     pub bytes: u64,
-    /// The times that the chunks cover, sorted and without overlaps.
-    covered: Vec<TimeSpan<UnixNs>>,
+    recorded: Duration,
 }
 
 impl ScanSummary {
-    /// Returns the span from the first recorded time to the last.
+    /// Returns the span from the first time of any host to the last.
     pub fn span(&self) -> Option<TimeSpan<UnixNs>> {
-        Some(TimeSpan::new(self.covered.first()?.from, self.covered.last()?.to))
+        self.hosts.values().map(|host| host.span).reduce(TimeSpan::union)
     }
 
-    /// Returns the time that was recorded: what the chunks cover, less what the disk lost.
+    /// Returns the time in which any of the events was recorded on any of the hosts.
     pub fn duration(&self) -> Duration {
-        let mut recorded_ns = 0_u64;
-        for span in &self.covered {
-            recorded_ns = recorded_ns.saturating_add(nanos(span.duration()));
-        }
-        for gap in self.gaps.iter().filter(|gap| gap.cause == Cause::DISK) {
-            recorded_ns = recorded_ns.saturating_sub(nanos(gap.span.duration()));
-        }
-        Duration::from_nanos(recorded_ns)
+        self.recorded
+    }
+
+    /// Returns `period` for each nanosecond in which `event` was recorded on `host`. For a clock,
+    /// that is a number of CPUs. It returns `None` if no time was recorded.
+    pub fn rate(&self, host: &HostName, event: EventIndex, period: u64) -> Option<f64> {
+        let recorded_ns = nanos(*self.hosts.get(host)?.events.get(&event)?);
+        (recorded_ns > 0).then(|| period as f64 / recorded_ns as f64)
+    }
+
+    /// Returns whether more than one host is known by its name.
+    pub fn has_several_hosts(&self) -> bool {
+        self.hosts.keys().flatten().count() > 1
     }
 
     /// Returns how many samples of all events passed the filter.
@@ -177,10 +235,18 @@ impl ScanSummary {
     }
 
     /// Counts samples of an event, of which `incomplete_stacks` have an incomplete stack.
-    pub fn add_samples(&mut self, event: EventIndex, samples: u64, incomplete_stacks: u64) {
+    pub fn add_samples(
+        &mut self,
+        event: EventIndex,
+        samples: u64,
+        incomplete_stacks: u64,
+        periods: PeriodRange,
+    ) {
         let event = &mut self.events[event.as_usize()];
         event.samples += samples;
         event.incomplete_stacks += incomplete_stacks;
+        event.periods.min = event.periods.min.min(periods.min);
+        event.periods.max = event.periods.max.max(periods.max);
     }
 
     /// Counts a loss, of one event or of none in particular.
@@ -193,56 +259,26 @@ impl ScanSummary {
         *total = total.saturating_add(count);
     }
 
-    /// Adds a gap, or extends an earlier one that it continues.
-    pub fn add_gap(&mut self, gap: WallGap) {
-        let is_full = self.gaps.len() >= MAX_SEPARATE_GAPS;
-        let can_join = |earlier: &WallGap| {
-            let touches = gap.span.from <= earlier.span.to + MAX_JOINED_GAP_DISTANCE
-                && earlier.span.from <= gap.span.to;
-            earlier.cause == gap.cause && (is_full || (earlier.cpu == gap.cpu && touches))
-        };
-        match self.gaps.iter_mut().rev().find(|earlier| can_join(earlier)) {
-            Some(earlier) => {
-                earlier.span = earlier.span.union(gap.span);
-                if earlier.cpu != gap.cpu {
-                    earlier.cpu = None;
-                }
-            }
-            None => self.gaps.push(gap),
-        }
+    /// Sets the recorded time and the gaps.
+    pub fn set_coverage(&mut self, coverage: Coverage) {
+        self.hosts = coverage.hosts;
+        self.recorded = coverage.recorded;
+        self.gaps = coverage.gaps;
     }
 
-    /// Puts the gaps in the order of their starts.
-    pub fn sort_gaps(&mut self) {
-        self.gaps.sort_by_key(|gap| (gap.span.from, gap.cpu));
-    }
-
-    /// Adds to the time that the chunks cover. What is covered twice counts once.
-    pub fn add_covered(&mut self, span: TimeSpan<UnixNs>) {
-        let first = self.covered.partition_point(|other| other.to < span.from);
-        let after_last = self.covered.partition_point(|other| other.from <= span.to).max(first);
-        let overlapping = first..after_last;
-        let joined = self.covered[overlapping.clone()].iter().copied().fold(span, TimeSpan::union);
-        self.covered.splice(overlapping, [joined]);
-    }
-
-    /// Adds a notice, unless it is there already or there are too many.
+    /// Adds a notice, unless it is there already or there are too many like it.
     pub fn add_notice(&mut self, notice: Notice) {
-        if self.notices.len() < MAX_NOTICES {
+        let is_one_of_many = matches!(
+            notice,
+            Notice::FromRecorder(_) | Notice::FileExpired { .. } | Notice::ClockStep { .. }
+        );
+        if !is_one_of_many || self.notices.len() < MAX_NOTICES {
             self.notices.insert(notice);
         }
     }
 
-    /// Counts a segment. The first one of a run also adds that run and the recorder's notices.
-    pub fn add_segment(&mut self, header: &SegmentHeader) {
-        // Files are in time order, so only the latest runs can go on.
-        const MAX_CONCURRENT_RUNS: usize = 64;
-        self.segments += 1;
-        let is_known_run =
-            self.runs.iter().rev().take(MAX_CONCURRENT_RUNS).any(|known| known.run == header.run);
-        if is_known_run || header.is_missing() {
-            return;
-        }
+    /// Adds a run of the recorder and its notices, from the header of its first segment.
+    pub fn add_run(&mut self, header: &SegmentHeader) {
         for notice in &header.notices {
             self.add_notice(Notice::FromRecorder(notice.clone()));
         }
@@ -266,37 +302,6 @@ impl ScanSummary {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn seconds(from: i64, to: i64) -> TimeSpan<UnixNs> {
-        TimeSpan::new(UnixNs(from * 1_000_000_000), UnixNs(to * 1_000_000_000))
-    }
-
-    #[test]
-    fn the_duration_counts_overlaps_once_and_leaves_out_what_the_disk_lost() {
-        let mut summary = ScanSummary::default();
-        for span in [seconds(10, 20), seconds(40, 50), seconds(0, 5), seconds(15, 42)] {
-            summary.add_covered(span);
-        }
-        assert_eq!(summary.span(), Some(seconds(0, 50)));
-        assert_eq!(summary.duration(), Duration::from_secs(45));
-
-        summary.add_gap(WallGap { span: seconds(11, 13), cause: Cause::DISK, cpu: None });
-        summary.add_gap(WallGap { span: seconds(20, 30), cause: Cause::THROTTLED, cpu: None });
-        assert_eq!(summary.duration(), Duration::from_secs(43));
-    }
-
-    #[test]
-    fn gaps_are_joined_only_if_they_touch_and_share_their_cause_and_cpu() {
-        let gap = |from, to, cause, cpu| WallGap { span: seconds(from, to), cause, cpu: Some(cpu) };
-        let mut summary = ScanSummary::default();
-        summary.add_gap(gap(0, 1, Cause::OFFLINE, CpuId(0)));
-        summary.add_gap(gap(1, 2, Cause::OFFLINE, CpuId(1)));
-        summary.add_gap(gap(1, 2, Cause::THROTTLED, CpuId(0)));
-        summary.add_gap(gap(1, 2, Cause::OFFLINE, CpuId(0)));
-        summary.add_gap(gap(3, 4, Cause::OFFLINE, CpuId(0)));
-        assert_eq!(summary.gaps.len(), 4);
-        assert_eq!(summary.gaps[0], gap(0, 2, Cause::OFFLINE, CpuId(0)));
-    }
 
     #[test]
     fn lost_sideband_records_and_worse_stacks_are_not_lost_samples() {

@@ -9,8 +9,7 @@ use crate::format::{ChunkHeader, ChunkKind, Function, SegmentId};
 use crate::model::{MonotonicNs, TimeSpan, WallOffset};
 use crate::perf_data;
 use crate::query::{
-    self, ContainerList, Filter, Grouping, InTimeOrder, Key, RowOptions, StackDetail, TimeBuckets,
-    TimedRecord,
+    self, ContainerList, Filter, Grouping, Key, RowOptions, StackDetail, TimeBuckets, TimedRecord,
 };
 use crate::reader::{Inputs, ScanSummary, Segment};
 use crate::records::{Cursor, Header, SampleFields, SampleFormat, kind};
@@ -106,10 +105,10 @@ fn read_all(recording: Vec<u8>) -> Result<ScanSummary> {
     let with_stacks = query::aggregate(&inputs, &filter, grouping)?;
     query::tabulate(&with_stacks.profile, RowOptions { totals: true, call_trees: true });
 
-    let discard = |segment: &Segment, record: &TimedRecord| {
-        Ok(dump::write_json(&mut std::io::sink(), segment, record)?)
+    let render = |out: &mut dyn std::io::Write, segment: &Segment, record: &TimedRecord| {
+        dump::write_json(out, segment, record, true)
     };
-    query::scan(&inputs, &filter, &mut InTimeOrder::new(&filter, discard))?;
+    query::write_in_time_order(&inputs, &filter, render, &mut std::io::sink())?;
     query::scan(&inputs, &filter, &mut ContainerList::new(&filter, &[]))?;
     Ok(flat.summary)
 }

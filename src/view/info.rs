@@ -3,7 +3,7 @@
 use super::losses::{self, EventCountsJson, SummaryJson};
 use super::{ABSENT, Zone, json};
 use crate::format::records::{CallGraphKind, SegmentHeader, SymbolError};
-use crate::model::CpuId;
+use crate::model::{CpuId, TimeSpan, UnixNs};
 use crate::query::SymbolCoverage;
 use crate::reader::{EventSummary, ScanSummary};
 use crate::util::{text, units};
@@ -11,6 +11,7 @@ use serde::Serialize;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
+use std::time::Duration;
 
 const MAX_LISTED_RUNS: usize = 20;
 const MAX_LISTED_GAPS: usize = 50;
@@ -58,15 +59,12 @@ pub fn write_text(
     let targets = distinct_run_lines(summary, |run| {
         format!("{}, CPUs {}, by {}", run.target, units::cpu_list(&run.cpus), run.writer)
     });
-    let time = summary.span().map(|span| {
-        format!("{} ({} recorded)", zone.format_span(span), units::duration(summary.duration()))
-    });
     let mut damage = losses::damage_warnings(summary);
     damage.extend(summary.unfinished_files.iter().map(|name| losses::unfinished_warning(name)));
 
     write_section(out, "Host", hosts)?;
     write_section(out, "Target", targets)?;
-    write_section(out, "Time", or_none(Vec::from_iter(time)))?;
+    write_section(out, "Time", or_none(time_lines(summary, zone)))?;
     write_section(out, "Size", vec![size_line(summary)])?;
     write_section(out, "Events", or_none(summary.events.iter().map(event_line).collect()))?;
     write_section(out, "Symbols", or_none(symbol_lines(summary, coverage)))?;
@@ -94,6 +92,21 @@ fn distinct_run_lines(
 ) -> Vec<String> {
     let lines: BTreeSet<String> = summary.runs.iter().map(describe).collect();
     lines.into_iter().take(MAX_LISTED_RUNS).collect()
+}
+
+/// Returns the span and the recorded time. With several hosts, a line for each follows.
+fn time_lines(summary: &ScanSummary, zone: &Zone) -> Vec<String> {
+    let line = |span: TimeSpan<UnixNs>, recorded: Duration| {
+        format!("{} ({} recorded)", zone.format_span(span), units::duration(recorded))
+    };
+    let mut lines = Vec::from_iter(summary.span().map(|span| line(span, summary.duration())));
+    if summary.has_several_hosts() {
+        for (host, coverage) in &summary.hosts {
+            let name = losses::known_name(host).unwrap_or(ABSENT);
+            lines.push(format!("{name}: {}", line(coverage.span, coverage.recorded)));
+        }
+    }
+    lines
 }
 
 fn size_line(summary: &ScanSummary) -> String {

@@ -3,11 +3,11 @@
 //! A view with a place for them shows [`lines`], or has a [`SummaryJson`] in its document. For any
 //! other output they become [`warnings`] on standard error.
 
-use super::Zone;
 use super::times::rfc3339;
+use super::{ABSENT, Zone};
 use crate::format::records::CallGraphKind;
-use crate::model::{Cause, CpuId, TimeSpan, nanos};
-use crate::reader::{EventSummary, Notice, ScanSummary, WallGap};
+use crate::model::{Cause, CpuId, TimeSpan};
+use crate::reader::{EventSummary, GapCause, HostCoverage, HostName, Notice, ScanSummary, WallGap};
 use crate::util::{text, units};
 use indexmap::IndexMap;
 use serde::Serialize;
@@ -21,7 +21,7 @@ const MIN_HINTED_PERCENT: u64 = 20;
 
 /// Returns a line for each kind of loss, each gap and each notice, safe for a terminal.
 ///
-/// If there are more than `max_gaps` gaps of one cause, they share a line.
+/// If there are more than `max_gaps` gaps of one host and cause, they share a line.
 pub fn lines(summary: &ScanSummary, zone: &Zone, max_gaps: usize) -> Vec<String> {
     let mut lines = loss_and_gap_lines(summary, zone, max_gaps);
     lines.extend(notice_texts(summary).iter().map(|notice| format!("Note: {notice}")));
@@ -50,15 +50,23 @@ fn loss_and_gap_lines(summary: &ScanSummary, zone: &Zone, max_gaps: usize) -> Ve
         lines.push(loss_line(None, cause, count));
     }
 
-    let mut gaps_by_cause: BTreeMap<Cause, Vec<WallGap>> = BTreeMap::new();
-    for &gap in &summary.gaps {
-        gaps_by_cause.entry(gap.cause).or_default().push(gap);
+    let mut groups: BTreeMap<GapGroup<'_>, Vec<&WallGap>> = BTreeMap::new();
+    for gap in &summary.gaps {
+        let group = GapGroup { host: &gap.kind.host, cause: gap.kind.cause };
+        groups.entry(group).or_default().push(gap);
     }
-    for gaps in gaps_by_cause.values() {
+    for gaps in groups.values() {
         let gaps_per_line = if gaps.len() > max_gaps { gaps.len() } else { 1 };
-        lines.extend(gaps.chunks(gaps_per_line).map(|gaps| gap_line(gaps, zone)));
+        lines.extend(gaps.chunks(gaps_per_line).map(|gaps| gap_line(summary, gaps, zone)));
     }
     lines
+}
+
+/// What gaps must have in common to share a line.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct GapGroup<'a> {
+    host: &'a HostName,
+    cause: GapCause,
 }
 
 /// Returns the sentence for `count` samples or records that were lost, of one event or of any.
@@ -76,22 +84,41 @@ pub fn loss_line(event: Option<&str>, cause: Cause, count: u64) -> String {
     }
 }
 
-/// Returns the sentence for one or more gaps of the same cause, which are sorted by their starts.
-fn gap_line(gaps: &[WallGap], zone: &Zone) -> String {
-    let cpus: BTreeSet<CpuId> = gaps.iter().filter_map(|gap| gap.cpu).collect();
-    let mut on_cpus = String::new();
-    if !cpus.is_empty() {
-        on_cpus = format!(" on CPU {}", units::cpu_list(&Vec::from_iter(cpus)));
-    }
-    let total_ns = gaps.iter().map(|gap| nanos(gap.span.duration())).fold(0, u64::saturating_add);
-    let length = units::duration(Duration::from_nanos(total_ns));
+/// Returns the sentence for one or more gaps of the same [`GapGroup`].
+fn gap_line(summary: &ScanSummary, gaps: &[&WallGap], zone: &Zone) -> String {
+    let total = gaps.iter().map(|gap| gap.duration).fold(Duration::ZERO, Duration::saturating_add);
+    let length = units::duration(total);
+    let scope = gap_scope(summary, gaps);
     let span = gaps.iter().map(|gap| gap.span).fold(TimeSpan::EMPTY, TimeSpan::union);
     let span = zone.format_span(span);
-    let reason = gaps[0].cause.describe();
-    match gaps.len() {
-        1 => format!("Gap of {length}{on_cpus}, {span}: {reason}"),
-        count => format!("{count} gaps{on_cpus}, {length} in all, within {span}: {reason}"),
+    let reason = gaps[0].kind.cause.describe();
+    match gaps.iter().map(|gap| gap.count).sum::<u64>() {
+        1 => format!("Gap of {length}{scope}, {span}: {reason}"),
+        count => format!("{count} gaps{scope}, {length} in all, within {span}: {reason}"),
     }
+}
+
+/// Returns the events, the CPUs and the host that some gaps concern, where that is not all of them.
+fn gap_scope(summary: &ScanSummary, gaps: &[&WallGap]) -> String {
+    let events = BTreeSet::from_iter(gaps.iter().filter_map(|gap| gap.kind.event));
+    let mut scope = match events.first() {
+        Some(_) if events.len() > 1 => format!(" in {} events", events.len()),
+        Some(event) => format!(" in {}", summary.events[event.as_usize()].name),
+        None => String::new(),
+    };
+    let cpus: BTreeSet<CpuId> = gaps.iter().filter_map(|gap| gap.kind.cpu).collect();
+    if !cpus.is_empty() {
+        scope += &format!(" on CPU {}", units::cpu_list(&Vec::from_iter(cpus)));
+    }
+    if summary.has_several_hosts() {
+        scope += &format!(" on host {}", known_name(&gaps[0].kind.host).unwrap_or(ABSENT));
+    }
+    scope
+}
+
+/// Returns a host's name as the key `host` has it.
+pub(super) fn known_name(host: &HostName) -> Option<&str> {
+    host.as_deref().filter(|name| !name.is_empty())
 }
 
 /// Returns the notices in words, in alphabetical order.
@@ -105,8 +132,21 @@ fn notice_text(notice: &Notice) -> String {
         Notice::FileExpired { name } => {
             format!("{name} expired from its store while it was being read")
         }
-        Notice::DuplicateSegment => String::from(
-            "the inputs hold a part of a recording more than once, and its samples count each time",
+        Notice::DuplicateSegment => {
+            String::from("the inputs hold a part of a recording more than once, and it counts once")
+        }
+        Notice::TooManyStacks { samples } => format!(
+            "there are too many distinct stacks, so in {} `[too many stacks]` stands for some \
+             callers, whose totals are too low; choose a shorter time or one container",
+            units::counted(*samples, "sample")
+        ),
+        Notice::NarrowFramesLeftOut { hundredths_of_percent } => format!(
+            "there are too many frames to draw, so those below {:.2}% count for their callers",
+            *hundredths_of_percent as f64 / 100.0
+        ),
+        Notice::UndefinedEventsLeftOut { samples } => format!(
+            "a perf.data cannot hold the {} whose event's definition is damaged",
+            units::counted(*samples, "sample")
         ),
         Notice::LateJitNames => String::from(
             "a perf map was written after its samples, as the JVM's is, so JIT code that was freed \
@@ -200,11 +240,62 @@ impl<'a> EventCountsJson<'a> {
 }
 
 #[derive(Serialize)]
-struct GapJson {
+struct GapJson<'a> {
     from: String,
     to: String,
     cause: &'static str,
     cpu: Option<CpuId>,
+    host: Option<&'a str>,
+    /// It is null if the gap concerns all events.
+    event: Option<&'a str>,
+    /// Whether its time is left out of the recorded time.
+    outage: bool,
+    /// How many gaps between `from` and `to` it stands for, and the sum of their lengths.
+    count: u64,
+    seconds: f64,
+}
+
+impl<'a> GapJson<'a> {
+    fn new(summary: &'a ScanSummary, gap: &'a WallGap) -> Self {
+        Self {
+            from: rfc3339(gap.span.from),
+            to: rfc3339(gap.span.to),
+            cause: gap.kind.cause.label(),
+            cpu: gap.kind.cpu,
+            host: known_name(&gap.kind.host),
+            event: gap.kind.event.map(|event| &*summary.events[event.as_usize()].name),
+            outage: gap.kind.cause.is_outage(),
+            count: gap.count,
+            seconds: units::seconds(gap.duration),
+        }
+    }
+}
+
+/// The span of one host, and how much of it was recorded.
+#[derive(Serialize)]
+struct HostJson<'a> {
+    host: Option<&'a str>,
+    start: String,
+    end: String,
+    seconds: f64,
+    /// The recorded seconds of each event, by its name.
+    event_seconds: IndexMap<&'a str, f64>,
+}
+
+impl<'a> HostJson<'a> {
+    fn new(summary: &'a ScanSummary, host: &'a HostName, coverage: &HostCoverage) -> Self {
+        let mut event_seconds = IndexMap::new();
+        for (event, &recorded) in &coverage.events {
+            event_seconds.insert(&*summary.events[event.as_usize()].name, units::seconds(recorded));
+        }
+        Self {
+            host: known_name(host),
+            start: rfc3339(coverage.span.from),
+            end: rfc3339(coverage.span.to),
+            seconds: units::seconds(coverage.recorded),
+            event_seconds,
+        }
+    }
 }
 
 #[derive(Serialize)]
@@ -223,20 +314,17 @@ pub(super) struct SummaryJson<'a> {
     /// The time that was recorded, which gaps can make less than that from start to end.
     seconds: f64,
     other_losses: LossesJson,
-    gaps: Vec<GapJson>,
+    gaps: Vec<GapJson<'a>>,
     damage: Vec<DamageJson<'a>>,
     unfinished: &'a [String],
     notices: BTreeSet<String>,
+    hosts: Vec<HostJson<'a>>,
 }
 
 impl<'a> SummaryJson<'a> {
     pub fn new(summary: &'a ScanSummary) -> Self {
-        let gaps = summary.gaps.iter().map(|gap| GapJson {
-            from: rfc3339(gap.span.from),
-            to: rfc3339(gap.span.to),
-            cause: gap.cause.label(),
-            cpu: gap.cpu,
-        });
+        let gaps = summary.gaps.iter().map(|gap| GapJson::new(summary, gap));
+        let hosts = summary.hosts.iter().map(|(host, times)| HostJson::new(summary, host, times));
         let damage = summary.damage.iter().map(|part| DamageJson {
             file: &part.file_name,
             offset: part.damage.offset,
@@ -252,6 +340,7 @@ impl<'a> SummaryJson<'a> {
             damage: damage.collect(),
             unfinished: &summary.unfinished_files,
             notices: notice_texts(summary),
+            hosts: hosts.collect(),
         }
     }
 }
@@ -260,18 +349,21 @@ impl<'a> SummaryJson<'a> {
 mod tests {
     use super::*;
     use crate::model::UnixNs;
+    use crate::reader::CoverageBuilder;
     use jiff::tz::TimeZone;
 
     const UTC: Zone = Zone(TimeZone::UTC);
 
     #[test]
     fn many_gaps_of_one_cause_share_a_line() {
-        let mut summary = ScanSummary::default();
+        let mut coverage = CoverageBuilder::default();
         for cpu in 0..2 {
             let from = UnixNs(0) + Duration::from_secs(10 * u64::from(cpu));
             let span = TimeSpan::new(from, from + Duration::from_secs(2));
-            summary.add_gap(WallGap { span, cause: Cause::OFFLINE, cpu: Some(CpuId(cpu)) });
+            coverage.add_gap(&None, span, Cause::OFFLINE, Some(CpuId(cpu)));
         }
+        let mut summary = ScanSummary::default();
+        summary.set_coverage(coverage.finish());
         assert_eq!(
             lines(&summary, &UTC, 2)[1],
             "Gap of 2.0 s on CPU 1, 1970-01-01 00:00:10 to 00:00:12 UTC: the CPU was offline"

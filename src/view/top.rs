@@ -4,6 +4,7 @@ use super::table::{ColumnKind, Table, shorten, sparkline};
 use super::{ABSENT, Zone, key_columns, losses};
 use crate::query::ReportRow;
 use crate::query::top::{HISTORY_SECONDS, Level, RECENT_SECONDS, TopQuery, recent_period};
+use crate::reader::EventIndex;
 use crate::util::{text, units};
 
 const KEY_HELP: &str = "q quit  ↑↓ select  Enter open  f functions  Esc back  Space pause";
@@ -90,11 +91,11 @@ fn heading(query: &TopQuery, zone: &Zone) -> Vec<String> {
 /// sparkline. All sparklines have the same scale.
 fn table(query: &TopQuery, rows: &[ReportRow], screen_width: usize) -> Table {
     let is_clock = query.summary().events.first().is_none_or(|event| event.is_clock);
-    let format_rate = |period: u64, seconds: f64| {
+    let format_rate = |period_per_second: f64| {
         if is_clock {
-            format!("{:.2}", period as f64 / 1e9 / seconds)
+            format!("{:.2}", period_per_second / 1e9)
         } else {
-            format!("{:.0}", period as f64 / seconds)
+            format!("{period_per_second:.0}")
         }
     };
     let recorded_seconds = units::seconds(query.summary().duration()).max(0.001);
@@ -110,8 +111,8 @@ fn table(query: &TopQuery, rows: &[ReportRow], screen_width: usize) -> Table {
     key_columns::add_columns(&mut table, keys);
     for row in rows {
         let mut cells = vec![
-            format_rate(recent_period(row), recent_seconds),
-            format_rate(row.self_weight.period, recorded_seconds),
+            format_rate(recent_period(row) as f64 / recent_seconds),
+            format_rate(row.rate(query.summary(), EventIndex(0)).unwrap_or(0.0) * 1e9),
             sparkline(&row.timeline[HISTORY_SECONDS - shown_seconds..], highest),
         ];
         cells.extend(key_columns::cells(keys, &row.values));

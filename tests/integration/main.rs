@@ -11,6 +11,8 @@ mod fixtures;
 #[path = "../support/readers/mod.rs"]
 mod readers;
 
+mod bounds;
+mod coverage;
 mod exports;
 mod files;
 mod format_page;
@@ -19,4 +21,5 @@ mod hardware_samples;
 mod library;
 mod perf_import;
 mod queries;
+mod several_inputs;
 mod transcripts;

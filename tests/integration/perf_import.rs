@@ -370,7 +370,11 @@ mod losses {
         perf.throttle(at(200)..at(300));
         let gap = |cpu: u32, from: u32, to: u32| {
             let time = |millis: u32| format!("2026-12-25T14:00:00.{millis}000000Z");
-            json!({"from": time(from), "to": time(to), "cause": "throttled", "cpu": cpu})
+            json!({
+                "from": time(from), "to": time(to), "cause": "throttled", "cpu": cpu,
+                "host": "perf-host", "event": null, "outage": false, "count": 1,
+                "seconds": f64::from(to - from) / 1000.0,
+            })
         };
         let info = dir_with(perf.file()).info(INPUT);
         assert_eq!(info["gaps"], json!([gap(1, 100, 400), gap(2, 200, 300)]));

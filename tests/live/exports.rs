@@ -254,7 +254,7 @@ fn an_intact_copy_fills_in_what_damage_took() {
         assert_contains(&export("out.bin"), &["added 1,000 samples"]);
     }
     let twice = dir.run("nsrecord report -i out.bin -i out.bin").stdout;
-    assert_contains(&twice, &["6,000 samples", "more than once"]);
+    assert_contains(&twice, &["3,000 samples", "more than once"]);
 }
 
 fn a_failed_export_leaves_no_file() {

@@ -27,7 +27,7 @@ impl FirstPass {
         let mut kernel = None;
         query.scan_definitions(|segment| {
             let origin = segment.header();
-            if origin.is_missing() || !query.filter.matches_host(&origin.host) {
+            if origin.is_missing() {
                 return;
             }
             if systems.len() < MAX_LISTED_SYSTEMS {

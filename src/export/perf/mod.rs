@@ -16,7 +16,7 @@ use crate::error::Result;
 use crate::format::{ChunkHeader, RunId, TimelineEvent};
 use crate::model::{EventId, MonotonicNs};
 use crate::query::{Filter, OwnedSample, SampleRef, TaskEventFilter, Visitor};
-use crate::reader::{ScanSummary, Segment, TaskOrCgroup};
+use crate::reader::{Notice, ScanSummary, Segment, TaskOrCgroup};
 use crate::util::{ReorderBuffer, units};
 use first_pass::FirstPass;
 use foldhash::HashMap;
@@ -47,11 +47,15 @@ pub fn write_perf(query: Query<'_>, out: &mut AtomicFile) -> Result<ScanSummary>
         synthesizer: RecordSynthesizer::new(kernel.as_ref()),
         clock: ExportClock::default(),
         written_bytes: 0,
+        left_out_samples: 0,
         events: HashMap::default(),
         task_event_filter: TaskEventFilter::default(),
         waiting: ReorderBuffer::default(),
     };
-    let summary = query.scan(&mut writer)?;
+    let mut summary = query.scan(&mut writer)?;
+    if writer.left_out_samples > 0 {
+        summary.add_notice(Notice::UndefinedEventsLeftOut { samples: writer.left_out_samples });
+    }
     writer.finish()?;
     Ok(summary)
 }
@@ -110,6 +114,8 @@ struct PerfWriter<'a> {
     clock: ExportClock,
     /// The size of the records that have been passed to `out`.
     written_bytes: u64,
+    /// The count of samples whose events are not in the header, since nothing is known of them.
+    left_out_samples: u64,
 
     // The rest is valid for the current segment only.
     events: HashMap<EventId, PerfEvent>,
@@ -133,11 +139,10 @@ impl PerfWriter<'_> {
 
     fn synthesize(&mut self, segment: &Segment, item: &Waiting) {
         match item {
-            Waiting::Sample(sample) => {
-                if let Some(&event) = self.events.get(&sample.event) {
-                    self.synthesizer.add_sample(segment, event, sample);
-                }
-            }
+            Waiting::Sample(sample) => match self.events.get(&sample.event) {
+                Some(&event) => self.synthesizer.add_sample(segment, event, sample),
+                None => self.left_out_samples += 1,
+            },
             Waiting::Event(TimelineEvent::Task(entry)) => {
                 self.synthesizer.add_task_event(segment, entry);
             }
@@ -204,8 +209,7 @@ impl Visitor for PerfWriter<'_> {
         watermark: MonotonicNs,
     ) -> Result<bool> {
         self.release(segment, watermark)?;
-        // The losses of a host that `--host` rules out would pass the filter.
-        Ok(segment.header().is_missing() || segment.header().host == self.header.origin.host)
+        Ok(true)
     }
 
     fn on_event(&mut self, event: &TimelineEvent) {

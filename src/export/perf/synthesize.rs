@@ -30,11 +30,11 @@ const NO_SUCH_BUILD_ID: [u8; MAX_BUILD_ID_BYTES] = [0xff; MAX_BUILD_ID_BYTES];
 const DEFAULT_KERNEL_TEXT: LoadSegment =
     LoadSegment { offset: 0, address: 0xffff_ffff_0000_0000, size: 1 << 31 };
 
-// A file whose mapping the time window cut off is mapped into one of these slots of 4 GiB, which
-// are far from where programs map files.
+// A file whose mapping the time window cut off is mapped into these slots of 256 MiB, which are far
+// from where programs map files. There are more of them than a segment can have binaries.
 const FIRST_SPARE_ADDRESS: u64 = 0x1000_0000_0000;
-const SPARE_SLOT_BYTES: u64 = 1 << 32;
-const SPARE_SLOT_COUNT: u32 = 1 << 14;
+const SPARE_SLOT_BYTES: u64 = 1 << 28;
+const SPARE_SLOT_COUNT: u64 = 1 << 18;
 
 // These bound the memory and the time that a forged file can take.
 const MAX_PROCESSES: usize = 1 << 17;
@@ -58,11 +58,20 @@ struct Process {
     emitted_maps: Maps<BinaryId>,
     /// The mappings in the current segment's task events, newest last.
     recorded_maps: Vec<Mapping<BinaryId>>,
+    /// The spare slots that have been given out in the current segment.
+    spare_slots: HashMap<FilePart, u64>,
+}
+
+/// The part of a file that fills one spare slot.
+#[derive(PartialEq, Eq, Hash)]
+struct FilePart {
+    binary: BinaryId,
+    offset: u64,
 }
 
 impl Process {
     /// Returns a mapping that holds `offset` of `binary`: the newest real one, or one made up.
-    fn mapping_for(&self, binary: Option<&Binary>, offset: u64) -> Mapping<BinaryId> {
+    fn mapping_for(&mut self, binary: Option<&Binary>, offset: u64) -> Mapping<BinaryId> {
         let image = binary.map_or(BinaryId::UNKNOWN, |binary| binary.id);
         let holds_offset = |mapping: &&Mapping<BinaryId>| {
             mapping.image == image
@@ -73,10 +82,12 @@ impl Process {
             return mapping.clone();
         }
         if binary.is_some_and(|binary| binary.kind == BinaryKind::FILE) {
-            let slot = u64::from(image.0 % SPARE_SLOT_COUNT);
-            let start = FIRST_SPARE_ADDRESS + slot * SPARE_SLOT_BYTES;
-            let slot_offset = offset - offset % SPARE_SLOT_BYTES;
-            Mapping { start, end: start + SPARE_SLOT_BYTES, offset: slot_offset, image }
+            let offset = offset - offset % SPARE_SLOT_BYTES;
+            let next_slot = self.spare_slots.len() as u64 % SPARE_SLOT_COUNT;
+            let slot =
+                self.spare_slots.entry(FilePart { binary: image, offset }).or_insert(next_slot);
+            let start = FIRST_SPARE_ADDRESS + *slot * SPARE_SLOT_BYTES;
+            Mapping { start, end: start + SPARE_SLOT_BYTES, offset, image }
         } else {
             // The offset of code that is in no file is its address.
             Mapping { start: offset, end: offset.saturating_add(1), offset, image }
@@ -138,6 +149,7 @@ impl RecordSynthesizer {
             }
             process.emitted_maps = Maps::default();
             process.recorded_maps = Vec::new();
+            process.spare_slots = HashMap::default();
         }
         self.emitted_cgroups.clear();
         self.emitted_ksymbols.clear();
@@ -409,4 +421,22 @@ fn task_id(context: &TaskContext) -> TaskId {
 fn build_id_for_perf(details: &BinaryDetails) -> Option<&[u8]> {
     let size = details.build_id.len().min(MAX_BUILD_ID_BYTES);
     (size > 0).then(|| &details.build_id[..size])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn made_up_mappings_of_different_files_never_overlap() {
+        let mut process = Process::default();
+        let mut start_for = |id: u32, offset: u64| {
+            let binary = Binary { id: BinaryId(id), kind: BinaryKind::FILE, path: Vec::new() };
+            process.mapping_for(Some(&binary), offset).start
+        };
+        let first = start_for(1, 0x10);
+        assert_eq!(start_for(1 + 16_384, 0x10), first + SPARE_SLOT_BYTES);
+        assert_eq!(start_for(1, 1 << 32), first + 2 * SPARE_SLOT_BYTES);
+        assert_eq!(start_for(1, 0x20), first);
+    }
 }

@@ -49,6 +49,16 @@ impl Definition {
     }
 }
 
+/// The highest id so far of each kind of [`Definition`].
+///
+/// pprof takes any ids, but Parca requires that those of each kind count up from 1.
+#[derive(Default)]
+struct LastIds {
+    mapping: u64,
+    function: u64,
+    location: u64,
+}
+
 /// A `profile.proto` that is being written.
 ///
 /// A sample's first value is the count of samples of the first event. Then comes one value for each
@@ -60,7 +70,7 @@ pub struct PprofEncoder<'a> {
     string_indices: HashMap<Arc<str>, u64>,
     string_count: u64,
     ids: HashMap<Definition, u64>,
-    last_id: u64,
+    last_ids: LastIds,
 }
 
 impl<'a> PprofEncoder<'a> {
@@ -72,7 +82,7 @@ impl<'a> PprofEncoder<'a> {
             string_indices: HashMap::default(),
             string_count: 0,
             ids: HashMap::default(),
-            last_id: 0,
+            last_ids: LastIds::default(),
         };
         encoder.string("");
         encoder.add_sample_type("samples", "count");
@@ -187,10 +197,16 @@ impl<'a> PprofEncoder<'a> {
         if let Some(&id) = self.ids.get(&definition) {
             return id;
         }
-        self.last_id += 1;
-        self.ids.insert(definition, self.last_id);
-        self.add(definition.with_id(self.last_id));
-        self.last_id
+        let last_id = match definition {
+            Definition::Mapping { .. } => &mut self.last_ids.mapping,
+            Definition::Function { .. } => &mut self.last_ids.function,
+            Definition::Location { .. } => &mut self.last_ids.location,
+        };
+        *last_id += 1;
+        let id = *last_id;
+        self.ids.insert(definition, id);
+        self.add(definition.with_id(id));
+        id
     }
 
     /// Returns the index of `string` in the string table, and writes it first if it is new.

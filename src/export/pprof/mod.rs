@@ -39,7 +39,7 @@ const MAX_PENDING_SAMPLES: usize = 1 << 20;
 /// Its values are `samples` and `cpu` for the first clock event, and then the periods of each other
 /// event under that event's name.
 pub fn write_pprof(query: Query<'_>, zone: &Zone, out: &mut dyn Write) -> Result<ScanSummary> {
-    let mut events = query.scan_definitions(|_| {})?.events;
+    let mut events = query.summarize()?.events;
     events.sort_by_key(|event| !event.is_clock);
     let mut writer = PprofWriter {
         encoder: PprofEncoder::new(out, &events),
@@ -87,8 +87,7 @@ impl PprofWriter<'_> {
         Ok(self.encoder.add_profile(&aggregator.finish(self.events.clone()))?)
     }
 
-    /// Returns an event's position in the file, or `None` for one that a store has gained since the
-    /// list of events was made.
+    /// Returns an event's position in the file, which every event that the filter accepts has.
     fn find_event(&self, segment: &Segment, id: EventId) -> Option<EventIndex> {
         let name = segment.event_name(id);
         let index = self.events.iter().position(|known| *known == name)?;

@@ -6,10 +6,11 @@
 mod fields;
 mod text;
 
+use super::losses::known_name;
 use super::times::rfc3339;
 use super::{Zone, json};
 use crate::model::MonotonicNs;
-use crate::query::TimedRecord;
+use crate::query::{Record, TimedRecord};
 use crate::reader::Segment;
 use fields::Fields;
 use serde::Serialize;
@@ -22,16 +23,38 @@ struct RecordJson<'a> {
     type_name: &'static str,
     time: String,
     monotonic_ns: MonotonicNs,
+    /// It is there only if the records of several hosts are mixed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    host: Option<Option<&'a str>>,
     #[serde(flatten)]
     fields: Fields<'a>,
 }
 
+/// Returns the host that a record's line must name, if `with_host`. A segment's has it anyway.
+fn host_field<'a>(
+    segment: &'a Segment,
+    record: &TimedRecord,
+    with_host: bool,
+) -> Option<Option<&'a str>> {
+    (with_host && !matches!(record.record, Record::Segment)).then(|| known_name(segment.host()))
+}
+
 /// Writes a record as one line of JSON.
-pub fn write_json(out: &mut dyn Write, segment: &Segment, record: &TimedRecord) -> io::Result<()> {
+pub fn write_json(
+    out: &mut dyn Write,
+    segment: &Segment,
+    record: &TimedRecord,
+    with_host: bool,
+) -> io::Result<()> {
     let fields = Fields::new(segment, record);
-    let time = rfc3339(record.time.to_unix(record.wall_offset));
-    let type_name = fields.type_name();
-    json::write_line(out, &RecordJson { type_name, time, monotonic_ns: record.time, fields })
+    let line = RecordJson {
+        type_name: fields.type_name(),
+        time: rfc3339(record.time.to_unix(record.wall_offset)),
+        monotonic_ns: record.time,
+        host: host_field(segment, record, with_host),
+        fields,
+    };
+    json::write_line(out, &line)
 }
 
 /// Writes a record as one line of text. A sample's stack follows, with a line for each frame.
@@ -39,8 +62,9 @@ pub fn write_text(
     out: &mut dyn Write,
     segment: &Segment,
     record: &TimedRecord,
+    with_host: bool,
     zone: &Zone,
 ) -> io::Result<()> {
     let time = zone.format(record.time.to_unix(record.wall_offset), "%F %T.%9f");
-    text::write(out, &time, &Fields::new(segment, record))
+    text::write(out, &time, &Fields::new(segment, record), host_field(segment, record, with_host))
 }

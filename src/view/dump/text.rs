@@ -12,9 +12,19 @@ use std::borrow::Cow;
 use std::io::{self, Write};
 use std::sync::Arc;
 
-/// Writes the line of one record, and for a sample, the lines of its stack.
-pub fn write(out: &mut dyn Write, time: &str, fields: &Fields<'_>) -> io::Result<()> {
-    let assignments = assignments_of(fields).into_line();
+/// Writes the line of one record, which ends in `host` if that is given, and for a sample, the
+/// lines of its stack.
+pub fn write(
+    out: &mut dyn Write,
+    time: &str,
+    fields: &Fields<'_>,
+    host: Option<Option<&str>>,
+) -> io::Result<()> {
+    let mut assignments = assignments_of(fields);
+    if let Some(host) = host {
+        assignments = assignments.with("host", &host);
+    }
+    let assignments = assignments.into_line();
     writeln!(out, "{time} {} {}", fields.type_name(), text::printable(&assignments))?;
     if let Fields::Sample(sample) = fields {
         for frame in &sample.stack {

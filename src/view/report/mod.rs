@@ -8,9 +8,8 @@ mod text;
 pub use data::{write_csv, write_json};
 pub use text::write_text;
 
-use crate::model::nanos;
 use crate::query::{EventTable, Key, ReportRow, RowOptions, TimeBuckets};
-use crate::reader::{EventSummary, ScanSummary};
+use crate::reader::{EventIndex, EventSummary, ScanSummary};
 
 /// The columns that `-s` asks for.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -39,17 +38,18 @@ pub struct Report<'a> {
 struct Section<'a> {
     event: &'a EventSummary,
     table: &'a EventTable,
-    /// The recorded nanoseconds, if the event's periods are nanoseconds too and there are any.
-    clock_ns: Option<u64>,
+    index: EventIndex,
+    summary: &'a ScanSummary,
 }
 
 impl<'a> Report<'a> {
     fn sections(&self) -> impl Iterator<Item = Section<'a>> {
-        let recorded_ns = nanos(self.summary.duration());
-        self.summary.events.iter().zip(self.tables).map(move |(event, table)| Section {
+        let summary = self.summary;
+        (0..).zip(&summary.events).zip(self.tables).map(move |((index, event), table)| Section {
             event,
             table,
-            clock_ns: (event.is_clock && recorded_ns > 0).then_some(recorded_ns),
+            index: EventIndex(index),
+            summary,
         })
     }
 }
@@ -60,8 +60,14 @@ impl Section<'_> {
         crate::util::units::percent(period, self.table.period)
     }
 
+    /// Returns whether its periods are CPU time, and some time was recorded to divide them by.
+    fn has_cores(self) -> bool {
+        let mut hosts = self.summary.hosts.keys();
+        self.event.is_clock && hosts.any(|host| self.summary.rate(host, self.index, 0).is_some())
+    }
+
     /// Returns how many CPUs a row of a clock event kept busy, on average over the recorded time.
     fn cores(self, row: &ReportRow) -> Option<f64> {
-        Some(row.self_weight.period as f64 / self.clock_ns? as f64)
+        if self.has_cores() { row.rate(self.summary, self.index) } else { None }
     }
 }

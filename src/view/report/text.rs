@@ -4,7 +4,7 @@ use super::{Report, Section};
 use crate::query::{ReportRow, TimeBuckets};
 use crate::util::{text, units};
 use crate::view::table::{ColumnKind, Table, shorten, sparkline};
-use crate::view::{Style, Zone, call_tree, key_columns, losses};
+use crate::view::{ABSENT, Style, Zone, call_tree, key_columns, losses};
 use std::io::{self, Write};
 use std::time::Duration;
 
@@ -61,7 +61,9 @@ impl TextView<'_> {
         for line in losses::lines(summary, self.zone, losses::MAX_LISTED_GAPS) {
             writeln!(out, "{}", self.style.warning(&format!("# {line}")))?;
         }
-        if let Some(buckets) = self.report.buckets {
+        if let Some(buckets) = self.report.buckets
+            && summary.span().is_some()
+        {
             let step = units::duration(buckets.step());
             let start = self.bucket_label(buckets, 0);
             writeln!(out, "# Each mark is {step} from {start}, and each row has its own scale")?;
@@ -124,7 +126,7 @@ impl TextView<'_> {
             columns.push(WeightColumn::TotalPercent);
         }
         columns.push(WeightColumn::SelfPercent);
-        if section.clock_ns.is_some() {
+        if section.has_cores() {
             columns.push(WeightColumn::Cores);
         }
         if self.report.columns.samples {
@@ -158,7 +160,9 @@ impl TextView<'_> {
         match column {
             WeightColumn::TotalPercent => percent(row.total_weight.period),
             WeightColumn::SelfPercent => percent(row.self_weight.period),
-            WeightColumn::Cores => format!("{:.3}", section.cores(row).unwrap_or_default()),
+            WeightColumn::Cores => {
+                section.cores(row).map_or(ABSENT.into(), |cores| format!("{cores:.3}"))
+            }
             WeightColumn::Samples => row.self_weight.samples.to_string(),
             WeightColumn::Period => row.self_weight.period.to_string(),
             WeightColumn::Timeline => sparkline(&row.timeline, highest),

@@ -5,6 +5,7 @@ mod folded;
 mod parquet;
 mod perf;
 mod pprof;
+mod weights;
 
 use crate::fixtures::shop;
 

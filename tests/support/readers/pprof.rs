@@ -117,6 +117,11 @@ fn by_id<T>(items: &[T], id: u64, id_of: fn(&T) -> u64) -> &T {
     matching[0]
 }
 
+/// Returns whether the id of each item is its position, counted from 1.
+fn ids_count_up<T>(items: &[T], id_of: fn(&T) -> u64) -> bool {
+    items.iter().map(id_of).eq(1..=items.len() as u64)
+}
+
 impl Profile {
     /// Decodes a profile that is compressed with gzip.
     pub fn read(file: &[u8]) -> Self {
@@ -124,6 +129,9 @@ impl Profile {
         flate2::read::GzDecoder::new(file).read_to_end(&mut bytes).unwrap();
         let profile = Self::decode(&*bytes).unwrap();
         assert_eq!(profile.string(0), "", "pprof requires that the first string is empty");
+        assert!(ids_count_up(&profile.mapping, |mapping| mapping.id), "Parca requires it");
+        assert!(ids_count_up(&profile.function, |function| function.id), "Parca requires it");
+        assert!(ids_count_up(&profile.location, |location| location.id), "Parca requires it");
         profile
     }
 
