@@ -56,6 +56,18 @@ pub struct MappedFile {
     /// Only ever `Err`.
     failed: OnceLock<PinResult>,
     is_pin_requested: AtomicBool,
+    /// Whether the pin was made through the process's own link to the mapping.
+    is_pinned_by_link: AtomicBool,
+    /// Whether the process has mapped that inode again since, so that the link may be the new
+    /// one's.
+    is_mapped_again: AtomicBool,
+}
+
+impl MappedFile {
+    /// Returns whether the pinned file is known to be the very one that was mapped.
+    fn is_pin_certain(&self) -> bool {
+        self.is_pinned_by_link.load(Relaxed) && !self.is_mapped_again.load(Relaxed)
+    }
 }
 
 /// The code behind one or more mappings.
@@ -185,7 +197,10 @@ impl Image {
             is_unproven: false,
         };
         match pin_result {
-            Some(Ok(binary)) if binary.is_valid_at(time) => {
+            Some(Ok(binary))
+                if binary
+                    .is_valid_at(time, || self.file().is_some_and(MappedFile::is_pin_certain)) =>
+            {
                 ImageState { content_hash: binary.content_hash(), ..state }
             }
             Some(Ok(_)) => ImageState { pin_result: Some(&CHANGED), is_unproven: true, ..state },
@@ -202,6 +217,20 @@ impl Image {
                 && file.failed.get().is_none()
                 && !file.is_pin_requested.swap(true, Relaxed)
         })
+    }
+
+    /// Notes that its file was pinned through the process's own link to the mapping.
+    pub(super) fn set_pinned_by_link(&self) {
+        if let Some(file) = self.file() {
+            file.is_pinned_by_link.store(true, Relaxed);
+        }
+    }
+
+    /// Notes that its process has mapped the same inode again.
+    pub fn set_mapped_again(&self) {
+        if let Some(file) = self.file() {
+            file.is_mapped_again.store(true, Relaxed);
+        }
     }
 
     /// Sets a result of pinning its file. The first success counts, or else the first failure.

@@ -50,7 +50,10 @@ impl Tail {
 /// What a perf map looked like when its process mapped code, long before anyone read all of it.
 #[derive(Clone, Debug)]
 pub struct Peek {
+    /// When it was first seen so.
     pub time: MonotonicNs,
+    /// When it was last seen so.
+    pub confirmed: MonotonicNs,
     pub mtime: UnixNs,
     pub tail: Tail,
 }
@@ -155,19 +158,19 @@ impl PerfMapLocation {
         if lock(&self.state).peeks.len() >= MAX_PEEKS {
             return;
         }
+        let time = clock::now();
         let Some(file) = self.find_map().and_then(|pinned| OpenFile::new(pinned).ok()) else {
             return;
         };
         let size = file.size();
         let tail_size = size.min(TAIL_BYTES);
         let Ok(bytes) = read_exact(&file, size - tail_size, tail_size, TAIL_BYTES) else { return };
-        let peek =
-            Peek { time: clock::now(), mtime: file.stat().mtime, tail: Tail::of(&bytes, size) };
+        let mtime = file.stat().mtime;
         let peeks = &mut lock(&self.state).peeks;
-        if size > 0
-            && peeks.last().is_none_or(|last| last.mtime != peek.mtime || last.tail.end != size)
-        {
-            peeks.push(peek);
+        match peeks.last_mut() {
+            Some(last) if last.mtime == mtime && last.tail.end == size => last.confirmed = time,
+            _ if size == 0 => {}
+            _ => peeks.push(Peek { time, confirmed: time, mtime, tail: Tail::of(&bytes, size) }),
         }
     }
 

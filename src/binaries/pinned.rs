@@ -33,6 +33,8 @@ pub struct PinnedBinary {
     /// The root of the process that mapped it.
     root: Arc<PinnedDir>,
     content_hash: u64,
+    /// Its ctime, which is the earliest time at which it can have got the pinned contents.
+    changed_at: MonotonicNs,
     /// The time from which its inode has had the pinned contents.
     valid_from: MonotonicNs,
     /// The last time at which it was seen to have them still, in nanoseconds.
@@ -75,6 +77,7 @@ impl PinnedBinary {
         };
         Self {
             fd: pin.fd,
+            changed_at: stat.ctime.to_monotonic(clock::wall_offset()),
             valid_from: clock::latest_time_of_file_stamp(stat.ctime),
             valid_until: AtomicU64::new(0),
             is_overwritten: AtomicBool::new(false),
@@ -101,12 +104,15 @@ impl PinnedBinary {
     /// An earlier sample may have run what the file held before it was overwritten, or another file
     /// that had its inode's number. Only ctime tells, since a program can set mtime to anything.
     /// A later sample may have run what was written over the file while it was mapped.
+    ///
+    /// A ctime is some milliseconds early. A sample within those counts only if `is_still_mapped`
+    /// says that its mapping has outlasted them, so that the change came before the mapping.
     #[inline]
-    pub fn is_valid_at(&self, time: MonotonicNs) -> bool {
-        if time.0 > self.valid_until.load(Relaxed) && !self.is_overwritten.load(Relaxed) {
-            return self.extend_validity(time) && time >= self.valid_from;
-        }
-        time >= self.valid_from && time.0 <= self.valid_until.load(Relaxed)
+    pub fn is_valid_at(&self, time: MonotonicNs, is_still_mapped: impl FnOnce() -> bool) -> bool {
+        let is_before_next_change = time.0 <= self.valid_until.load(Relaxed)
+            || (!self.is_overwritten.load(Relaxed) && self.extend_validity(time));
+        is_before_next_change
+            && (time >= self.valid_from || (time >= self.changed_at && is_still_mapped()))
     }
 
     /// Asks the kernel's cache whether the file has been overwritten, and returns whether it had

@@ -292,6 +292,9 @@ impl BinaryRegistry {
         {
             result = self.pin_listed(process, &link, wanted);
         }
+        if result.is_ok() {
+            wanted.mapping.image.set_pinned_by_link();
+        }
         match result {
             Err(error) if error != SymbolError::TOO_MANY => {
                 self.pin_by_path(process, wanted).or(Err(error))

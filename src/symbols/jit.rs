@@ -44,6 +44,8 @@ struct PerfMapState {
     map: PerfMap,
     /// The file as it was at the last refresh.
     file_stat: Option<FileStat>,
+    /// Whether the file was found empty after a peek had seen lines.
+    was_emptied: bool,
     /// Set once the map has turned out to be unusable, after which it is not read again.
     error: Option<SymbolError>,
     /// The JVM writes its map only at the end, so these are tried again.
@@ -204,7 +206,10 @@ impl JitCode {
     ) -> SymbolResult<Option<NewLines>> {
         let stat = file.stat();
         let written_by = clock::latest_time_of_file_stamp(stat.mtime);
-        if state.file_stat == Some(*stat) {
+        // The first reading waits for lines, since only they can be compared with the peeks.
+        let is_still_empty = state.file_stat.is_none() && file.size() == 0;
+        if is_still_empty || state.file_stat == Some(*stat) {
+            state.was_emptied |= is_still_empty && !location.peeks().is_empty();
             return Ok(None);
         }
         if self.not_after.get().is_some_and(|&end| written_by >= end) {
@@ -215,6 +220,7 @@ impl JitCode {
         let mut grown_since = None;
         if state.file_stat.is_none() {
             grown_since = self.apply_peeks(&mut state.map, location, file, written_by);
+            grown_since = grown_since.filter(|_| !state.was_emptied);
         }
         location.peek_once(self.earliest_mtime(location));
         let had_lines = state.file_stat.is_some();
@@ -237,9 +243,11 @@ impl JitCode {
         let peeks = location.peeks();
         let (predecessors, own) =
             peeks.split_at(peeks.partition_point(|peek| peek.mtime < earliest_mtime));
-        // Where its predecessor's lines end is not known, only where its own have begun.
-        if predecessors.last().is_some_and(|last| last.tail.is_intact_in(file)) {
-            map.ignore_names_before(own.first().map_or(file.size(), |first| first.tail.end));
+        if let Some(last) = predecessors.last().filter(|last| last.tail.is_intact_in(file)) {
+            // Only a peek from after the exec has all of its predecessor's lines.
+            let is_after_exec = self.not_before.is_none_or(|exec_time| last.confirmed >= exec_time);
+            let boundary = if is_after_exec { Some(last) } else { own.first() };
+            map.ignore_names_before(boundary.map_or(file.size(), |peek| peek.tail.end));
         }
         let first = own.first()?;
         if !first.tail.is_intact_in(file) {

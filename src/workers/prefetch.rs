@@ -9,12 +9,12 @@ use crate::binaries::{Image, ImageKind, ImageRef};
 use crate::host::{BUNDLE_WATCH_PERIOD, CgroupSource, InfoDetail, WatcherRequest};
 use crate::model::{MonotonicNs, Pid, TaskId, Tid};
 use crate::pipeline::{Input, to_tracker_event};
-use crate::records::{RawMapping, RecordBody, Sideband, SidebandBatch, namespace_inodes};
+use crate::records::{FileId, RawMapping, RecordBody, Sideband, SidebandBatch, namespace_inodes};
 use crate::sys::clock;
 use crate::track::{Mapping, PendingProcInfo, TimedEvent};
 use crate::util::{Job, PoolConfig, QueueKey, WorkerPool};
 use foldhash::{HashMap, HashSet};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 const POOL: PoolConfig = PoolConfig {
@@ -39,6 +39,13 @@ struct ThreadRead {
 struct PinKey {
     pid: Pid,
     filesystem: QueueKey,
+}
+
+/// A file as one process has mapped it.
+#[derive(PartialEq, Eq, Hash)]
+struct MappedBy {
+    pid: Pid,
+    file: FileId,
 }
 
 /// Mappings to pin, with a thread that made one of them.
@@ -77,6 +84,8 @@ pub struct Prefetcher {
     recent_namespace_lists: HashSet<u32>,
     /// The parents of the processes that have started or exited since the last tick.
     recent_parents: HashMap<Pid, Pid>,
+    /// The files that were given to workers to pin since the last tick, and in the second before.
+    recent_images: [HashMap<MappedBy, Weak<Image>>; 2],
 }
 
 impl Prefetcher {
@@ -95,6 +104,7 @@ impl Prefetcher {
             last_container_activity: MonotonicNs::ZERO,
             recent_namespace_lists: HashSet::default(),
             recent_parents: HashMap::default(),
+            recent_images: Default::default(),
         }
     }
 
@@ -138,6 +148,7 @@ impl Prefetcher {
     pub fn on_tick(&mut self) {
         self.recent_namespace_lists.clear();
         self.recent_parents.clear();
+        self.recent_images[1] = std::mem::take(&mut self.recent_images[0]);
         self.pool.replace_stuck_workers();
     }
 
@@ -182,13 +193,19 @@ impl Prefetcher {
 
     /// Returns the mapping for a record, and plans to pin its file or perf map if that is needed.
     fn plan_pin(
-        &self,
+        &mut self,
         task: TaskId,
         raw: RawMapping<'_>,
         work: &mut BatchWork,
     ) -> Mapping<ImageRef> {
         let mapping = Image::user_mapping(task.pid, raw);
         let image = &mapping.image;
+        let mapped_by = MappedBy { pid: task.pid, file: raw.file };
+        for images in &mut self.recent_images {
+            if let Some(earlier) = images.remove(&mapped_by).and_then(|image| image.upgrade()) {
+                earlier.set_mapped_again();
+            }
+        }
         if let ImageKind::File(_) = image.kind
             && self.host.target.is_host()
             && let Some(binary) = self.host.registry.lookup_cached(raw.file)
@@ -199,6 +216,7 @@ impl Prefetcher {
             let group =
                 work.pins.entry(key).or_insert_with(|| PinGroup { task, mappings: Vec::new() });
             group.mappings.push(mapping.clone());
+            self.recent_images[0].insert(mapped_by, Arc::downgrade(image));
         }
         mapping
     }

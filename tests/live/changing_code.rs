@@ -7,6 +7,7 @@ use crate::live::*;
 
 live_tests! {
     a_reloaded_library_has_the_names_of_each_version: [Root],
+    a_library_that_runs_right_after_it_was_written_has_its_names: [Root],
     a_library_that_is_reloaded_faster_than_it_is_read_lends_no_name: [Root],
     a_library_that_is_replaced_during_a_stall_lends_no_name: [Root],
     a_library_that_is_overwritten_while_it_is_mapped_lends_no_name: [Root],
@@ -35,6 +36,10 @@ fn a_reloaded_library_has_the_names_of_each_version() {
         steps += &format!("{replace} lib{id} x sleep 50 load 0 x call 0 {UNTIL_READ} unload 0 ");
     }
     assert!(lab.record(&steps).into_values().eq([NAMED; 4]));
+}
+
+fn a_library_that_runs_right_after_it_was_written_has_its_names() {
+    assert_eq!(CodeLab::new().record("recreate lib1 x load 0 x call 0 sleep 500")[&1], NAMED);
 }
 
 fn a_library_that_is_reloaded_faster_than_it_is_read_lends_no_name() {
@@ -85,7 +90,7 @@ fn a_perf_map_names_only_the_program_that_wrote_it() {
 fn code_that_is_replaced_just_before_an_exec_does_not_keep_the_old_name() {
     let namings = CodeLab::new().record(&format!(
         "allocate 0 allocate 1 compile 0 100 compile 1 101 call 0 call 1 {UNTIL_READ}
-         compile 0 102 call 0 exec program9"
+         compile 0 102 call 0 exec program9 self"
     ));
     assert_eq!([namings[&101], namings[&102]], [NAMED, UNKNOWN]);
 }

@@ -47,7 +47,7 @@ fn record_host(dir: &TestDir, host: &str, web_millis: u32) {
         "io.kubernetes.container.name": "app",
     });
     let web = create_container("a".repeat(64), "web", json!({}));
-    let pod = create_container("b".repeat(64), "k8s", pod_labels);
+    let pod = create_container("b".repeat(64), "k8s_app_cart-0_shop_1_0", pod_labels);
     dir.run(&format!(
         "nsrecord -G {} -F 999 -e cpu-clock,{MARKER_TRACEPOINT} --docker-root $PWD/docker \
              --hostname {host} --dir stores/{host} --rotate 100ms -- \

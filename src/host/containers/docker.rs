@@ -77,14 +77,9 @@ fn rootless_roots(host: &HostRoot, uid: u32) -> Vec<RuntimeDir> {
 /// Returns whether the kubelet has made the container `name`, and so has written its own labels
 /// over the image's. It names them `k8s_CONTAINER_POD_NAMESPACE_UID_ATTEMPT`.
 fn is_kubelets(name: &str, labels: &Labels, cgroup: ContainerCgroup<'_>) -> bool {
-    let keys = PodKeys::KUBELET;
-    let [container, pod, namespace, uid] =
-        [keys.container, keys.pod, keys.namespace, keys.uid].map(|key| labels::value(labels, key));
-    match &cgroup.parsed.pod_uid {
-        // A Docker daemon inside a pod also has its containers in that pod's cgroup.
-        Some(pod_uid) => name.starts_with("k8s_") || uid == pod_uid,
-        None => name.starts_with(&format!("k8s_{container}_{pod}_{namespace}_")),
-    }
+    // Being in a pod's cgroup is not enough, since a Docker daemon inside a pod has its there too.
+    let labelled_uid = labels::value(labels, PodKeys::KUBELET.uid);
+    name.starts_with("k8s_") || cgroup.parsed.pod_uid.as_deref() == Some(labelled_uid)
 }
 
 impl Runtime for Docker {
