@@ -65,6 +65,15 @@ fn open_kallsyms() -> SymbolResult<File> {
     Ok(File::open("/proc/kallsyms")?)
 }
 
+/// The parts of the kernel that tell whether a sample is inside `execve`. Hidden ones are empty.
+#[derive(Clone, Debug, Default)]
+pub struct ExecCode {
+    /// The addresses of `load_elf_binary`.
+    pub elf_loader: Vec<Range<u64>>,
+    /// The code through which user space enters the kernel, where a whole callchain ends.
+    pub entry: Range<u64>,
+}
+
 /// The functions of the kernel's own image.
 struct CoreSymbols {
     table: SymbolTable,
@@ -72,17 +81,21 @@ struct CoreSymbols {
     text: Range<u64>,
     /// The starts of `load_elf_binary`, of its twin for 32-bit programs, and of their cold parts.
     elf_loader_starts: Vec<u64>,
+    entry_text: Range<u64>,
 }
 
 impl CoreSymbols {
     fn parse(kallsyms: impl Read) -> SymbolResult<Self> {
         let mut builder = KallsymsBuilder::default();
         let mut text = 0..0;
+        let mut entry_text = 0..0;
         let mut elf_loader_starts = Vec::new();
         for_each_line(kallsyms, |line| {
             builder.add(line);
             match line.name {
                 b"_stext" => text.start = line.address,
+                b"__entry_text_start" => entry_text.start = line.address,
+                b"__entry_text_end" => entry_text.end = line.address,
                 b"_etext" => {
                     text.end = line.address;
                     return ControlFlow::Break(());
@@ -102,6 +115,7 @@ impl CoreSymbols {
             table: builder.finish(|start, next| next.unwrap_or(start)),
             text,
             elf_loader_starts,
+            entry_text,
         })
     }
 }
@@ -180,11 +194,14 @@ impl KernelSymbols {
         Ok(self.core()?.text.clone())
     }
 
-    /// Returns the addresses of `load_elf_binary`, or none if they are hidden.
-    pub fn elf_loader_ranges(&mut self) -> Vec<Range<u64>> {
-        let starts = self.core().map(|core| core.elf_loader_starts.clone()).unwrap_or_default();
+    /// Returns the addresses that tell whether a sample is inside `execve`.
+    pub fn exec_code(&mut self) -> ExecCode {
+        let Ok(core) = self.core() else { return ExecCode::default() };
+        let entry = core.entry_text.clone();
+        let starts = core.elf_loader_starts.clone();
         let functions = starts.into_iter().filter_map(|start| self.function_at(start));
-        functions.map(|function| function.start..function.start + function.size).collect()
+        let elf_loader = functions.map(|function| function.start..function.start + function.size);
+        ExecCode { elf_loader: elf_loader.collect(), entry }
     }
 
     /// Returns the functions at the sorted `offsets` of the kernel's own binary.

@@ -30,7 +30,7 @@ pub use debug_link::ElfFile;
 pub use demangle::demangle;
 pub use elf_symbols::ElfSymbols;
 pub use jit::JitCode;
-pub use kernel::{KernelSymbols, list_kernel_code};
+pub use kernel::{ExecCode, KernelSymbols, list_kernel_code};
 #[cfg(feature = "testing")]
 pub use perf_map::PerfMap;
 pub use request::{ResolvedSymbols, SegmentBinary, SymbolRequest, SymbolResponse, SymbolSource};

@@ -59,9 +59,9 @@ impl Symbolizer {
         SymbolResponse { target, symbols }
     }
 
-    /// Returns the addresses of the kernel's loader of ELF programs, or none if they are hidden.
-    pub fn elf_loader_ranges(&self) -> Vec<std::ops::Range<u64>> {
-        lock(&self.kernel).elf_loader_ranges()
+    /// See [`KernelSymbols::exec_code`].
+    pub fn exec_code(&self) -> super::ExecCode {
+        lock(&self.kernel).exec_code()
     }
 
     /// Evicts the tables that have been idle, and returns whether there were any.

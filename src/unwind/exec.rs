@@ -6,7 +6,7 @@
 
 use super::{Blocked, Prerequisite, Stack};
 use crate::attributed::AttributedSample;
-use std::ops::Range;
+use crate::symbols::ExecCode;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -19,15 +19,14 @@ const MAX_EXEC_DURATION: Duration = Duration::from_millis(500);
 /// The addresses of the kernel's `load_elf_binary`, which a worker looks up when they are needed.
 #[derive(Default)]
 pub struct ElfLoader {
-    /// Empty if the kernel hides its addresses.
-    ranges: OnceLock<Vec<Range<u64>>>,
+    code: OnceLock<ExecCode>,
     is_requested: AtomicBool,
 }
 
 impl ElfLoader {
     /// Sets the addresses.
-    pub fn set_ranges(&self, ranges: Vec<Range<u64>>) {
-        self.ranges.get_or_init(|| ranges);
+    pub fn set_code(&self, code: ExecCode) {
+        self.code.get_or_init(|| code);
     }
 
     /// Returns whether the user frames of `sample`, whose callchain is `stack`, may be those of the
@@ -40,9 +39,13 @@ impl ElfLoader {
         if stack.kernel.is_empty() || (stack.user.is_empty() && sample.regs_and_stack.is_empty()) {
             return Ok(false);
         }
-        match self.ranges.get() {
-            Some(ranges) if !ranges.is_empty() => {
-                Ok(stack.kernel.iter().any(|pc| ranges.iter().any(|range| range.contains(pc))))
+        match self.code.get() {
+            Some(ExecCode { elf_loader, entry }) if !elf_loader.is_empty() => {
+                let is_in_loader = |pc: &u64| elf_loader.iter().any(|range| range.contains(pc));
+                // The kernel's own unwinder can fail, and its chain then proves nothing.
+                let is_cut =
+                    !entry.is_empty() && !stack.kernel.last().is_some_and(|pc| entry.contains(pc));
+                Ok(stack.kernel.iter().any(is_in_loader) || (is_cut && may_be_in_exec(sample)))
             }
             None if !self.is_requested.swap(true, Relaxed) => {
                 Err(Blocked::Needs(Prerequisite::ElfLoader))

@@ -144,7 +144,7 @@ impl SymbolWorkers {
                 let symbolizer = self.symbolizer.clone();
                 let elf_loader = self.elf_loader.clone();
                 batch.add(QueueKey::Named("kernel"), move || {
-                    elf_loader.set_ranges(symbolizer.elf_loader_ranges())
+                    elf_loader.set_code(symbolizer.exec_code())
                 });
             }
         }

@@ -140,7 +140,7 @@ fn samples_inside_execve_have_no_frame_of_the_new_program() {
     dir.compile_workload("b", "own_b", "-static padding.c");
     let execs = "run ./a run ./b ".repeat(500);
     for call_graph in ["fp", "dwarf"] {
-        dir.run(&format!("nsrecord -F 4999 --call-graph {call_graph} -- ./a {execs} burn 1"));
+        dir.run(&format!("nsrecord -F 19999 --call-graph {call_graph} -- ./a {execs} burn 1"));
         let stacks = dir.stacks("");
         let has = |name: &'static str| {
             move |stack: &Vec<String>| stack.iter().any(|frame| frame.starts_with(name))
