@@ -42,6 +42,9 @@ pub struct PinnedBinary {
     /// Whether it has been overwritten since then.
     is_overwritten: AtomicBool,
     costs_the_host: AtomicBool,
+    /// Whether the writer may ask for its status. Some filesystems ask a server even for the
+    /// cached one, so that of a volume counts only once a worker has seen its type.
+    has_local_status: AtomicBool,
     _permit: PinPermit,
     /// Its device and inode in the kernel's records. On overlayfs and btrfs, `stat` has others.
     recorded_as: FileId,
@@ -56,6 +59,19 @@ pub struct OpenBinary {
     pub elf: Arc<Elf>,
     /// The key of the tables that are parsed from it.
     pub cache_key: CacheKey,
+}
+
+/// Returns whether a file is on one of the common filesystems that have no server.
+fn is_on_local_filesystem(file: &OwnedFd) -> bool {
+    use nix::sys::statfs::{self, fstatfs};
+    let local = [
+        statfs::EXT4_SUPER_MAGIC,
+        statfs::FsType(libc::XFS_SUPER_MAGIC as _),
+        statfs::BTRFS_SUPER_MAGIC,
+        statfs::TMPFS_MAGIC,
+        statfs::OVERLAYFS_SUPER_MAGIC,
+    ];
+    fstatfs(file).is_ok_and(|filesystem| local.contains(&filesystem.filesystem_type()))
 }
 
 impl PinnedBinary {
@@ -82,6 +98,7 @@ impl PinnedBinary {
             valid_until: AtomicU64::new(0),
             is_overwritten: AtomicBool::new(false),
             costs_the_host: AtomicBool::new(pin.is_on_volume || stat.link_count == 0),
+            has_local_status: AtomicBool::new(!pin.is_on_volume),
             _permit: permit,
             stat,
             root,
@@ -121,6 +138,9 @@ impl PinnedBinary {
     /// Of several writes since the last call, only the last leaves its time.
     #[cold]
     fn extend_validity(&self, time: MonotonicNs) -> bool {
+        if !self.has_local_status.load(Relaxed) {
+            return true;
+        }
         let now = clock::now().max(time);
         let valid_until = match sys::cached_stat(&self.fd, "") {
             Ok(stat) if stat.mtime != self.stat.mtime || stat.size != self.stat.size => {
@@ -168,6 +188,9 @@ impl PinnedBinary {
     pub fn open(&self, since: MonotonicNs) -> SymbolResult<OpenBinary> {
         let file = OpenFile::new(&self.fd)?;
         self.check_unchanged(&file, since)?;
+        if !self.has_local_status.load(Relaxed) && is_on_local_filesystem(&self.fd) {
+            self.has_local_status.store(true, Relaxed);
+        }
         let elf = match self.headers.get() {
             Some(elf) => elf.clone(),
             None => Arc::new(Elf::parse(&file)?),

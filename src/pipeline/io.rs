@@ -1,5 +1,6 @@
 //! The pipeline's edges: the [`Input`]s that it is given, and the [`Services`] that it calls.
 
+use super::MovedCode;
 use super::{Lookup, MapsCheck, PipelineStats};
 use crate::binaries::ImageRef;
 use crate::format::EncodedChunks;
@@ -8,7 +9,7 @@ use crate::model::{CgroupKey, CpuId, Gap, Loss, MonotonicNs, TimeSpan};
 use crate::records::SampleBatch;
 use crate::ring::WatermarkSource;
 use crate::sink::FailedWrite;
-use crate::symbols::{SegmentBinary, SymbolRequest, SymbolResponse};
+use crate::symbols::{SymbolRequest, SymbolResponse};
 use crate::track::TimedEvent;
 use crate::unwind::Prerequisite;
 use std::time::Duration;
@@ -30,11 +31,8 @@ pub enum Input {
     },
     /// Something that the cgroup watcher has found out.
     Cgroup(CgroupEvent),
-    /// Other code has turned out to be where these offsets of a binary were taken to be mapped.
-    WithdrawNames {
-        binary: SegmentBinary,
-        offsets: std::ops::Range<u64>,
-    },
+    /// /proc shows anonymous code where samples have been named by a file.
+    MovedCode(MovedCode),
     /// A source will send watermarks, and has nothing older than `since`.
     NewSource {
         source: WatermarkSource,

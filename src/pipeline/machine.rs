@@ -106,9 +106,7 @@ impl Pipeline {
                 }
             }
             Input::Cgroup(event) => self.on_cgroup_event(event),
-            Input::WithdrawNames { binary, offsets } => {
-                self.stages.segments().withdraw_names(binary, offsets)
-            }
+            Input::MovedCode(moved) => self.stages.add_moved_code(moved),
             Input::NewSource { source, since } => self.watermarks.add_source(source, since),
             Input::Watermark { source, time } => self.watermarks.advance(source, time),
             Input::Loss(loss) => self.record_loss(loss),

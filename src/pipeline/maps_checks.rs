@@ -7,9 +7,11 @@
 use crate::binaries::{ImageRef, PinnedBinary};
 use crate::model::{MonotonicNs, Pid};
 use crate::sink::SampledMapping;
+use crate::symbols::SegmentBinary;
 use crate::track::{Maps, Process, Tracker};
 use foldhash::HashMap;
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::Duration;
 
 /// The least time from one round of checks to the next.
@@ -28,6 +30,29 @@ pub struct MapsCheck {
     pub maps: Maps<ImageRef>,
     /// If there are any, only these need to be there still. Samples have just been named by them.
     pub sampled: Vec<SampledMapping>,
+}
+
+/// Anonymous code that /proc has shown at `time`, in the place of a sampled part of a file.
+///
+/// If no record has reported it by then, `mremap` has put it there, and the samples may be its own.
+#[derive(Debug)]
+pub struct MovedCode {
+    pub time: MonotonicNs,
+    pub pid: Pid,
+    pub address: u64,
+    pub binary: SegmentBinary,
+    /// The offsets of the binary that it covers.
+    pub offsets: Range<u64>,
+}
+
+impl MovedCode {
+    /// Returns whether `tracker` still has a file there.
+    pub fn is_unreported(&self, tracker: &Tracker<ImageRef>) -> bool {
+        let mapping = tracker
+            .process(self.pid)
+            .and_then(|process| process.address_space.maps.find(self.address));
+        mapping.is_some_and(|mapping| mapping.image.file_id().is_some())
+    }
 }
 
 /// The state of the rounds of checks.

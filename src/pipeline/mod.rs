@@ -28,7 +28,7 @@ mod watermarks;
 pub use attribute::{AttributorConfig, Lookup};
 pub use io::{Input, Services, Tick};
 pub use machine::{Pipeline, REORDER_WINDOW};
-pub use maps_checks::MapsCheck;
+pub use maps_checks::{MapsCheck, MovedCode};
 pub use sideband::to_tracker_event;
 pub use stages::Stages;
 pub use stats::PipelineStats;

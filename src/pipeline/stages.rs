@@ -4,8 +4,8 @@
 //! [`SegmentWriter`], and writes what the attributor learns about tasks and cgroups. The recorder,
 //! the import of perf.data and the benchmarks all use it. Its caller decides when to seal.
 
-use super::MapsCheck;
 use super::attribute::{Attributed, Attributor, AttributorConfig, Lookup};
+use super::{MapsCheck, MovedCode};
 use crate::attributed::{AttributedRun, AttributedSample, SampleRun};
 use crate::binaries::ImageRef;
 use crate::format::ChunkStats;
@@ -38,6 +38,8 @@ pub struct Stages {
     encoding_paused: bool,
     /// The samples that have kept the kernel's callchain because a table was late.
     unwind_fallbacks: Option<Loss>,
+    /// It waits until the records from before its time have been applied.
+    moved_code: Vec<MovedCode>,
     time: MonotonicNs,
 }
 
@@ -64,6 +66,7 @@ impl Stages {
             stack: Stack::default(),
             encoding_paused: false,
             unwind_fallbacks: None,
+            moved_code: Vec::new(),
             time: MonotonicNs::ZERO,
         }
     }
@@ -108,6 +111,11 @@ impl Stages {
     ) {
         // An event that arrives late is written with the time that the others have reached.
         self.time = self.time.max(event.time);
+        for moved in self.moved_code.extract_if(.., |moved| moved.time <= event.time) {
+            if moved.is_unreported(self.attributor.tracker()) {
+                self.segments.withdraw_names(moved.binary, moved.offsets);
+            }
+        }
         if let TrackerEvent::CgroupMember { pid, cgroup } = event.event {
             self.attributor.set_cgroup_member(cgroup, pid);
             return self.emit_member_task(cgroup, pid);
@@ -203,6 +211,11 @@ impl Stages {
     /// Returns the checks of processes' mappings that are due at the tick at `time`.
     pub fn take_maps_checks(&mut self, time: MonotonicNs) -> Vec<MapsCheck> {
         self.attributor.take_maps_checks(self.segments.take_sampled_mappings(), time)
+    }
+
+    /// Has the names under `moved` withdrawn, unless a record turns out to have reported it.
+    pub fn add_moved_code(&mut self, moved: MovedCode) {
+        self.moved_code.push(moved);
     }
 
     /// Writes the symbols of a response, unless its segment has ended.

@@ -47,6 +47,10 @@ pub struct Drainer<M> {
 
 /// Returns whether workers must act on a record before its task or cgroup is gone.
 fn is_urgent(body: RecordBody) -> bool {
+    // A FORK decides whether the files that its child maps are the target's.
+    if let RecordBody::Fork { task, .. } = body {
+        return task.is_leader();
+    }
     matches!(
         body,
         RecordBody::Mmap { .. }

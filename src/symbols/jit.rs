@@ -46,7 +46,8 @@ struct PerfMapState {
     file_stat: Option<FileStat>,
     /// Whether the file was found empty after a peek had seen lines.
     was_emptied: bool,
-    /// Set once the map has turned out to be unusable, after which it is not read again.
+    /// Set once the map has turned out to be unusable, after which it is not read again. One that
+    /// was too large is tried again for the next binary, as other maps may have gone.
     error: Option<SymbolError>,
     /// The JVM writes its map only at the end, so these are tried again.
     unresolved: Vec<Unresolved>,
@@ -267,10 +268,15 @@ impl PerfMapState {
         since: MonotonicNs,
     ) -> usize {
         if self.unresolved_in != target {
+            self.error = self.error.filter(|&error| error != SymbolError::TOO_LARGE);
             self.unresolved_in = target;
             self.unresolved = Vec::new();
             self.recent = VecDeque::new();
         }
+        // New addresses come before those that have had no line so far.
+        let excess =
+            (self.unresolved.len() + addresses.len()).saturating_sub(MAX_UNRESOLVED_ADDRESSES);
+        self.unresolved.drain(..excess.min(self.unresolved.len()));
         let earlier_count = self.unresolved.len();
         let added = addresses.iter().take(MAX_UNRESOLVED_ADDRESSES - earlier_count);
         self.unresolved.extend(added.map(|&address| Unresolved { address, since }));

@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 const MAX_ENTRIES: usize = 500_000;
 /// The limit for all processes together. An entry takes about 50 bytes.
-const MAX_ENTRIES_IN_ALL: usize = 1_500_000;
+const MAX_ENTRIES_IN_ALL: usize = 3_000_000;
 const MAX_BYTES_PER_REFRESH: u64 = 256 << 20;
 const READ_BYTES: u64 = 64 << 10;
 
@@ -189,10 +189,9 @@ impl PerfMap {
         let change = count.wrapping_sub(self.counted_entries);
         self.counted_entries = count;
         let in_all = ENTRIES_IN_ALL.fetch_add(change, Relaxed).wrapping_add(change);
-        // A few large maps must leave space for small ones.
-        let is_large = count > MAX_ENTRIES / 10;
-        let max_in_all = if is_large { MAX_ENTRIES_IN_ALL } else { 2 * MAX_ENTRIES_IN_ALL };
-        if count > MAX_ENTRIES || in_all > max_in_all {
+        // A map may have only as many as are still free, so large ones leave space for small ones.
+        if count > MAX_ENTRIES || count > MAX_ENTRIES_IN_ALL.saturating_sub(in_all) {
+            crate::util::Dropped::PerfMap.add(1);
             Err(SymbolError::TOO_LARGE)
         } else {
             Ok(())

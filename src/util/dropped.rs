@@ -15,6 +15,7 @@ pub enum Dropped {
     WorkerResult,
     Mapping,
     Pin,
+    PerfMap,
     LogMessage,
 }
 
@@ -23,7 +24,7 @@ static COUNTS: [AtomicU64; Dropped::ALL.len()] = [const { AtomicU64::new(0) }; _
 
 impl Dropped {
     /// All kinds.
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Job,
         Self::Lookup,
         Self::CgroupRequest,
@@ -31,6 +32,7 @@ impl Dropped {
         Self::WorkerResult,
         Self::Mapping,
         Self::Pin,
+        Self::PerfMap,
         Self::LogMessage,
     ];
 
@@ -54,6 +56,7 @@ impl Dropped {
             Self::WorkerResult => "worker_result",
             Self::Mapping => "mapping",
             Self::Pin => "pin",
+            Self::PerfMap => "perf_map",
             Self::LogMessage => "log_message",
         }
     }
@@ -68,6 +71,7 @@ impl Dropped {
             Self::WorkerResult => "results of workers, because the writer was far behind",
             Self::Mapping => "mappings of the processes that had most, to stay within memory",
             Self::Pin => "binaries of processes that had mapped more than their share",
+            Self::PerfMap => "perf maps that had more than their share of lines",
             Self::LogMessage => "log messages, because standard error was blocked",
         }
     }

@@ -6,6 +6,7 @@
 //!
 //! Each owns a [`WorkerPool`](crate::util::WorkerPool), so one stuck job delays only its own kind.
 
+mod descendants;
 mod prefetch;
 mod scanner;
 mod stale_maps;

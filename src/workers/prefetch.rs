@@ -4,6 +4,7 @@
 //! file and read each new namespace at once. They store the results in the images and events that
 //! are already on their way to the tracker.
 
+use super::descendants::Descendants;
 use super::{Host, HostScanner};
 use crate::binaries::{Image, ImageKind, ImageRef};
 use crate::host::{BUNDLE_WATCH_PERIOD, CgroupSource, InfoDetail, WatcherRequest};
@@ -14,6 +15,7 @@ use crate::sys::clock;
 use crate::track::{Mapping, PendingProcInfo, TimedEvent};
 use crate::util::{Job, PoolConfig, QueueKey, WorkerPool};
 use foldhash::{HashMap, HashSet};
+use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -25,6 +27,7 @@ const POOL: PoolConfig = PoolConfig {
 };
 /// How many ancestors of a process that has gone are tried for a root that has its binaries.
 const MAX_ANCESTORS: usize = 4;
+const MAX_DOUBTFUL_GROUPS: usize = 128;
 
 /// A reading of /proc that one or more records of a thread wait for.
 #[derive(Default)]
@@ -49,8 +52,10 @@ struct MappedBy {
 }
 
 /// Mappings to pin, with a thread that made one of them.
+#[derive(Clone)]
 struct PinGroup {
     task: TaskId,
+    filesystem: QueueKey,
     mappings: Vec<Mapping<ImageRef>>,
 }
 
@@ -82,8 +87,10 @@ pub struct Prefetcher {
     last_container_activity: MonotonicNs,
     /// The checksums of the lists of namespaces that new processes have had since the last tick.
     recent_namespace_lists: HashSet<u32>,
-    /// The parents of the processes that have started or exited since the last tick.
-    recent_parents: HashMap<Pid, Pid>,
+    descendants: Descendants,
+    /// The latest mappings of processes that are not known to descend from the target's. The FORK
+    /// that shows it may be on its way from another CPU.
+    doubtful_groups: VecDeque<PinGroup>,
     /// The files that were given to workers to pin since the last tick, and in the second before.
     recent_images: [HashMap<MappedBy, Weak<Image>>; 2],
 }
@@ -98,12 +105,13 @@ impl Prefetcher {
                 .iter()
                 .map(|namespace| namespace.inode)
                 .collect(),
+            doubtful_groups: VecDeque::new(),
+            descendants: Descendants::new(host.target.pids()),
             host,
             scanner,
             pool: WorkerPool::new(POOL),
             last_container_activity: MonotonicNs::ZERO,
             recent_namespace_lists: HashSet::default(),
-            recent_parents: HashMap::default(),
             recent_images: Default::default(),
         }
     }
@@ -147,7 +155,8 @@ impl Prefetcher {
     /// Forgets the last second's processes, and replaces workers that are stuck.
     pub fn on_tick(&mut self) {
         self.recent_namespace_lists.clear();
-        self.recent_parents.clear();
+        self.descendants.on_tick();
+        self.doubtful_groups.clear();
         self.recent_images[1] = std::mem::take(&mut self.recent_images[0]);
         self.pool.replace_stuck_workers();
     }
@@ -173,11 +182,12 @@ impl Prefetcher {
                 work.has_exec = true;
                 cgroup_source.reads_procfs().then(|| work.read_thread(task.tid, false))
             }
-            RecordBody::Fork { task, parent: TaskId { pid: parent_pid, .. } }
-            | RecordBody::Exit { task, parent_pid }
-                if task.is_leader() =>
-            {
-                self.recent_parents.insert(task.pid, parent_pid);
+            RecordBody::Fork { task, parent } if task.is_leader() => {
+                self.descendants.on_fork(task.pid, parent.pid);
+                None
+            }
+            RecordBody::Exit { task, parent_pid } if task.is_leader() => {
+                self.descendants.on_exit(task.pid, parent_pid);
                 None
             }
             _ => None,
@@ -213,8 +223,11 @@ impl Prefetcher {
             image.set_pin_result(Ok(binary));
         } else if matches!(image.kind, ImageKind::File(_) | ImageKind::Jit { .. }) {
             let key = PinKey { pid: task.pid, filesystem: raw.file.queue_key() };
-            let group =
-                work.pins.entry(key).or_insert_with(|| PinGroup { task, mappings: Vec::new() });
+            let group = work.pins.entry(key).or_insert_with(|| PinGroup {
+                task,
+                filesystem: raw.file.queue_key(),
+                mappings: Vec::new(),
+            });
             group.mappings.push(mapping.clone());
             self.recent_images[0].insert(mapped_by, Arc::downgrade(image));
         }
@@ -233,10 +246,26 @@ impl Prefetcher {
         }
         self.scanner.send_to_watcher(watcher_requests);
 
+        let mut groups: Vec<PinGroup> = pins.into_values().collect();
+        if !self.host.target.pids().is_empty() {
+            self.revisit_doubtful_groups(&mut groups);
+        }
         let thread_jobs =
             threads.into_iter().map(|(tid, read)| self.thread_job(tid, read, cgroup_source));
-        let pin_jobs = pins.into_iter().map(|(key, group)| self.pin_job(key.filesystem, group));
+        let pin_jobs = groups.into_iter().map(|group| self.pin_job(group));
         self.pool.submit(thread_jobs.chain(pin_jobs));
+    }
+
+    /// Adds to the new `groups` those earlier ones whose processes have turned out to be the
+    /// target's, and keeps the new ones that are in doubt.
+    fn revisit_doubtful_groups(&mut self, groups: &mut Vec<PinGroup>) {
+        let is_descendant = |group: &PinGroup| self.descendants.contains(group.task.pid);
+        let (confirmed, mut doubtful): (VecDeque<_>, VecDeque<_>) =
+            self.doubtful_groups.drain(..).partition(is_descendant);
+        doubtful.extend(groups.iter().filter(|group| !is_descendant(group)).cloned());
+        doubtful.drain(..doubtful.len().saturating_sub(MAX_DOUBTFUL_GROUPS));
+        self.doubtful_groups = doubtful;
+        groups.extend(confirmed);
     }
 
     fn thread_job(&self, tid: Tid, read: ThreadRead, cgroup_source: CgroupSource) -> Job {
@@ -254,14 +283,13 @@ impl Prefetcher {
         })
     }
 
-    fn pin_job(&self, filesystem: QueueKey, group: PinGroup) -> Job {
-        let parent_of = |pid: &Pid| self.recent_parents.get(pid).copied();
-        let ancestors: Vec<Pid> = std::iter::successors(parent_of(&group.task.pid), parent_of)
-            .take(MAX_ANCESTORS)
-            .collect();
+    fn pin_job(&self, group: PinGroup) -> Job {
+        let ancestors: Vec<Pid> =
+            self.descendants.ancestors(group.task.pid, MAX_ANCESTORS).collect();
+        let is_descendant = self.descendants.contains(group.task.pid);
         let Host { registry, target, .. } = self.host.clone();
-        Job::with_key(filesystem, move || {
-            if target.includes(group.task.pid, &ancestors) {
+        Job::with_key(group.filesystem, move || {
+            if is_descendant || target.includes(group.task.pid, &ancestors) {
                 registry.pin_new_mappings(group.task, &ancestors, &group.mappings);
             }
         })

@@ -33,7 +33,7 @@ pub fn check_maps(procfs: &Procfs, check: &MapsCheck) -> Vec<Input> {
 
     let mut inputs = Vec::new();
     for mapping in sampled {
-        inputs.extend(withdrawals(mapping, &listed));
+        inputs.extend(withdrawals(mapping, &listed, began));
     }
     for range in unmapped_files(maps, &listed) {
         let moved_in = listed.overlapping(range.clone()).cloned().collect();
@@ -56,14 +56,23 @@ fn unmapped_files(tracked: &Maps<ImageRef>, listed: &Maps<ImageRef>) -> Vec<std:
 }
 
 /// Returns a withdrawal of names for each part of `sampled` that now holds anonymous code.
-fn withdrawals(sampled: &SampledMapping, listed: &Maps<ImageRef>) -> Vec<Input> {
+fn withdrawals(
+    sampled: &SampledMapping,
+    listed: &Maps<ImageRef>,
+    time: crate::model::MonotonicNs,
+) -> Vec<Input> {
     let to_offset = |address: u64| {
         let clamped = address.clamp(sampled.range.start, sampled.range.end);
         (clamped - sampled.range.start).wrapping_add(sampled.offset)
     };
-    let to_withdrawal = |code: &Mapping<ImageRef>| Input::WithdrawNames {
-        binary: sampled.binary,
-        offsets: to_offset(code.start)..to_offset(code.end),
+    let to_withdrawal = |code: &Mapping<ImageRef>| {
+        Input::MovedCode(crate::pipeline::MovedCode {
+            time,
+            pid: sampled.pid,
+            address: code.start.max(sampled.range.start),
+            binary: sampled.binary,
+            offsets: to_offset(code.start)..to_offset(code.end),
+        })
     };
     listed
         .overlapping(sampled.range.clone())

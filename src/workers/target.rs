@@ -29,6 +29,11 @@ impl LiveTarget {
         self.filter.is_host()
     }
 
+    /// Returns the processes that the target follows, if it follows any.
+    pub fn pids(&self) -> &[Pid] {
+        self.filter.pids()
+    }
+
     /// Returns whether a process is in the target. If it has gone, the nearest of its `ancestors`
     /// that has not decides.
     pub fn includes(&self, pid: Pid, ancestors: &[Pid]) -> bool {

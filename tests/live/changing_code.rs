@@ -12,6 +12,7 @@ live_tests! {
     a_library_that_is_replaced_during_a_stall_lends_no_name: [Root],
     a_library_that_is_overwritten_while_it_is_mapped_lends_no_name: [Root],
     code_that_is_moved_to_where_a_library_was_does_not_take_its_name: [Root],
+    code_that_is_mapped_where_a_library_was_leaves_it_its_names: [Root],
     a_perf_map_names_only_the_program_that_wrote_it: [Root],
     code_that_is_replaced_just_before_an_exec_does_not_keep_the_old_name: [Root],
     a_perf_map_that_is_written_anew_names_only_later_samples: [Root],
@@ -19,6 +20,7 @@ live_tests! {
     containers_that_share_a_perf_map_get_only_their_own_lines: [Root],
     samples_inside_execve_have_no_frame_of_the_new_program: [Root],
     a_reaped_task_never_gets_the_name_of_another: [Root],
+    an_orphan_of_the_recorded_command_has_its_names: [Root],
     a_file_on_overlayfs_is_named_although_three_devices_disagree: [Root],
 }
 
@@ -77,6 +79,13 @@ fn code_that_is_moved_to_where_a_library_was_does_not_take_its_name() {
          {UNTIL_READ}"
     ));
     assert_eq!([namings[&100], namings[&2]], [UNKNOWN, NAMED]);
+}
+
+fn code_that_is_mapped_where_a_library_was_leaves_it_its_names() {
+    let namings = CodeLab::new().record(&format!(
+        "allocate 1 load 0 lib1 sleep 200 call 0 unload 0 allocate 0 hide 0 100 call 0 {UNTIL_READ}"
+    ));
+    assert_eq!([namings[&1], namings[&100]], [NAMED, UNKNOWN]);
 }
 
 fn a_perf_map_names_only_the_program_that_wrote_it() {
@@ -174,6 +183,17 @@ fn a_reaped_task_never_gets_the_name_of_another() {
     let is_right = |row: &String| ["/a|a", "/b|b"].contains(&&**row);
     assert!(rows.keys().all(|row| is_right(row) || row.ends_with("|-")), "{rows:?}");
     assert!(share(&rows, is_right) > 0.8, "{rows:?}");
+}
+
+fn an_orphan_of_the_recorded_command_has_its_names() {
+    let dir = TestDir::new();
+    dir.compile_workload("x", "own_x", "-static");
+    dir.write(
+        "script",
+        "setsid -f sh -c 'sleep 0.05; ./x burn 100; rm x'; while [ -e x ]; do sleep 0.05; done",
+    );
+    dir.run("nsrecord -F 999 -- sh script");
+    assert_named(&dir, &["x"], 0.9);
 }
 
 /// Linux 6.8 to 6.17 report one device in MMAP2, another in `maps` and a third in `statx`. Layers
