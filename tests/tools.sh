@@ -16,6 +16,11 @@ install_test_tools() {
         dpkg-deb --fsys-tarfile "$tools"/prometheus_*.deb | tar -xC "$tools/bin" --strip-components 3 ./usr/bin/promtool
         rm "$tools"/prometheus_*.deb
     fi
+    # Python has trampolines for perf from 3.12 on.
+    if ! command -v perf-python >/dev/null && command -v micromamba >/dev/null; then
+        micromamba create -q -y -p "$tools/python" -c conda-forge python=3.12 >/dev/null
+        ln -sf ../python/bin/python3.12 "$tools/bin/perf-python"
+    fi
     if command -v duckdb >/dev/null; then
         return
     elif command -v micromamba >/dev/null; then

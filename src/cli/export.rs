@@ -6,7 +6,6 @@ use crate::export::{self, AtomicFile, Query};
 use crate::query::Key;
 use crate::reader::ScanSummary;
 use crate::util::units;
-use crate::view::losses;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -114,7 +113,7 @@ impl FileExport<'_> {
         if self.format == ExportFormat::Flamegraph && summary.samples() == 0 {
             return Err(Error::new("there are no samples to draw"));
         }
-        if let Some(hint) = summary.events.iter().find_map(losses::stacks_hint) {
+        if let Some(hint) = summary.events.iter().find_map(crate::view::stacks_hint) {
             log::warn!("{hint}");
         }
         let is_stream = file.is_stream();

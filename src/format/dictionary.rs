@@ -7,14 +7,14 @@ use super::id_table::IdTable;
 use super::records::{
     Binary, BinaryDetails, Cgroup, CgroupBlock, CgroupRemoved, Comm, Container, EventInfo,
     FunctionBlock, LocationBlock, NamespaceSet, NamespaceSetBlock, Record, SegmentHeader,
-    StackBlock, SymbolError, TaskContext,
+    StackBlock, SymbolError, TaskContext, TruncationBlock,
 };
 use super::wire::{RawRecord, WireReader};
 use super::{
     BinaryId, CgroupId, CommId, ContextId, DecodeError, Function, FunctionIndex, Location,
     LocationId, NamespaceSetId, StackId, StackNode, cgroups, namespace_sets, stacks,
 };
-use crate::model::{ContainerMetadata, EventId, MonotonicNs};
+use crate::model::{ContainerMetadata, EventId, MonotonicNs, Truncation};
 use foldhash::HashMap;
 
 // The limits of `docs/format.md`. The encoder ends a segment far below them.
@@ -41,6 +41,8 @@ pub struct Dictionary {
     pub functions: FunctionTable,
     pub locations: IdTable<LocationId, Location>,
     pub stacks: IdTable<StackId, StackNode>,
+    /// Why frames are missing, by the stack that consists of the outermost frame that is there.
+    pub truncations: HashMap<StackId, Truncation>,
     payload_bytes: usize,
     list_items: usize,
 }
@@ -61,6 +63,7 @@ impl Default for Dictionary {
             functions: FunctionTable::default(),
             locations: IdTable::new(MAX_STACKS),
             stacks: IdTable::new(MAX_STACKS),
+            truncations: HashMap::default(),
             payload_bytes: 0,
             list_items: 0,
         }
@@ -142,6 +145,9 @@ impl Dictionary {
             FunctionBlock::KIND => self.functions.read(body)?,
             LocationBlock::KIND => stacks::read_locations(body, &mut self.locations)?,
             StackBlock::KIND => stacks::read_stacks(body, &mut self.stacks)?,
+            TruncationBlock::KIND => {
+                stacks::read_truncations(body, &self.stacks, &mut self.truncations)?
+            }
             _ => record.skip()?,
         }
         Ok(())

@@ -3,7 +3,7 @@
 //! But for [`SegmentId`] and [`RunId`], an id has a meaning only within its segment, and 0, which
 //! is the default, stands for something unknown.
 
-use crate::model::{EventId, StackEnd, id_types};
+use crate::model::{EventId, StackEnd, Truncation, id_types};
 
 id_types! {
     /// One run of the recorder, from its start to its stop. The number is random.
@@ -70,14 +70,30 @@ impl LocationId {
 
 impl StackId {
     /// The highest id of an empty stack. Stacks with frames have higher ones.
-    pub const LAST_EMPTY: Self = Self::empty(StackEnd::Truncated);
+    pub const LAST_EMPTY: Self = Self(2);
 
     /// Returns the empty stack from which all stacks with this kind of outer end descend.
     pub const fn empty(end: StackEnd) -> Self {
         match end {
             StackEnd::Unknown => Self(0),
             StackEnd::Complete => Self(1),
-            StackEnd::Truncated => Self(2),
+            StackEnd::Truncated(_) => Self::LAST_EMPTY,
         }
+    }
+
+    /// Returns the caller to give the encoder for the outermost frame of a stack with this end.
+    ///
+    /// For a known cause of truncation, that is an id which is never written. It keeps stacks with
+    /// the same frames and different causes apart.
+    pub fn outside(end: StackEnd) -> Self {
+        match end {
+            StackEnd::Truncated(Truncation(cause @ 1..)) => Self(u32::MAX - u32::from(cause)),
+            _ => Self::empty(end),
+        }
+    }
+
+    /// Returns the cause that [`Self::outside`] has put in it, if any.
+    pub(super) fn truncation(self) -> Option<Truncation> {
+        u8::try_from(u32::MAX - self.0).ok().map(Truncation)
     }
 }

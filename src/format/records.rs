@@ -50,6 +50,7 @@ record_kinds! {
     FunctionBlock = 22,
     LocationBlock = 24,
     StackBlock = 26,
+    TruncationBlock = 28,
     // In data chunks.
     SampleBlock = 32,
     TaskEventBlock = 34,
@@ -305,6 +306,12 @@ pub struct StackBlock {
     pub count: u32,
     /// The highest location id that earlier stacks could use.
     pub known_locations: LocationId,
+}
+
+/// The head of the columns of outermost frames' stack ids, and of why their callers are missing.
+#[derive(Serialize, Deserialize)]
+pub struct TruncationBlock {
+    pub count: u32,
 }
 
 /// The head of the columns of samples.

@@ -3,9 +3,10 @@
 //! A segment's stacks form a tree, so stacks with the same outer frames store those once.
 
 use super::id_table::IdTable;
-use super::records::{LocationBlock, StackBlock};
+use super::records::{LocationBlock, StackBlock, TruncationBlock};
 use super::wire::{PayloadWriter, RisingIdCodec, WireReader, id_range, put_varint};
 use super::{BinaryId, DecodeError, LocationId, StackId};
+use crate::model::Truncation;
 use foldhash::HashMap;
 
 /// An instruction in a binary. For a caller, it is the last byte of the call.
@@ -101,7 +102,15 @@ impl StackTable {
         let first_id = StackId(self.highest_stack().0 - count + 1);
         let [mut callers, mut locations] = [const { Vec::new() }; 2];
         let mut location_ids = RisingIdCodec::above(known_locations.0);
-        for (id, node) in (first_id.0..).zip(self.unwritten_nodes.drain(..)) {
+        let [mut truncated_ids, mut causes] = [const { Vec::new() }; 2];
+        let mut last_truncated_id = 0;
+        for (id, mut node) in (first_id.0..).zip(self.unwritten_nodes.drain(..)) {
+            if let Some(cause) = node.caller.truncation() {
+                node.caller = StackId::LAST_EMPTY;
+                put_varint(&mut truncated_ids, (id - last_truncated_id).into());
+                last_truncated_id = id;
+                causes.push(cause.0);
+            }
             let follows_its_caller = node.caller.0 + 1 == id;
             put_varint(
                 &mut callers,
@@ -110,6 +119,10 @@ impl StackTable {
             put_varint(&mut locations, location_ids.encode(node.location.0));
         }
         payload.block(&StackBlock { first_id, count, known_locations }, &[callers, locations]);
+        if !causes.is_empty() {
+            let head = TruncationBlock { count: causes.len() as u32 };
+            payload.block(&head, &[truncated_ids, causes]);
+        }
     }
 
     /// Forgets the segment. The memory is kept, so that the resident size stays level.
@@ -155,6 +168,25 @@ pub fn read_stacks(
         }
         let location = LocationId(location_ids.decode(locations.varint()?)?);
         table.define(id, StackNode { caller, location })?;
+    }
+    Ok(())
+}
+
+/// Decodes the body of a record of truncations into `causes`. Those of unknown stacks are left out.
+pub fn read_truncations(
+    mut body: WireReader<'_>,
+    stacks: &IdTable<StackId, StackNode>,
+    causes: &mut HashMap<StackId, Truncation>,
+) -> Result<(), DecodeError> {
+    let head: TruncationBlock = body.fields()?;
+    let [mut ids, mut codes] = body.columns()?;
+    let mut id = StackId(0);
+    for _ in 0..head.count {
+        id.0 = id.0.wrapping_add(ids.varint_u32()?);
+        let cause = Truncation(codes.byte()?);
+        if stacks.get(id).is_some() {
+            causes.insert(id, cause);
+        }
     }
     Ok(())
 }

@@ -11,6 +11,7 @@ mod container;
 mod ids;
 mod loss;
 mod namespace;
+mod stack_end;
 mod time;
 
 pub use cgroup_path::{
@@ -24,16 +25,5 @@ pub use ids::{
 pub(crate) use loss::code_type;
 pub use loss::{Cause, Gap, Loss};
 pub use namespace::{Namespace, NamespaceKind};
+pub use stack_end::{StackEnd, Truncation};
 pub use time::{MonotonicNs, TimeSpan, UnixNs, WallOffset, nanos};
-
-/// What is known about the outer end of a stack.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum StackEnd {
-    /// A chain of frame pointers ended, which does not tell whether frames are missing.
-    #[default]
-    Unknown,
-    /// The outermost frame was reached.
-    Complete,
-    /// Frames are known to be missing.
-    Truncated,
-}

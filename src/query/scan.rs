@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::format::{ChunkHeader, ContextId, DataChunk, SampleColumns, SegmentIndex};
 use crate::model::MonotonicNs;
 use crate::reader::{
-    IdCache, Input, Inputs, PeriodRange, PlannedSegment, ScanSummary, Segment, SegmentCopies,
+    IdCache, Input, Inputs, PlannedSegment, SampleTally, ScanSummary, Segment, SegmentCopies,
     SegmentReader, TaskOrCgroup,
 };
 
@@ -205,9 +205,7 @@ impl Selector<'_> {
         let window = self.filter.window;
         let has_task_filter = self.filter.has_task_filter();
         let has_stacks = segment.has_stacks(event);
-        let mut samples = 0;
-        let mut incomplete_stacks = 0;
-        let mut periods = PeriodRange::default();
+        let mut counted = SampleTally::default();
         for index in 0..series.times.len() {
             let wall_time = series.times[index].to_unix(header.wall_offset);
             if !window.contains(wall_time) {
@@ -216,16 +214,16 @@ impl Selector<'_> {
             if has_task_filter && !matches_context(series.contexts[index]) {
                 continue;
             }
-            let has_incomplete_stack = has_stacks && !segment.is_complete(series.stacks[index]);
+            let mut stack = segment.stack_facts(series.stacks[index]);
+            stack.truncation = stack.truncation.filter(|_| has_stacks);
+            let has_incomplete_stack = stack.truncation.is_some();
             let encoded = series.sample(index);
-            samples += 1;
-            incomplete_stacks += u64::from(has_incomplete_stack);
-            periods.add(encoded.period);
+            counted.add(encoded.period, stack);
             let sample =
                 SampleRef { event, event_index, cpu, wall_time, has_incomplete_stack, encoded };
             visitor.on_sample(segment, &sample)?;
         }
-        self.summarizer.add_samples(event_index, samples, incomplete_stacks, periods);
+        self.summarizer.add_samples(event_index, &counted);
         Ok(())
     }
 }

@@ -4,7 +4,7 @@ use super::Filter;
 use crate::format::{ChunkHeader, RunId, TimelineEvent};
 use crate::model::{CpuId, EventId, Loss, MonotonicNs, TimeSpan, UnixNs, WallOffset};
 use crate::reader::{
-    CoverageBuilder, EventIndex, FileOutcome, HostName, Inputs, Notice, PeriodRange, ScanSummary,
+    CoverageBuilder, EventIndex, FileOutcome, HostName, Inputs, Notice, SampleTally, ScanSummary,
     Segment, SpanSet,
 };
 use foldhash::{HashMap, HashSet};
@@ -108,9 +108,6 @@ impl<'a> Summarizer<'a> {
         if is_repeated {
             self.summary.add_notice(Notice::DuplicateSegment);
         }
-        if segment.has_late_names() {
-            self.summary.add_notice(Notice::LateJitNames);
-        }
         if segment.cgroups().iter().any(|cgroup| cgroup.kernel_id.is_none()) {
             self.summary.add_notice(Notice::CgroupsFromProc);
         }
@@ -136,14 +133,8 @@ impl<'a> Summarizer<'a> {
     }
 
     /// Counts samples that passed the filter.
-    pub fn add_samples(
-        &mut self,
-        event: EventIndex,
-        samples: u64,
-        incomplete_stacks: u64,
-        periods: PeriodRange,
-    ) {
-        self.summary.add_samples(event, samples, incomplete_stacks, periods);
+    pub fn add_samples(&mut self, event: EventIndex, tally: &SampleTally) {
+        self.summary.add_samples(event, tally);
     }
 
     /// Returns whether `event` passes the filter's tests of time, CPU and perf event. If it does,

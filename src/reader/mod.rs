@@ -39,5 +39,5 @@ pub use plan::{PlannedSegment, SegmentCopies};
 pub use segment::{MAX_STACK_DEPTH, Segment, TaskOrCgroup};
 pub use segment_reader::{FileOutcome, SegmentReader};
 pub use span_set::SpanSet;
-pub use summary::{EventIndex, EventSummary, FileCondition, Notice, PeriodRange, ScanSummary};
+pub use summary::{EventIndex, EventSummary, FileCondition, Notice, SampleTally, ScanSummary};
 pub use tracepoint::{FieldValue, TracepointFields};

@@ -307,7 +307,13 @@ impl Segment {
     /// Returns whether a stack reaches the start of its thread.
     #[inline]
     pub fn is_complete(&self, stack: StackId) -> bool {
-        self.symbols.is_complete(&self.dictionary, stack)
+        self.stack_facts(stack).truncation.is_none()
+    }
+
+    /// Returns what holds for a stack as a whole.
+    #[inline]
+    pub fn stack_facts(&self, stack: StackId) -> symbols::StackFacts {
+        self.symbols.stack_facts(&self.dictionary, stack)
     }
 
     /// Returns the location with this id.
@@ -345,11 +351,6 @@ impl Segment {
     #[cfg(feature = "export")]
     pub fn binary_details(&self, id: BinaryId) -> Option<&BinaryDetails> {
         self.dictionary.binary_details.get(&id)
-    }
-
-    /// Returns whether some names come from a perf map that was written long after their samples.
-    pub fn has_late_names(&self) -> bool {
-        self.dictionary.binary_details.values().any(|details| details.has_late_names)
     }
 
     /// Returns the file name of the binary that a location is in, as perf shows it.

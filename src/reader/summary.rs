@@ -5,10 +5,11 @@
 //! `view::losses` words it.
 
 use super::coverage::Coverage;
+use super::symbols::StackFacts;
 use super::{HostCoverage, HostName, WallGap};
 use crate::format::Damage;
 use crate::format::records::{CallGraphKind, EventInfo, SegmentHeader};
-use crate::model::{Cause, TimeSpan, UnixNs, nanos};
+use crate::model::{Cause, TimeSpan, Truncation, UnixNs, nanos};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -73,14 +74,43 @@ pub struct EventSummary {
     pub call_graph: CallGraphKind,
     /// The count of its samples that passed the filter.
     pub samples: u64,
-    /// How many of those have a stack that does not reach the start of its thread.
-    pub incomplete_stacks: u64,
+    /// How many of those have a stack that does not reach the start of its thread, by cause.
+    pub truncations: BTreeMap<Truncation, u64>,
     /// The periods of the samples that passed the filter.
     pub periods: PeriodRange,
     pub losses: BTreeMap<Cause, u64>,
 }
 
+/// The counts of some samples of one event.
+#[derive(Default)]
+pub struct SampleTally {
+    samples: u64,
+    periods: PeriodRange,
+    /// Indexed by the code of a [`Truncation`]. Codes of later releases count as unknown.
+    truncations: [u64; 32],
+    has_late_names: bool,
+}
+
+impl SampleTally {
+    /// Counts a sample. `stack` has no truncation unless its event has stacks.
+    #[inline]
+    pub fn add(&mut self, period: u64, stack: StackFacts) {
+        self.samples += 1;
+        self.periods.add(period);
+        self.has_late_names |= stack.has_late_names;
+        if let Some(Truncation(code)) = stack.truncation {
+            let index = Some(usize::from(code)).filter(|&index| index < self.truncations.len());
+            self.truncations[index.unwrap_or(0)] += 1;
+        }
+    }
+}
+
 impl EventSummary {
+    /// Returns how many of its samples have a stack that does not reach the start of its thread.
+    pub fn incomplete_stacks(&self) -> u64 {
+        self.truncations.values().sum()
+    }
+
     /// Returns how many of its samples were taken and are not in the recording.
     pub fn lost_samples(&self) -> u64 {
         count_lost_samples(&self.losses)
@@ -234,19 +264,25 @@ impl ScanSummary {
         EventIndex(self.events.len() as u32 - 1)
     }
 
-    /// Counts samples of an event, of which `incomplete_stacks` have an incomplete stack.
-    pub fn add_samples(
-        &mut self,
-        event: EventIndex,
-        samples: u64,
-        incomplete_stacks: u64,
-        periods: PeriodRange,
-    ) {
+    /// Counts samples of an event.
+    pub fn add_samples(&mut self, event: EventIndex, tally: &SampleTally) {
         let event = &mut self.events[event.as_usize()];
-        event.samples += samples;
-        event.incomplete_stacks += incomplete_stacks;
-        event.periods.min = event.periods.min.min(periods.min);
-        event.periods.max = event.periods.max.max(periods.max);
+        event.samples += tally.samples;
+        event.periods.min = event.periods.min.min(tally.periods.min);
+        event.periods.max = event.periods.max.max(tally.periods.max);
+        for (code, &count) in (0..).zip(&tally.truncations).filter(|(_, count)| **count > 0) {
+            // A callchain needs no stored cause, because it has only this one.
+            let cause = match Truncation(code) {
+                Truncation::UNKNOWN if event.call_graph == CallGraphKind::FRAME_POINTER => {
+                    Truncation::NO_FRAME_POINTER
+                }
+                cause => cause,
+            };
+            *event.truncations.entry(cause).or_default() += count;
+        }
+        if tally.has_late_names {
+            self.add_notice(Notice::LateJitNames);
+        }
     }
 
     /// Counts a loss, of one event or of none in particular.

@@ -5,7 +5,7 @@
 
 use crate::format::records::{Binary, BinaryKind, SymbolError};
 use crate::format::{BinaryId, Dictionary, FunctionIndex, LocationId, StackId, StackNode};
-use crate::model::StackEnd;
+use crate::model::{StackEnd, Truncation};
 use crate::symbols::{DebugDirs, demangle};
 use crate::util::text;
 use foldhash::HashMap;
@@ -40,6 +40,20 @@ const OUTERMOST_FUNCTIONS: &[&[u8]] = &[
 /// What the file names of C libraries start with.
 const LIBC_PREFIXES: [&str; 4] = ["libc.so", "libc-", "libpthread", "ld-musl"];
 
+/// What holds for a stack as a whole.
+#[derive(Clone, Copy, Debug)]
+pub struct StackFacts {
+    /// Why it does not reach the start of its thread, or `None` if it does.
+    pub truncation: Option<Truncation>,
+    /// Whether a frame has a name from a perf map that was written long after its samples.
+    pub has_late_names: bool,
+}
+
+impl StackFacts {
+    /// Those of a stack whose outer end is not known.
+    const OPEN: Self = Self { truncation: Some(Truncation::UNKNOWN), has_late_names: false };
+}
+
 /// What has been worked out from one [`Dictionary`], which must be passed to every method.
 pub struct SymbolCache {
     /// Indexed like `Dictionary::locations`.
@@ -47,7 +61,7 @@ pub struct SymbolCache {
     /// The demangled names, indexed like `Dictionary::functions`.
     names: Vec<OnceCell<Arc<str>>>,
     /// Indexed like `Dictionary::stacks`.
-    is_complete: OnceCell<Vec<bool>>,
+    stack_facts: OnceCell<Vec<StackFacts>>,
 }
 
 impl SymbolCache {
@@ -56,7 +70,7 @@ impl SymbolCache {
         Self {
             functions: vec![OnceCell::new(); dictionary.locations.entries().len()],
             names: vec![OnceCell::new(); dictionary.functions.iter().len()],
-            is_complete: OnceCell::new(),
+            stack_facts: OnceCell::new(),
         }
     }
 
@@ -85,37 +99,62 @@ impl SymbolCache {
         Some(name.clone())
     }
 
-    /// Returns whether a stack reaches the start of its thread.
+    /// Returns what holds for a stack as a whole.
     #[inline]
-    pub fn is_complete(&self, dictionary: &Dictionary, stack: StackId) -> bool {
-        let Some(index) = dictionary.stacks.index(stack) else { return false };
-        self.is_complete.get_or_init(|| self.compute_completeness(dictionary))[index]
+    pub fn stack_facts(&self, dictionary: &Dictionary, stack: StackId) -> StackFacts {
+        let Some(index) = dictionary.stacks.index(stack) else { return StackFacts::OPEN };
+        self.stack_facts.get_or_init(|| self.compute_stack_facts(dictionary))[index]
     }
 
-    /// Returns for each stack whether it is complete. One pass does it, because callers come first.
-    fn compute_completeness(&self, dictionary: &Dictionary) -> Vec<bool> {
+    /// Returns the facts of each stack. One pass does it, because callers come first.
+    fn compute_stack_facts(&self, dictionary: &Dictionary) -> Vec<StackFacts> {
         let is_outermost: Vec<bool> = dictionary
             .functions
             .iter()
             .map(|function| OUTERMOST_FUNCTIONS.contains(&&*function.name))
             .collect();
-        let mut is_complete = Vec::with_capacity(dictionary.stacks.entries().len());
-        for node in dictionary.stacks.entries() {
-            let is_caller_complete = match dictionary.stacks.index(node.caller) {
-                Some(index) => is_complete[index],
-                None => node.caller == StackId::empty(StackEnd::Complete),
+        let causes: HashMap<usize, Truncation> = dictionary
+            .truncations
+            .iter()
+            .filter_map(|(&stack, &cause)| Some((dictionary.stacks.index(stack)?, cause)))
+            .collect();
+        let has_late_names =
+            dictionary.binary_details.values().any(|details| details.has_late_names);
+        let mut all_facts: Vec<StackFacts> = Vec::with_capacity(dictionary.stacks.entries().len());
+        for (index, node) in dictionary.stacks.entries().iter().enumerate() {
+            let mut facts = match dictionary.stacks.index(node.caller) {
+                Some(caller) => all_facts[caller],
+                None if node.caller == StackId::empty(StackEnd::Complete) => {
+                    StackFacts { truncation: None, ..StackFacts::OPEN }
+                }
+                None => StackFacts {
+                    truncation: Some(causes.get(&index).copied().unwrap_or_default()),
+                    ..StackFacts::OPEN
+                },
             };
             let is_in_outermost_function = || {
                 let function = self.function_index(dictionary, node.location);
                 function.is_ok_and(|index| is_outermost[index.0 as usize])
             };
-            is_complete.push(
-                is_caller_complete
-                    || is_in_outermost_function()
-                    || self.is_started_by_stripped_libc(dictionary, node),
-            );
+            if facts.truncation.is_some_and(|cause| !cause.may_skip_frames())
+                && (is_in_outermost_function()
+                    || self.is_started_by_stripped_libc(dictionary, node))
+            {
+                facts.truncation = None;
+            }
+            facts.has_late_names |= has_late_names && self.has_late_name(dictionary, node.location);
+            all_facts.push(facts);
         }
-        is_complete
+        all_facts
+    }
+
+    fn has_late_name(&self, dictionary: &Dictionary, location: LocationId) -> bool {
+        let details = dictionary
+            .locations
+            .get(location)
+            .and_then(|location| dictionary.binary_details.get(&location.binary));
+        details.is_some_and(|details| details.has_late_names)
+            && self.function_index(dictionary, location).is_ok()
     }
 
     /// Returns whether a stack is an unnamed outermost frame of libc, and one frame outside libc.

@@ -6,7 +6,7 @@ use super::symbol_requests::{BinaryRef, PendingSymbols, ProcessRef};
 use crate::attributed::AttributedSample;
 use crate::binaries::{Image, ImageRef};
 use crate::format::{BinaryId, Encoder, Location, LocationId, StackId, TaskEntry, TaskEvent};
-use crate::model::{AddressSpaceId, Pid, StackEnd, TaskId};
+use crate::model::{AddressSpaceId, Pid, StackEnd, TaskId, Truncation};
 use crate::records::GUEST_ADDRESS;
 use crate::symbols::SegmentBinary;
 use crate::track::Mapping;
@@ -120,8 +120,15 @@ impl StackInterner {
         self.has_unproven_frame = false;
         self.push_kernel_frames(encoder, symbols, sample, &stack.kernel);
         let is_all_mapped = self.push_user_frames(encoder, symbols, sample, &stack.user)?;
-        let id = self
-            .intern_locations(encoder, if is_all_mapped { stack.end } else { StackEnd::Truncated });
+        // A walk of the copy stops by itself at an address that is not mapped, and knows why.
+        let is_cut_here =
+            !is_all_mapped && stack.user.len() > self.locations.len() - stack.kernel.len();
+        let end = match stack.end {
+            StackEnd::Truncated(_) if !is_cut_here => stack.end,
+            _ if is_all_mapped => stack.end,
+            _ => StackEnd::Truncated(Truncation::UNKNOWN),
+        };
+        let id = self.intern_locations(encoder, end);
         Ok(InternedStack { id, is_provisional: self.has_unproven_frame })
     }
 
@@ -230,6 +237,9 @@ impl StackInterner {
     ///
     /// A stack mostly has the outer frames of the previous one, and those need no lookup.
     fn intern_locations(&mut self, encoder: &mut Encoder, end: StackEnd) -> StackId {
+        if self.locations.is_empty() {
+            return StackId::empty(end);
+        }
         if end != self.previous_end {
             self.previous.clear();
             self.previous_end = end;
@@ -239,7 +249,7 @@ impl StackInterner {
         let shared_count =
             pairs.take_while(|(frame, location)| frame.location == **location).count();
         self.previous.truncate(shared_count);
-        let mut stack = self.previous.last().map_or(StackId::empty(end), |frame| frame.stack);
+        let mut stack = self.previous.last().map_or(StackId::outside(end), |frame| frame.stack);
         for &location in outermost_first.skip(shared_count) {
             stack = encoder.stack(stack, location);
             self.previous.push(InternedFrame { location, stack });

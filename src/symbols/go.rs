@@ -19,15 +19,22 @@ const MAX_SEARCH_BYTES: u64 = 128 << 20;
 const MAGIC_BYTES: u64 = 8;
 /// The index of the word `textStart` in the header, after the magic number.
 const HEADER_TEXT_WORD: u64 = 2;
+/// The indices of the words `funcnameOffset` and `pctabOffset` in the header, since Go 1.18.
+const HEADER_NAMES_WORD: u64 = 3;
+const HEADER_VALUES_WORD: u64 = 6;
+/// The offset of `pcsp` in a function's details, since Go 1.18.
+const FRAME_SIZES_OFFSET: u64 = 16;
+const MAX_PART_BYTES: u64 = 64 << 20;
 /// The index of the word `text` in `runtime.moduledata`.
 const MODULE_TEXT_WORD: u64 = 22;
 
 /// The layouts of the table, by the first release of Go that writes each.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Version {
     Go1_2,
     Go1_16,
     Go1_18,
+    Go1_20,
 }
 
 impl Version {
@@ -40,7 +47,8 @@ impl Version {
         match first {
             0xfb => Some(Self::Go1_2),
             0xfa => Some(Self::Go1_16),
-            0xf0 | 0xf1 => Some(Self::Go1_18),
+            0xf0 => Some(Self::Go1_18),
+            0xf1 => Some(Self::Go1_20),
             _ => None,
         }
     }
@@ -82,6 +90,7 @@ impl<'a> BufferedReader<'a> {
 /// The header of a table. Its offsets count from the start of the table.
 struct Header {
     version: Version,
+    instruction_bytes: u64,
     pointer_size: u64,
     function_count: u64,
     names_offset: u64,
@@ -101,6 +110,7 @@ impl Header {
         let mut word = |index: u64| reader.number(MAGIC_BYTES + index * pointer_size, pointer_size);
         let go1_2 = Self {
             version,
+            instruction_bytes: magic[6].into(),
             pointer_size,
             function_count: word(0).filter(|&count| count <= MAX_SYMBOLS as u64)?,
             names_offset: 0,
@@ -116,7 +126,7 @@ impl Header {
                 details_base: word(6)?,
                 ..go1_2
             },
-            Version::Go1_18 => Self {
+            Version::Go1_18 | Version::Go1_20 => Self {
                 names_offset: word(3)?,
                 list_offset: word(7)?,
                 details_base: word(7)?,
@@ -127,11 +137,105 @@ impl Header {
     }
 }
 
-/// Reads the table of a Go binary, or returns `None` if the file has none.
+/// One function of a [`GoTable`].
+#[derive(Clone, Copy, Debug)]
+pub struct GoFunction {
+    pub start: u64,
+    pub size: u32,
+    /// The offset of its name among the table's names.
+    pub name_offset: u32,
+    /// The offset of its `pcsp` among the tables of values, or 0 if it has none.
+    pub frame_sizes: u32,
+    /// `_func.flag`.
+    pub flags: u8,
+}
+
+/// The list of functions of a Go binary, and where the rest of its table is.
+pub struct GoTable {
+    /// The table's offset in the file.
+    offset: u64,
+    header: Header,
+    /// In the order of their addresses.
+    pub functions: Vec<GoFunction>,
+}
+
+impl GoTable {
+    /// Reads the table of a Go binary, or returns `None` if the file has none.
+    pub fn read(elf: &Elf, file: &dyn ReadAt) -> Option<SymbolResult<Self>> {
+        let table_offset = find_table(elf, file)?;
+        let text = elf.section(".text")?;
+        Some(parse_table(elf, file, table_offset, text).ok_or(SymbolError::MALFORMED))
+    }
+
+    /// Returns the size of the smallest instruction, in which the tables of values count.
+    pub fn instruction_bytes(&self) -> u64 {
+        self.header.instruction_bytes
+    }
+
+    /// Reads the names of all functions, each ended by a zero byte. It needs Go 1.18 or later.
+    pub fn read_names(&self, file: &dyn ReadAt) -> Option<Vec<u8>> {
+        self.read_part(file, HEADER_NAMES_WORD)
+    }
+
+    /// Reads `pctab`, which holds the tables of values of all functions. It needs Go 1.18 or later.
+    pub fn read_value_tables(&self, file: &dyn ReadAt) -> Option<Vec<u8>> {
+        self.read_part(file, HEADER_VALUES_WORD)
+    }
+
+    /// Reads the part whose offset is the header's word `index`. The next word has its end.
+    fn read_part(&self, file: &dyn ReadAt, index: u64) -> Option<Vec<u8>> {
+        if self.header.version < Version::Go1_18 || self.header.pointer_size != 8 {
+            return None;
+        }
+        let mut header = BufferedReader::new(file, self.offset.checked_add(MAGIC_BYTES)?);
+        let start = header.number(index * 8, 8)?;
+        let size = header.number(index * 8 + 8, 8)?.checked_sub(start)?;
+        read_exact(file, self.offset.checked_add(start)?, size, MAX_PART_BYTES).ok()
+    }
+
+    fn into_symbols(self, file: &dyn ReadAt) -> Option<SymbolTable> {
+        let to_symbol = |GoFunction { start, size, name_offset, .. }| BoundSymbol {
+            symbol: Symbol { start, size, name_offset },
+            binding: Binding::Global,
+        };
+        let offset = self.offset.checked_add(self.header.names_offset)?;
+        let names = StringTable::InFile { offset, size: file.size().checked_sub(offset)? };
+        Some(SymbolTable::new(self.functions.into_iter().map(to_symbol).collect(), names))
+    }
+}
+
+/// Reads the symbols of a Go binary, or returns `None` if the file has no table.
 pub fn read_table(elf: &Elf, file: &dyn ReadAt) -> Option<SymbolResult<SymbolTable>> {
-    let table_offset = find_table(elf, file)?;
-    let text = elf.section(".text")?;
-    Some(parse_table(elf, file, table_offset, text).ok_or(SymbolError::MALFORMED))
+    let table = GoTable::read(elf, file)?;
+    Some(table.and_then(|table| table.into_symbols(file).ok_or(SymbolError::MALFORMED)))
+}
+
+/// Consecutive instructions of a function that have one value, such as a frame's size or a line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GoValueRun {
+    /// The distance from the function's start to the byte after them.
+    pub end: u64,
+    pub value: i32,
+}
+
+/// Returns the runs of the table of values at `offset` in `tables`. Offset 0 has none.
+///
+/// Each run is two varints: the change of the value in zigzag form, and its length.
+pub fn go_value_runs(
+    tables: &[u8],
+    offset: u32,
+    instruction_bytes: u64,
+) -> impl Iterator<Item = GoValueRun> {
+    let bytes = tables.get(offset as usize..).filter(|_| offset != 0).unwrap_or_default();
+    let mut reader = gimli::EndianSlice::new(bytes, gimli::LittleEndian);
+    let mut run = GoValueRun { end: 0, value: -1 };
+    std::iter::from_fn(move || {
+        let mut next_number = || gimli::Reader::read_uleb128_u32(&mut reader).ok();
+        let change = next_number().filter(|&change| change != 0 || run.end == 0)?;
+        run.value = run.value.wrapping_add((change >> 1) as i32 ^ -((change & 1) as i32));
+        run.end += u64::from(next_number().filter(|&length| length != 0)?) * instruction_bytes;
+        Some(run)
+    })
 }
 
 /// Returns the table's offset in the file.
@@ -150,38 +254,39 @@ fn find_table(elf: &Elf, file: &dyn ReadAt) -> Option<u64> {
     })
 }
 
-fn parse_table(
-    elf: &Elf,
-    file: &dyn ReadAt,
-    table_offset: u64,
-    text: &Section,
-) -> Option<SymbolTable> {
+fn parse_table(elf: &Elf, file: &dyn ReadAt, table_offset: u64, text: &Section) -> Option<GoTable> {
     let header = Header::read(file, table_offset)?;
     let Header { list_offset, details_base, field_size, .. } = header;
     let mut list = BufferedReader::new(file, table_offset);
     let mut details = BufferedReader::new(file, table_offset);
     let mut list_field =
         |index: u64| list.number(list_offset.checked_add(index * field_size)?, field_size);
-    let mut symbols = Vec::new();
+    let mut functions = Vec::new();
     for index in 0..header.function_count {
         let start = list_field(2 * index)?;
         let details_offset = details_base.checked_add(list_field(2 * index + 1)?)?;
         let size = u32::try_from(list_field(2 * index + 2)?.checked_sub(start)?).ok()?;
         let name_offset = details.number(details_offset.checked_add(field_size)?, 4)? as u32;
-        symbols.push(Symbol { start, size, name_offset });
+        let mut function = GoFunction { start, size, name_offset, frame_sizes: 0, flags: 0 };
+        if header.version >= Version::Go1_18 {
+            let flags_offset = if header.version == Version::Go1_18 { 37 } else { 41 };
+            let mut field =
+                |offset: u64, size: u64| details.number(details_offset.checked_add(offset)?, size);
+            function.frame_sizes = field(FRAME_SIZES_OFFSET, 4).unwrap_or(0) as u32;
+            function.flags = field(flags_offset, 1).unwrap_or(0) as u8;
+        }
+        functions.push(function);
     }
     let base = match header.version {
-        Version::Go1_18 => find_text_start(elf, file, table_offset, &header, text, &symbols)?,
+        Version::Go1_18 | Version::Go1_20 => {
+            find_text_start(elf, file, table_offset, &header, text, &functions)?
+        }
         Version::Go1_2 | Version::Go1_16 => 0,
     };
-    let rebase = |symbol: Symbol| BoundSymbol {
-        symbol: Symbol { start: symbol.start.wrapping_add(base), ..symbol },
-        binding: Binding::Global,
-    };
-    let names_offset = table_offset.checked_add(header.names_offset)?;
-    let names =
-        StringTable::InFile { offset: names_offset, size: file.size().checked_sub(names_offset)? };
-    Some(SymbolTable::new(symbols.into_iter().map(rebase).collect(), names))
+    for function in &mut functions {
+        function.start = function.start.wrapping_add(base);
+    }
+    Some(GoTable { offset: table_offset, header, functions })
 }
 
 /// Returns the address of `runtime.text`, from which functions' starts count since Go 1.18.
@@ -191,7 +296,7 @@ fn find_text_start(
     table_offset: u64,
     header: &Header,
     text: &Section,
-    symbols: &[Symbol],
+    functions: &[GoFunction],
 ) -> Option<u64> {
     let pointer_at = |base: u64, word: u64| {
         read_pointer(elf, file, base.checked_add(word * header.pointer_size)?, header.pointer_size)
@@ -203,7 +308,7 @@ fn find_text_start(
     // Go's own linker puts it at the start of `.text`. An external one puts C code first, and then
     // the entry point is no Go function.
     let is_entry_in_table =
-        symbols.iter().any(|symbol| text.address.wrapping_add(symbol.start) == elf.entry);
+        functions.iter().any(|function| text.address.wrapping_add(function.start) == elf.entry);
     let at_section_start =
         (is_entry_in_table && elf.section(".init").is_none()).then_some(text.address);
     [in_header, in_module, at_section_start]

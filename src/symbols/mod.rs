@@ -29,6 +29,7 @@ pub use debug_dirs::DebugDirs;
 pub use debug_link::ElfFile;
 pub use demangle::demangle;
 pub use elf_symbols::ElfSymbols;
+pub use go::{GoFunction, GoTable, go_value_runs};
 pub use jit::JitCode;
 pub use kernel::{ExecCode, KernelSymbols, list_kernel_code};
 #[cfg(feature = "testing")]

@@ -14,7 +14,7 @@ use crate::query::{
 use crate::reader::{Inputs, ScanSummary, Segment};
 use crate::records::{Cursor, Header, SampleFields, SampleFormat, kind};
 use crate::symbols::{ElfSymbols, KernelSymbols, PerfMap, demangle};
-use crate::unwind::Cfi;
+use crate::unwind::{InferredRules, UnwindTable};
 use crate::view::{Zone, dump, losses};
 use std::sync::Arc;
 
@@ -139,13 +139,15 @@ pub fn perf_data(data: &[u8]) {
 }
 
 /// Parses the input as an ELF file, and looks up functions and unwind rules in its sections. That
-/// covers the symbol tables, the PLT, Go's table and the call frame information.
+/// covers the symbol tables, the PLT, Go's table, the call frame information and the analysis of
+/// code.
 pub fn elf(data: &[u8]) {
     const MAX_SECTIONS: usize = 40;
     let file = data.to_vec();
     let Ok(elf) = Elf::parse(&file) else { return };
     let symbols = ElfSymbols::load(&elf, &file);
-    let cfi = Cfi::load(&elf, &file);
+    let table = UnwindTable::load(&elf, &file);
+    let inferred = InferredRules::load(&elf, &file, &table);
     let mut unwind_context = gimli::UnwindContext::new();
     for section in elf.sections.iter().take(MAX_SECTIONS) {
         for distance in [0, 8, 16, 37, section.size / 2] {
@@ -154,7 +156,8 @@ pub fn elf(data: &[u8]) {
                 assert_covers(&function, address);
                 demangle(&function.name);
             }
-            cfi.rule_at(section.offset.wrapping_add(distance), &mut unwind_context);
+            table.rule_at(address, &mut unwind_context);
+            inferred.rule_at(address);
         }
     }
 }

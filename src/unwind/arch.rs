@@ -20,6 +20,8 @@ pub const SAMPLED_REGISTERS: &[u8] = if IS_ARM64 {
 pub const FRAME_POINTER: u8 = if IS_ARM64 { 29 } else { 6 };
 pub const STACK_POINTER: u8 = if IS_ARM64 { 31 } else { 7 };
 pub const PROGRAM_COUNTER: u8 = if IS_ARM64 { 32 } else { 16 };
+/// On arm64 only.
+pub const LINK_REGISTER: u8 = 30;
 
 const _: () = assert!(SAMPLED_REGISTERS.len() == UNWIND_REGS_MASK.count_ones() as usize);
 
@@ -41,13 +43,10 @@ fn address_mask(stack_address: u64) -> u64 {
 
 /// Returns the rule for the return from a signal handler, if that is at `offset` in the `vdso`.
 ///
-/// On arm64 that code has no entry in `.eh_frame`, so the kernel's `rt_sigframe` is described here.
+/// On arm64 that code has no entry in `.eh_frame`.
 pub fn vdso_signal_rule(vdso: &[u8], offset: u64) -> Option<FrameRule> {
     /// `mov x8, #__NR_rt_sigreturn; svc #0`.
     const SIGRETURN: [u8; 8] = [0x68, 0x11, 0x80, 0xd2, 0x01, 0x00, 0x00, 0xd4];
-    /// A `siginfo_t`, the fields of `ucontext` before `uc_mcontext`, and `fault_address`.
-    const SAVED_REGISTERS_OFFSET: i64 = 128 + 176 + 8;
-    const LINK_REGISTER: u8 = 30;
     let starts_sigreturn =
         |start: u64| vdso.get(start as usize..).is_some_and(|code| code.starts_with(&SIGRETURN));
     // As a caller it is looked up one byte early, and as a leaf at either instruction.
@@ -56,16 +55,38 @@ pub fn vdso_signal_rule(vdso: &[u8], offset: u64) -> Option<FrameRule> {
     {
         return None;
     }
-    let saved = |register: u8| SavedRegister {
-        register,
-        rule: RegisterRule::Offset(SAVED_REGISTERS_OFFSET + 8 * i64::from(register)),
+    Some(SIGNAL_RULE.clone())
+}
+
+/// The rule for the code that a signal handler returns to. It describes the kernel's `rt_sigframe`.
+pub static SIGNAL_RULE: LazyLock<FrameRule> = LazyLock::new(|| {
+    // On arm64 a `siginfo_t`, the start of `ucontext` and `fault_address` come before the
+    // registers, and on x86-64 only the start of `ucontext`.
+    let first_offset = if IS_ARM64 { 128 + 176 + 8 } else { 40 };
+    let registers: Vec<u8> = match IS_ARM64 {
+        true => (0..=PROGRAM_COUNTER).collect(),
+        false => vec![8, 9, 10, 11, 12, 13, 14, 15, 5, 4, 6, 3, 1, 0, 2, 7, 16],
     };
-    Some(FrameRule {
+    let to_saved = |(index, register): (i64, u8)| SavedRegister {
+        register,
+        rule: RegisterRule::Offset(first_offset + 8 * index),
+    };
+    FrameRule {
         cfa: RegisterRule::Register { register: STACK_POINTER, addend: 0 },
-        saved: [FRAME_POINTER, LINK_REGISTER, STACK_POINTER, PROGRAM_COUNTER].map(saved).into(),
+        saved: (0..).zip(registers).map(to_saved).collect(),
         return_address_register: PROGRAM_COUNTER,
         is_signal_frame: true,
-    })
+    }
+});
+
+/// Returns the rule for arm64 code that has no frame, and its return address in the link register.
+pub fn link_register_rule() -> FrameRule {
+    FrameRule {
+        cfa: RegisterRule::Register { register: STACK_POINTER, addend: 0 },
+        saved: Box::default(),
+        return_address_register: LINK_REGISTER,
+        is_signal_frame: false,
+    }
 }
 
 #[cfg(test)]

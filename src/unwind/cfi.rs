@@ -1,13 +1,14 @@
-//! Call frame information from `.eh_frame`: for each instruction, how to find its caller.
+//! Call frame information from `.eh_frame` or `.debug_frame`: for each instruction, how to find its
+//! caller.
 
 use super::arch::REGISTER_COUNT;
 use crate::binaries::{Elf, HeapSize};
-use crate::format::records::LoadSegment;
 use crate::util::ReadAt;
 use gimli::{
-    BaseAddresses, CfaRule, CieOrFde, CommonInformationEntry, EhFrame, EhFrameOffset, EndianSlice,
+    BaseAddresses, CfaRule, CieOrFde, CommonInformationEntry, DebugFrame, EhFrame, EndianSlice,
     LittleEndian, UnwindContext, UnwindExpression, UnwindSection, Vendor,
 };
+use std::ops::Range;
 
 const MAX_SECTION_BYTES: u64 = 64 << 20;
 /// The writer runs an entry's instructions, so a forged entry must not be long.
@@ -54,22 +55,42 @@ pub struct FrameRule {
     pub is_signal_frame: bool,
 }
 
+impl FrameRule {
+    /// Returns whether it says that the instruction has no caller.
+    pub fn is_outermost(&self) -> bool {
+        self.saved.contains(&SavedRegister {
+            register: self.return_address_register,
+            rule: RegisterRule::Undefined,
+        })
+    }
+}
+
+/// The sections that hold call frame information. They differ only in details of their headers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CfiSection {
+    #[default]
+    EhFrame,
+    DebugFrame,
+}
+
 /// Where the FDE (frame description entry) of one function is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct IndexEntry {
-    /// The function's address less that of the section.
-    start: i32,
+    /// The function's distance from [`Cfi::code_address`].
+    start: u32,
+    size: u32,
     fde_offset: u32,
 }
 
-/// The `.eh_frame` of one binary, in memory. The default has no rules.
+/// One such section of a binary, in memory. The default has no rules.
 #[derive(Debug, Default)]
 pub struct Cfi {
+    kind: CfiSection,
     bytes: Vec<u8>,
     section_address: u64,
-    loads: Vec<LoadSegment>,
+    /// The address of the binary's first code.
+    code_address: u64,
     is_arm64: bool,
-    is_go: bool,
     /// Sorted. It is built here because `-static` leaves out `.eh_frame_hdr`.
     index: Vec<IndexEntry>,
 }
@@ -81,43 +102,67 @@ impl HeapSize for Cfi {
 }
 
 impl Cfi {
-    /// Reads and indexes the section. What is missing or malformed has no rules.
-    pub fn load(elf: &Elf, file: &dyn ReadAt) -> Self {
-        let mut cfi = Self {
-            is_arm64: elf.machine == object::elf::EM_AARCH64,
-            is_go: elf.is_go(),
-            ..Self::default()
+    /// Reads and indexes a section. What is missing or malformed has no rules.
+    pub fn load(elf: &Elf, file: &dyn ReadAt, kind: CfiSection) -> Self {
+        let name = match kind {
+            CfiSection::EhFrame => ".eh_frame",
+            CfiSection::DebugFrame => ".debug_frame",
         };
-        if let Some(section) = elf.section(".eh_frame").filter(|_| elf.is_64_bit) {
-            cfi.bytes = section.read(file, MAX_SECTION_BYTES).unwrap_or_default();
-            cfi.section_address = section.address;
-            cfi.loads = elf.loads.clone();
-            cfi.index = cfi.build_index();
-        }
+        let Some(section) = elf.section(name).filter(|_| elf.is_64_bit) else {
+            return Self::default();
+        };
+        let mut cfi = Self {
+            kind,
+            bytes: section.read(file, MAX_SECTION_BYTES).unwrap_or_default(),
+            section_address: section.address,
+            code_address: elf.loads.iter().map(|load| load.address).min().unwrap_or(0),
+            is_arm64: elf.machine == object::elf::EM_AARCH64,
+            index: Vec::new(),
+        };
+        cfi.index = match kind {
+            CfiSection::EhFrame => cfi.build_index(&cfi.eh_frame()),
+            CfiSection::DebugFrame => cfi.build_index(&cfi.debug_frame()),
+        };
         cfi
     }
 
-    /// Returns whether code without a rule is known to keep frame pointers, as Go's does.
-    pub fn has_frame_pointers(&self) -> bool {
-        self.is_go
+    /// Returns the range of addresses of each function that has rules.
+    pub fn covered_ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        self.index.iter().map(|entry| {
+            let start = self.code_address.saturating_add(entry.start.into());
+            start..start.saturating_add(entry.size.into())
+        })
     }
 
-    /// Returns the rule for the instruction at an offset in the file.
-    pub fn rule_at(&self, offset: u64, context: &mut UnwindContext<usize>) -> Option<FrameRule> {
-        let address = LoadSegment::address_of(&self.loads, offset)?;
-        let distance = address.wrapping_sub(self.section_address) as i64;
-        let after = self.index.partition_point(|entry| i64::from(entry.start) <= distance);
-        let fde_offset = EhFrameOffset(self.index[..after].last()?.fde_offset as usize);
-        let section = self.section();
+    /// Returns the rule for the instruction at an address of the file.
+    pub fn rule_at(&self, address: u64, context: &mut UnwindContext<usize>) -> Option<FrameRule> {
+        let distance = address.checked_sub(self.code_address)?;
+        let after = self.index.partition_point(|entry| u64::from(entry.start) <= distance);
+        let fde_offset = self.index[..after].last()?.fde_offset as usize;
+        match self.kind {
+            CfiSection::EhFrame => self.rule_in(&self.eh_frame(), fde_offset, address, context),
+            CfiSection::DebugFrame => {
+                self.rule_in(&self.debug_frame(), fde_offset, address, context)
+            }
+        }
+    }
+
+    fn rule_in<'a, S: UnwindSection<Bytes<'a>>>(
+        &self,
+        section: &S,
+        fde_offset: usize,
+        address: u64,
+        context: &mut UnwindContext<usize>,
+    ) -> Option<FrameRule> {
         let bases = self.base_addresses();
-        let fde = section.fde_from_offset(&bases, fde_offset, EhFrame::cie_from_offset).ok()?;
-        let row = fde.unwind_info_for_address(&section, &bases, context, address).ok()?;
+        let fde = section.fde_from_offset(&bases, fde_offset.into(), S::cie_from_offset).ok()?;
+        let row = fde.unwind_info_for_address(section, &bases, context, address).ok()?;
         let cfa = match row.cfa() {
             CfaRule::RegisterAndOffset { register, offset } => {
                 RegisterRule::Register { register: followed_register(*register)?, addend: *offset }
             }
             CfaRule::Expression(expression) => {
-                RegisterRule::ValExpression(copy_expression(&section, expression)?)
+                RegisterRule::ValExpression(copy_expression(section, expression)?)
             }
         };
         let mut saved = Vec::new();
@@ -125,7 +170,7 @@ impl Cfi {
             if let Some(register) = followed_register(*register)
                 && *rule != gimli::RegisterRule::SameValue
             {
-                let rule = convert_rule(&section, rule).unwrap_or(RegisterRule::Undefined);
+                let rule = convert_rule(section, rule).unwrap_or(RegisterRule::Undefined);
                 saved.push(SavedRegister { register, rule });
             }
         }
@@ -137,10 +182,21 @@ impl Cfi {
         })
     }
 
-    fn section(&self) -> EhFrame<Bytes<'_>> {
+    fn vendor(&self) -> Vendor {
+        if self.is_arm64 { Vendor::AArch64 } else { Vendor::Default }
+    }
+
+    fn eh_frame(&self) -> EhFrame<Bytes<'_>> {
         let mut section = EhFrame::new(&self.bytes, LittleEndian);
         section.set_address_size(8);
-        section.set_vendor(if self.is_arm64 { Vendor::AArch64 } else { Vendor::Default });
+        section.set_vendor(self.vendor());
+        section
+    }
+
+    fn debug_frame(&self) -> DebugFrame<Bytes<'_>> {
+        let mut section = DebugFrame::new(&self.bytes, LittleEndian);
+        section.set_address_size(8);
+        section.set_vendor(self.vendor());
         section
     }
 
@@ -148,25 +204,27 @@ impl Cfi {
         BaseAddresses::default().set_eh_frame(self.section_address)
     }
 
-    fn build_index(&self) -> Vec<IndexEntry> {
-        let section = self.section();
+    fn build_index<'a, S: UnwindSection<Bytes<'a>>>(&self, section: &S) -> Vec<IndexEntry> {
         let bases = self.base_addresses();
         let mut entries = section.entries(&bases);
         let mut index = Vec::new();
         // Most FDEs share the CIE (common information entry) of the one before.
-        let mut last_cie: Option<CommonInformationEntry<Bytes<'_>>> = None;
+        let mut last_cie: Option<CommonInformationEntry<Bytes<'a>>> = None;
         while let Ok(Some(entry)) = entries.next() {
             let CieOrFde::Fde(partial) = entry else { continue };
-            let parsed = partial.parse(|section, bases, offset: EhFrameOffset| match &last_cie {
-                Some(cie) if cie.offset() == offset.0 => Ok(cie.clone()),
+            let parsed = partial.parse(|section, bases, offset| match &last_cie {
+                Some(cie) if S::Offset::from(cie.offset()) == offset => Ok(cie.clone()),
                 _ => Ok(last_cie.insert(section.cie_from_offset(bases, offset)?).clone()),
             });
+            // In `.debug_frame`, a function that the linker has dropped is left at address 0.
             if let Ok(fde) = parsed
                 && fde.entry_len() + fde.cie().entry_len() <= MAX_ENTRY_BYTES
+                && fde.initial_address() != 0
                 && let Ok(start) =
-                    i32::try_from(fde.initial_address().wrapping_sub(self.section_address) as i64)
+                    u32::try_from(fde.initial_address().wrapping_sub(self.code_address))
+                && let Ok(size @ 1..) = u32::try_from(fde.len())
             {
-                index.push(IndexEntry { start, fde_offset: fde.offset() as u32 });
+                index.push(IndexEntry { start, size, fde_offset: fde.offset() as u32 });
             }
         }
         index.sort_unstable();
@@ -180,16 +238,16 @@ fn followed_register(register: gimli::Register) -> Option<u8> {
     (usize::from(register.0) < REGISTER_COUNT).then_some(register.0 as u8)
 }
 
-fn copy_expression(
-    section: &EhFrame<Bytes<'_>>,
+fn copy_expression<'a>(
+    section: &impl UnwindSection<Bytes<'a>>,
     expression: &UnwindExpression<usize>,
 ) -> Option<Box<[u8]>> {
     let code = expression.get(section).ok()?.0.slice();
     (code.len() <= MAX_EXPRESSION_BYTES).then(|| code.into())
 }
 
-fn convert_rule(
-    section: &EhFrame<Bytes<'_>>,
+fn convert_rule<'a>(
+    section: &impl UnwindSection<Bytes<'a>>,
     rule: &gimli::RegisterRule<usize>,
 ) -> Option<RegisterRule> {
     use gimli::RegisterRule as Dwarf;

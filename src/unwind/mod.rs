@@ -1,7 +1,8 @@
 //! From a sample's callchain, or its copy of the user stack, to a [`Stack`] of addresses.
 //!
 //! With frame pointers the kernel has done the work. With `--call-graph dwarf`, the [`Unwinder`]
-//! walks the copy by the rules in each binary's `.eh_frame`, which is parsed into a [`Cfi`].
+//! walks the copy by the rules in each binary's [`UnwindTable`], or else by those that `inference`
+//! finds in its machine code.
 //! It does no I/O: where a table is not in the [`UnwindTables`] yet, it returns [`Blocked`], and
 //! the caller has a worker load that [`Prerequisite`].
 //!
@@ -11,21 +12,28 @@
 mod arch;
 mod cfi;
 mod exec;
+mod go;
+mod inference;
 mod recent_cache;
 mod registers;
+mod rule;
+mod rules;
+mod table;
 mod tables;
 #[cfg(test)]
 mod tests;
-mod walker;
+mod unwinder;
+mod walk;
 
-#[cfg(feature = "testing")]
-pub use cfi::Cfi;
 pub use exec::ElfLoader;
-pub use tables::UnwindTables;
-pub use walker::Unwinder;
+#[cfg(feature = "testing")]
+pub use inference::InferredRules;
+pub use table::UnwindTable;
+pub use tables::{TableKind, UnwindTables};
+pub use unwinder::Unwinder;
 
 use crate::binaries::{ImageRef, PinnedBinary};
-use crate::model::{MonotonicNs, StackEnd, TaskId};
+use crate::model::{MonotonicNs, StackEnd, TaskId, Truncation};
 use crate::records::Callchain;
 use crate::track::Mapping;
 use std::sync::Arc;
@@ -36,7 +44,7 @@ pub enum Prerequisite {
     /// The pin of a file that `task` has mapped.
     Pin { task: TaskId, mapping: Mapping<ImageRef> },
     /// A binary's table, for samples from the time `since` on.
-    UnwindTable { binary: Arc<PinnedBinary>, since: MonotonicNs },
+    UnwindTable { binary: Arc<PinnedBinary>, kind: TableKind, since: MonotonicNs },
     /// The addresses of the [`ElfLoader`].
     ElfLoader,
 }
@@ -75,8 +83,10 @@ impl Stack {
         self.kernel.extend(callchain.kernel_pcs());
         self.user.clear();
         self.user.extend(callchain.user_pcs());
-        self.end = if callchain.is_cut() || (self.kernel.is_empty() && self.user.is_empty()) {
-            StackEnd::Truncated
+        self.end = if callchain.is_cut() {
+            StackEnd::Truncated(Truncation::CALLCHAIN_LIMIT)
+        } else if self.kernel.is_empty() && self.user.is_empty() {
+            StackEnd::Truncated(Truncation::UNKNOWN)
         } else if self.user.is_empty() {
             StackEnd::Complete
         } else {

@@ -1,13 +1,21 @@
 //! The registers of one frame, and the step from a frame to its caller.
 
 use super::arch::{
-    FRAME_POINTER, PROGRAM_COUNTER, REGISTER_COUNT, SAMPLED_REGISTERS, STACK_POINTER,
-    strip_signature,
+    FRAME_POINTER, LINK_REGISTER, PROGRAM_COUNTER, REGISTER_COUNT, SAMPLED_REGISTERS,
+    STACK_POINTER, strip_signature,
 };
 use super::cfi::{FrameRule, RegisterRule, SavedRegister};
+use super::rule::CallersFramePointer;
+use crate::model::Truncation;
 use crate::records::words;
 use gimli::{EndianSlice, EvaluationResult, LittleEndian, Value};
 
+/// A frame pointer or stack pointer that is further away than this is not on the same stack.
+const MAX_FRAME_BYTES: u64 = 1 << 20;
+/// A copy above this size is as large as the kernel makes any, since a record has at most 64 KiB.
+const LARGEST_COPY_BYTES: u64 = 60 << 10;
+const MIN_PAGE_BYTES: u64 = 4096;
+const MAX_FRAME_RECORDS: usize = 1024;
 const MAX_EXPRESSION_STEPS: u32 = 64;
 
 /// The registers of one frame, as far as they are known, with the copy of the stack.
@@ -56,15 +64,10 @@ impl<'a> Registers<'a> {
         self.get(register).map(strip_signature).filter(|&address| address != 0)
     }
 
-    /// Becomes the caller by a rule of `.eh_frame`, and returns the caller's program counter.
+    /// Becomes the caller by a rule of DWARF, and returns the caller's program counter.
     ///
-    /// That is zero after the outermost frame, and `None` if the rule cannot be followed.
+    /// That is `None` if the rule cannot be followed.
     pub fn step_by_rule(&mut self, rule: &FrameRule) -> Option<u64> {
-        let no_return_address =
-            SavedRegister { register: rule.return_address_register, rule: RegisterRule::Undefined };
-        if rule.saved.contains(&no_return_address) {
-            return Some(0);
-        }
         let callee = *self;
         let cfa = callee.evaluate_rule(&rule.cfa, None)?;
         self.set(STACK_POINTER, Some(cfa));
@@ -98,11 +101,79 @@ impl<'a> Registers<'a> {
             self.get(FRAME_POINTER).filter(|&frame| Some(frame) >= self.get(STACK_POINTER))?;
         let saved_frame_pointer = self.read_stack(frame)?;
         let pc = strip_signature(self.read_stack(frame.checked_add(8)?)?);
-        self.known_mask = 0;
-        self.set(FRAME_POINTER, Some(saved_frame_pointer));
-        self.set(STACK_POINTER, frame.checked_add(16));
-        self.set(PROGRAM_COUNTER, Some(pc));
+        self.become_caller(pc, frame.checked_add(16), Some(saved_frame_pointer));
         Some(pc)
+    }
+
+    /// Becomes the caller of an x86-64 frame whose return address is `bytes` above the stack
+    /// pointer, and returns that address.
+    pub fn step_by_size(&mut self, bytes: u32, frame_pointer: CallersFramePointer) -> Option<u64> {
+        let return_slot = self.get(STACK_POINTER)?.checked_add(bytes.into())?;
+        let pc = self.read_stack(return_slot)?;
+        let frame_pointer = match frame_pointer {
+            CallersFramePointer::InRegister => self.get(FRAME_POINTER),
+            CallersFramePointer::Saved(distance) => {
+                self.read_stack(return_slot.wrapping_sub(distance.into()))
+            }
+            CallersFramePointer::Lost => None,
+        };
+        self.become_caller(pc, return_slot.checked_add(8), frame_pointer);
+        Some(pc)
+    }
+
+    /// Becomes the caller of a frame of Go on arm64, and returns the caller's program counter.
+    ///
+    /// Go saves the link register at the stack pointer, and the frame pointer just below that.
+    pub fn step_by_arm64_go_frame(&mut self, bytes: u32) -> Option<u64> {
+        let bottom = self.get(STACK_POINTER)?;
+        let mut frame_pointer = self.get(FRAME_POINTER);
+        let mut pc = self.get(LINK_REGISTER);
+        if bytes > 0 {
+            frame_pointer = self.read_stack(bottom.wrapping_sub(8));
+            pc = self.read_stack(bottom);
+        }
+        self.become_caller(pc?, bottom.checked_add(bytes.into()), frame_pointer);
+        pc
+    }
+
+    /// Forgets all registers but these three.
+    fn become_caller(&mut self, pc: u64, stack_pointer: Option<u64>, frame_pointer: Option<u64>) {
+        self.known_mask = 0;
+        self.set(FRAME_POINTER, frame_pointer);
+        self.set(STACK_POINTER, stack_pointer);
+        self.set(PROGRAM_COUNTER, Some(pc));
+    }
+
+    /// Returns whether the frame pointer can be the address of a frame on the current stack.
+    pub fn has_frame_pointer_near_stack(&self) -> bool {
+        let distance = || self.get(FRAME_POINTER)?.checked_sub(self.get(STACK_POINTER)?);
+        distance().is_some_and(|bytes| bytes < MAX_FRAME_BYTES)
+    }
+
+    /// Returns the reason why this frame's return address is not in the copy, if it is not.
+    pub fn why_outside_copy(&self) -> Truncation {
+        let distance = self.get(STACK_POINTER).unwrap_or_default().wrapping_sub(self.stack_address);
+        let size = self.stack.len() as u64;
+        if distance > size + MAX_FRAME_BYTES {
+            Truncation::OTHER_STACK
+        } else if size > LARGEST_COPY_BYTES {
+            Truncation::DEEPER_THAN_ANY_COPY
+        } else if size == 0 || self.stack_address.wrapping_add(size).is_multiple_of(MIN_PAGE_BYTES)
+        {
+            Truncation::UNTOUCHED_PAGE
+        } else {
+            Truncation::COPY_TOO_SMALL
+        }
+    }
+
+    /// Returns which user frame of the kernel's callchain was read from the frame record at
+    /// `frame_pointer`, if the kernel has come there from these, the sampled registers.
+    pub fn callchain_index_of(&self, frame_pointer: u64) -> Option<usize> {
+        let records = std::iter::successors(self.get(FRAME_POINTER), |&record| {
+            self.read_stack(record).filter(|&next| next != record)
+        });
+        let index = records.take(MAX_FRAME_RECORDS).position(|record| record == frame_pointer)?;
+        Some(index + 1)
     }
 
     fn read_stack(&self, address: u64) -> Option<u64> {

@@ -156,8 +156,8 @@ fn with_tables(
     loop {
         match step(&mut unwinder, &run.samples().next().unwrap(), &mut stack) {
             Ok(()) => return stack,
-            Err(Blocked::Needs(Prerequisite::UnwindTable { binary, since })) => {
-                tables.load(&binary, since)
+            Err(Blocked::Needs(Prerequisite::UnwindTable { binary, kind, since })) => {
+                tables.load(&binary, kind, since)
             }
             Err(other) => panic!("every file is pinned and every table loaded, but {other:?}"),
         }
@@ -185,12 +185,12 @@ fn a_copy_of_this_threads_stack_has_libgccs_frames() {
 }
 
 #[test]
-fn a_signal_frame_is_passed_and_only_the_interrupted_address_is_exact() {
+fn a_signal_frame_is_passed_and_only_it_and_the_interrupted_address_are_exact() {
     let capture = capture_in_signal_handler();
     let stack = unwind_capture(&capture);
     let mut distances = distances_from_libgcc(&stack, &capture);
     distances.retain(|&distance| distance != 1);
-    assert_eq!(distances, [0]);
+    assert_eq!(distances, [0, 0]);
     assert_eq!(stack.user.len(), capture.libgcc_frames.len());
     assert_eq!(stack.end, StackEnd::Complete);
 }
@@ -203,7 +203,10 @@ fn a_short_copy_gives_the_inner_frames_and_says_that_it_is_truncated() {
     for size in [2048, 1536, 1] {
         capture.stack.truncate(size);
         let stack = unwind_capture(&capture);
-        assert_eq!(stack.end, StackEnd::Truncated);
+        assert!(matches!(
+            stack.end,
+            StackEnd::Truncated(Truncation::COPY_TOO_SMALL | Truncation::UNTOUCHED_PAGE)
+        ));
         assert!(all_frames.starts_with(&stack.user));
         lengths.push(stack.user.len());
     }
@@ -224,13 +227,18 @@ fn an_attributed_sample_can_be_unwound_on_another_thread() {
 fn a_missing_table_is_asked_for_once_and_again_after_a_long_time() {
     let binary = PinnedBinary::pin_for_test(&std::env::current_exe().unwrap());
     let tables = UnwindTables::default();
-    let state_at = |seconds: u64| match tables.get(&binary, MonotonicNs(seconds * 1_000_000_000)) {
+    let state_at = |seconds: u64| match tables.rule_at(
+        &binary,
+        0,
+        MonotonicNs(seconds * 1_000_000_000),
+        &mut gimli::UnwindContext::new(),
+    ) {
         Ok(_) => "loaded",
         Err(Blocked::Needs(_)) => "asked",
         Err(Blocked::TableLoading) => "loading",
     };
     assert_eq!([1, 2, 90, 91].map(state_at), ["asked", "loading", "loading", "asked"]);
-    tables.load(&binary, MonotonicNs::MAX);
+    tables.load(&binary, TableKind::Stored, MonotonicNs::MAX);
     assert_eq!(state_at(92), "loaded");
 }
 
@@ -245,18 +253,13 @@ fn jit_code_is_unwound_by_its_frame_pointers() {
 }
 
 #[test]
-fn beyond_the_copy_the_kernels_callchain_is_taken_only_if_it_agrees() {
+fn beyond_the_copy_the_kernels_callchain_is_taken_from_the_same_frame_on() {
     let regs = sampled_regs(0x1010, 0x7000, 0x7000);
     let frames = bytes_of([0x9000, 0x1100]);
-    let with_callchain = |user: [u64; 3]| {
-        let callchain = [&[callchain_marker::USER][..], &user].concat();
-        unwind(&run_of(jit_maps(), &regs, &frames, &callchain))
-    };
-    let agreeing = with_callchain([0x1010, 0x1100, 0x1200]);
-    assert_eq!(agreeing.user, [0x1010, 0x10ff, 0x11ff]);
-    let differing = with_callchain([0x1010, 0x1500, 0x1200]);
-    assert_eq!(differing.user, [0x1010, 0x10ff]);
-    assert_eq!([agreeing.end, differing.end], [StackEnd::Unknown, StackEnd::Truncated]);
+    let callchain = [callchain_marker::USER, 0x1010, 0x1100, 0x1200, 0x1300, 0xdead_0000];
+    let stack = unwind(&run_of(jit_maps(), &regs, &frames, &callchain));
+    assert_eq!(stack.user, [0x1010, 0x10ff, 0x11ff, 0x12ff]);
+    assert_eq!(stack.end, StackEnd::Truncated(Truncation::COPY_TOO_SMALL));
 }
 
 #[test]
@@ -265,7 +268,11 @@ fn a_loop_of_frame_pointers_ends() {
     let stack = unwind(&run_of(jit_maps(), &regs, &bytes_of([0x7000, 0x1100]), &[]));
     assert_eq!(
         stack,
-        Stack { kernel: Vec::new(), user: vec![0x1010, 0x10ff], end: StackEnd::Truncated }
+        Stack {
+            kernel: Vec::new(),
+            user: vec![0x1010, 0x10ff],
+            end: StackEnd::Truncated(Truncation::JIT_CODE)
+        }
     );
 }
 

@@ -7,6 +7,7 @@ use crate::model::{CpuId, TimeSpan, UnixNs};
 use crate::query::SymbolCoverage;
 use crate::reader::{EventSummary, ScanSummary};
 use crate::util::{text, units};
+use indexmap::IndexMap;
 use serde::Serialize;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -149,7 +150,7 @@ fn symbol_lines(summary: &ScanSummary, coverage: &SymbolCoverage) -> Vec<String>
         let examples = busiest_binaries(&binaries);
         lines.push(format!("unknown: {} because {}{examples}", share(samples), error.describe()));
     }
-    lines.extend(summary.events.iter().find_map(losses::stacks_hint));
+    lines.extend(summary.events.iter().find_map(crate::view::stacks_hint));
     lines
 }
 
@@ -199,6 +200,8 @@ struct EventJson<'a> {
     frequency: u64,
     period: u64,
     call_graph: &'static str,
+    /// The counts of incomplete stacks by the labels of their causes.
+    incomplete_causes: IndexMap<&'static str, u64>,
 }
 
 /// How many samples have a function name, and why the others have none.
@@ -236,6 +239,11 @@ pub fn write_json(
         frequency: event.frequency,
         period: event.period,
         call_graph: call_graph_name(event.call_graph),
+        incomplete_causes: event
+            .truncations
+            .iter()
+            .map(|(cause, &count)| (cause.label(), count))
+            .collect(),
     });
     let unknown = list_unnamed(coverage).into_iter().map(|unnamed| UnnamedJson {
         reason: unnamed.error.label(),

@@ -5,7 +5,6 @@
 
 use super::times::rfc3339;
 use super::{ABSENT, Zone};
-use crate::format::records::CallGraphKind;
 use crate::model::{Cause, CpuId, TimeSpan};
 use crate::reader::{EventSummary, GapCause, HostCoverage, HostName, Notice, ScanSummary, WallGap};
 use crate::util::{text, units};
@@ -16,8 +15,6 @@ use std::time::Duration;
 
 /// The usual `max_gaps` for [`lines`].
 pub const MAX_LISTED_GAPS: usize = 3;
-/// The percentage of incomplete stacks from which an event gets a [`stacks_hint`].
-const MIN_HINTED_PERCENT: u64 = 20;
 
 /// Returns a line for each kind of loss, each gap and each notice, safe for a terminal.
 ///
@@ -197,19 +194,6 @@ pub fn damage_warnings(summary: &ScanSummary) -> Vec<String> {
     warnings
 }
 
-/// Returns advice on how to record, if many of an event's stacks are incomplete.
-pub fn stacks_hint(event: &EventSummary) -> Option<String> {
-    let percent = event.incomplete_stacks.saturating_mul(100).checked_div(event.samples)?;
-    if percent < MIN_HINTED_PERCENT {
-        return None;
-    }
-    let remedy = match event.call_graph {
-        CallGraphKind::DWARF => "deep ones need a larger copy, up to --call-graph dwarf,64K",
-        _ => "for code without frame pointers, record with --call-graph dwarf",
-    };
-    Some(format!("{percent}% of the stacks are incomplete; {remedy}"))
-}
-
 /// Counts of losses by the labels of their causes.
 type LossesJson = IndexMap<&'static str, u64>;
 
@@ -234,7 +218,7 @@ impl<'a> EventCountsJson<'a> {
             samples: event.samples,
             lost: event.lost_samples(),
             losses: losses_json(&event.losses),
-            incomplete_stacks: event.incomplete_stacks,
+            incomplete_stacks: event.incomplete_stacks(),
         }
     }
 }

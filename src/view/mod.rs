@@ -19,6 +19,7 @@ mod json;
 mod key_columns;
 pub mod losses;
 pub mod report;
+mod stack_advice;
 mod table;
 mod times;
 #[cfg(feature = "top")]
@@ -29,3 +30,5 @@ pub use times::Zone;
 
 /// What text shows for a value that is unknown or does not apply.
 const ABSENT: &str = "-";
+
+pub use stack_advice::stacks_hint;

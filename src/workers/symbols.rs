@@ -136,9 +136,9 @@ impl SymbolWorkers {
                 let filesystem = mapping.image.file_id().unwrap_or_default().queue_key();
                 batch.add(filesystem, move || registry.pin_sampled_mapping(task, mapping));
             }
-            Prerequisite::UnwindTable { binary, since } => {
+            Prerequisite::UnwindTable { binary, kind, since } => {
                 let tables = self.unwind_tables.clone();
-                batch.add(binary.queue_key(), move || tables.load(&binary, since));
+                batch.add(binary.queue_key(), move || tables.load(&binary, kind, since));
             }
             Prerequisite::ElfLoader => {
                 let symbolizer = self.symbolizer.clone();

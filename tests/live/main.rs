@@ -37,6 +37,7 @@ mod targets;
 mod time_windows;
 mod top;
 mod vm;
+mod whole_stacks;
 
 fn main() -> std::process::ExitCode {
     runner::run()

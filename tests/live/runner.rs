@@ -16,6 +16,8 @@ pub enum Requires {
     Root,
     /// A program on the `PATH`.
     Program(&'static str),
+    /// A program that Debian 12 lacks, so that `tests/run` installs it only if there is micromamba.
+    OptionalProgram(&'static str),
     /// `NSRECORD_TEST_ALL=1`, because the first run downloads or builds a lot.
     Downloads,
     /// `--include-ignored`, because the test takes minutes.
@@ -35,13 +37,19 @@ impl Requires {
             Self::Root if !nix::unistd::geteuid().is_root() => "needs root",
             Self::Root if perf_event_hierarchy().is_none() => "needs a cgroup hierarchy",
             Self::Root => return Self::Program("cc").unmet_reason(),
-            Self::Program(name) if !is_installed(name) => return Some(format!("needs {name}")),
+            Self::Program(name) | Self::OptionalProgram(name) if !is_installed(name) => {
+                return Some(format!("needs {name}"));
+            }
             Self::Downloads => "downloads or builds a lot; tests/run includes it",
             Self::Slow => "takes minutes; tests/run -- --include-ignored includes it",
             Self::PublicPerfData if !public_perf_data_dir().exists() => "needs NSRECORD_PERF_DATA",
             Self::Pmu if !has_pmu() => "needs hardware counters",
             Self::NoPmu if has_pmu() => "needs a host without hardware counters",
-            Self::Program(_) | Self::PublicPerfData | Self::Pmu | Self::NoPmu => return None,
+            Self::Program(_)
+            | Self::OptionalProgram(_)
+            | Self::PublicPerfData
+            | Self::Pmu
+            | Self::NoPmu => return None,
         };
         Some(reason.into())
     }

@@ -357,6 +357,8 @@ fn a_map_that_comes_after_its_samples_is_noted() {
     dir.run(&format!("nsrecord -F 999 -- {container}"));
     assert_named(&dir, &["a"], 0.8);
     assert_contains(&dir.run("nsrecord report").stdout, &["written after its samples"]);
+    let of_others = dir.run("nsrecord report --comm sh,sleep,mv,mount,unshare").stdout;
+    assert!(!of_others.contains("written after its samples"), "{of_others}");
 }
 
 fn nothing_of_a_container_is_held_after_it_ends() {

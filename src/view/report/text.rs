@@ -79,7 +79,7 @@ impl TextView<'_> {
             units::counted(section.event.samples, "sample"),
             units::count(section.event.lost_samples())
         )?;
-        if let Some(hint) = losses::stacks_hint(section.event) {
+        if let Some(hint) = crate::view::stacks_hint(section.event) {
             writeln!(out, "# {hint}")?;
         }
         if section.table.rows.is_empty() {

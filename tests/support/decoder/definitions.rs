@@ -127,6 +127,7 @@ impl Definitions {
             22 => self.decode_functions(body),
             24 => self.decode_locations(body),
             26 => self.decode_stacks(body),
+            28 => self.decode_truncations(body),
             _ => panic!("the page has no definition of kind {kind}"),
         }
     }
@@ -295,6 +296,18 @@ impl Definitions {
             self.stacks.insert(id, StackNode { caller, location });
         }
         assert_exhausted([callers, locations]);
+    }
+
+    fn decode_truncations(&mut self, body: &mut Input<'_>) {
+        let count = body.num();
+        let [mut stacks, mut causes] = body.columns();
+        let mut id = 0;
+        for _ in 0..count {
+            id += stacks.varint();
+            assert_eq!(self.stacks[&id].caller, 2);
+            assert!(causes.varint() <= 12);
+        }
+        assert_exhausted([stacks, causes]);
     }
 }
 

@@ -24,7 +24,7 @@ pub use process::{Process, unique_name, wait_until};
 pub use recorder::{MARKER_EXIT_TRACEPOINT, MARKER_TRACEPOINT, unix_nanos};
 pub use sandbox::{PODMAN, RuntimeSandbox};
 pub use stacks::{
-    NO_FRAME_POINTERS, UNWOUND_STEPS, assert_unwound, passes_through, samples_where, share,
+    NO_FRAME_POINTERS, Stacks, UNWOUND_STEPS, assert_unwound, passes_through, samples_where, share,
 };
 pub use symbols::{assert_named, assert_no_wrong_name, assert_unnamed};
 pub use workload::{GO_BUILD, workload_path};

@@ -1,0 +1,109 @@
+//! Choosing how a sample's frames are found: from its callchain, or by a [`Walk`] of its stack.
+
+use super::arch::{HAS_LINK_REGISTER, PROGRAM_COUNTER, SAMPLED_REGISTERS};
+use super::registers::Registers;
+use super::rule::UnwindRule;
+use super::rules::Rules;
+use super::walk::Walk;
+use super::{Blocked, ElfLoader, Stack, UnwindTables};
+use crate::attributed::AttributedSample;
+use crate::binaries::{ImageRef, Vdso};
+use crate::model::StackEnd;
+use crate::track::Maps;
+use std::sync::Arc;
+
+/// The builder of each sample's [`Stack`].
+pub struct Unwinder {
+    rules: Rules,
+    /// `None` for records that are not from the running kernel.
+    elf_loader: Option<Arc<ElfLoader>>,
+    /// The user frames of the current walk.
+    pcs: Vec<u64>,
+}
+
+impl Unwinder {
+    /// Creates an unwinder that looks tables up in `tables`. Without `vdso`, it has no rules for
+    /// that.
+    pub fn new(tables: Arc<UnwindTables>, vdso: Option<&'static Vdso>) -> Self {
+        Self { rules: Rules::new(tables, vdso), elf_loader: None, pcs: Vec::new() }
+    }
+
+    /// Makes it leave out the user frames of samples inside `execve`, which are the old program's.
+    pub fn with_elf_loader(self, elf_loader: Arc<ElfLoader>) -> Self {
+        Self { elf_loader: Some(elf_loader), ..self }
+    }
+
+    /// Replaces `stack` with the frames of `sample`: from its copy of the user stack if it has one,
+    /// and else from its callchain. After an error, `stack` has the callchain.
+    #[inline]
+    pub fn unwind(
+        &mut self,
+        sample: &AttributedSample<'_>,
+        stack: &mut Stack,
+    ) -> Result<(), Blocked> {
+        stack.copy_callchain(sample.callchain);
+        if let Some(elf_loader) = &self.elf_loader
+            && elf_loader.is_in_exec(sample, stack)?
+        {
+            stack.set_user_frames(&[], StackEnd::Complete);
+            return Ok(());
+        }
+        let address_space = sample.attribution.address_space.as_ref();
+        let Some(address_space) = address_space.filter(|_| !sample.regs_and_stack.is_empty())
+        else {
+            return Ok(());
+        };
+        let has_only_registers = sample.regs_and_stack.len() == SAMPLED_REGISTERS.len() * 8;
+        if HAS_LINK_REGISTER && has_only_registers {
+            return self.add_leaf_caller(&address_space.maps, sample, stack);
+        }
+        let Some(registers) = Registers::from_sample(sample.regs_and_stack) else { return Ok(()) };
+        self.pcs.clear();
+        let walk = Walk {
+            sample,
+            maps: &address_space.maps,
+            rules: &mut self.rules,
+            callchain: &stack.user,
+            pcs: &mut self.pcs,
+        };
+        let end = walk.run(registers)?;
+        // The registers can be those of the interrupt, and the callchain has the precise address.
+        if stack.kernel.is_empty()
+            && let Some(&sampled @ 1..) = stack.user.first()
+            && let Some(leaf) = self.pcs.first_mut()
+        {
+            *leaf = sampled;
+        }
+        stack.set_user_frames(&self.pcs, end);
+        Ok(())
+    }
+
+    /// Adds the caller of the innermost user frame to a callchain, if only the link register has
+    /// it.
+    ///
+    /// The kernel follows frame records. A leaf function makes none, and any other has none yet in
+    /// its first instructions. Elsewhere the register is stale, which only the table can tell.
+    pub(super) fn add_leaf_caller(
+        &mut self,
+        maps: &Maps<ImageRef>,
+        sample: &AttributedSample<'_>,
+        stack: &mut Stack,
+    ) -> Result<(), Blocked> {
+        let Some(registers) = Registers::from_sample(sample.regs_and_stack) else { return Ok(()) };
+        let pc = registers.get(PROGRAM_COUNTER).unwrap_or_default();
+        let Some(mapping) = maps.find(pc).filter(|_| !stack.user.is_empty()) else { return Ok(()) };
+        let return_address = match self.rules.get(sample, mapping, pc)? {
+            UnwindRule::Cfi(rule) => registers.unsaved_return_address(rule),
+            UnwindRule::Go(rule) if rule.frame_bytes == 0 => {
+                registers.unsaved_return_address(&super::arch::link_register_rule())
+            }
+            _ => None,
+        };
+        if let Some(return_address) = return_address
+            && stack.user.get(1) != Some(&(return_address - 1))
+        {
+            stack.user.insert(1, return_address - 1);
+        }
+        Ok(())
+    }
+}
