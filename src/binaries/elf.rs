@@ -2,6 +2,7 @@
 //!
 //! It uses `object`'s raw structs rather than `object::File`, which needs the whole file in memory.
 
+use super::implied_sections::implied_sections;
 use super::open_file::check_range;
 use super::{SymbolResult, read_exact};
 use crate::format::records::{LoadSegment, SymbolError};
@@ -9,11 +10,13 @@ use crate::util::{ReadAt, text};
 use object::elf::{self, FileHeader32, FileHeader64};
 use object::read::elf::{FileHeader, NoteIterator, ProgramHeader, SectionHeader};
 use object::{Endianness, Pod};
+use std::ops::Range;
 
 /// The byte order of the files that are read. nsrecord runs only on little-endian hosts.
 pub const ENDIAN: Endianness = Endianness::Little;
 const MAX_HEADERS: u64 = 4096;
 const MAX_LOAD_SEGMENTS: usize = 16;
+const MAX_SEGMENTS: usize = 32;
 const MAX_NOTE_RANGES: usize = 16;
 const MAX_BUILD_ID_BYTES: usize = 64;
 const MAX_SECTION_NAME_BYTES: usize = 64;
@@ -55,7 +58,7 @@ pub fn build_id_in(notes: &[u8], align: u64) -> Option<Vec<u8>> {
 /// A section header, of either class.
 #[derive(Clone, Debug)]
 pub struct Section {
-    name: Box<[u8]>,
+    pub(super) name: Box<[u8]>,
     pub kind: elf::SectionType,
     pub is_code: bool,
     pub address: u64,
@@ -64,10 +67,15 @@ pub struct Section {
     /// `sh_link`: for a symbol table the index of its strings, and for relocations of their
     /// symbols.
     pub link: u32,
-    pub entry_size: u64,
 }
 
 impl Section {
+    /// Creates an empty section.
+    pub(super) fn named(name: &str, kind: elf::SectionType) -> Self {
+        let name = name.as_bytes().into();
+        Self { name, kind, is_code: false, address: 0, offset: 0, size: 0, link: 0 }
+    }
+
     /// Returns whether `address` is in it.
     pub fn contains(&self, address: u64) -> bool {
         address.checked_sub(self.address).is_some_and(|distance| distance < self.size)
@@ -88,6 +96,17 @@ impl Section {
     }
 }
 
+/// A program header, of either class.
+#[derive(Clone, Copy, Debug)]
+pub struct Segment {
+    pub kind: elf::ProgramType,
+    pub is_writable: bool,
+    pub address: u64,
+    pub offset: u64,
+    /// Its size in the file.
+    pub size: u64,
+}
+
 /// Where a file has some notes.
 struct NoteRange {
     offset: u64,
@@ -105,8 +124,12 @@ pub struct Elf {
     pub build_id: Vec<u8>,
     /// The segments that hold code.
     pub loads: Vec<LoadSegment>,
+    pub segments: Vec<Segment>,
     pub sections: Vec<Section>,
-    /// Why there are no sections, if the file header says that there are some.
+    /// Whether it has no section headers, so that `sections` are worked out from its segments.
+    /// `.text` is then all of an executable segment, and a symbol's index of a section is void.
+    pub has_implied_sections: bool,
+    /// Why there are no section headers, if the file header says that there are some.
     pub section_error: Option<SymbolError>,
 }
 
@@ -129,6 +152,7 @@ impl Elf {
         file: &dyn ReadAt,
     ) -> SymbolResult<Self> {
         let mut loads = Vec::new();
+        let mut segments = Vec::new();
         let mut note_segments = Vec::new();
         let table_size = u64::from(header.e_phnum(ENDIAN)).min(MAX_HEADERS)
             * size_of::<H::ProgramHeader>() as u64;
@@ -139,6 +163,15 @@ impl Elf {
             |segment: &H::ProgramHeader| {
                 let (offset, size) = segment.file_range(ENDIAN);
                 let is_code = segment.p_flags(ENDIAN).0 & elf::PF_X.0 != 0;
+                if segments.len() < MAX_SEGMENTS {
+                    segments.push(Segment {
+                        kind: segment.p_type(ENDIAN),
+                        is_writable: segment.p_flags(ENDIAN).0 & elf::PF_W.0 != 0,
+                        address: segment.p_vaddr(ENDIAN).into(),
+                        offset,
+                        size,
+                    });
+                }
                 match segment.p_type(ENDIAN) {
                     elf::PT_LOAD if is_code && loads.len() < MAX_LOAD_SEGMENTS => {
                         loads.push(LoadSegment {
@@ -172,14 +205,34 @@ impl Elf {
                     notes.align,
                 )
             });
-        Ok(Self {
+        let mut elf = Self {
             is_64_bit: header.is_type_64(),
             machine: header.e_machine(ENDIAN),
             entry: header.e_entry(ENDIAN).into(),
             build_id: build_id.unwrap_or_default(),
             loads,
+            segments,
+            has_implied_sections: !sections.iter().any(|section| section.size > 0),
             sections,
             section_error,
+        };
+        if elf.has_implied_sections {
+            elf.sections = implied_sections(&elf, file);
+        }
+        Ok(elf)
+    }
+
+    /// Returns the segments that are mapped, whether they hold code or not.
+    pub fn load_segments(&self) -> impl Iterator<Item = &Segment> {
+        self.segments.iter().filter(|segment| segment.kind == elf::PT_LOAD)
+    }
+
+    /// Returns the offsets in the file from the byte at `address` to the end of its segment.
+    pub(super) fn file_range_from(&self, address: u64) -> Option<Range<u64>> {
+        self.load_segments().find_map(|segment| {
+            let distance = address.checked_sub(segment.address).filter(|&d| d < segment.size)?;
+            let end = segment.offset.checked_add(segment.size)?;
+            Some(segment.offset + distance..end)
         })
     }
 
@@ -213,6 +266,9 @@ fn read_sections<H: FileHeader<Endian = Endianness>>(
     file: &dyn ReadAt,
 ) -> SymbolResult<Vec<Section>> {
     let count = u64::from(header.e_shnum(ENDIAN));
+    if count == 0 || header.e_shoff(ENDIAN).into() == 0 {
+        return Ok(Vec::new());
+    }
     if count > MAX_HEADERS {
         return Err(SymbolError::TOO_LARGE);
     }
@@ -236,7 +292,6 @@ fn read_sections<H: FileHeader<Endian = Endianness>>(
             offset: section.sh_offset(ENDIAN).into(),
             size: section.sh_size(ENDIAN).into(),
             link: section.sh_link(ENDIAN),
-            entry_size: section.sh_entsize(ENDIAN).into(),
         }
     };
     Ok(headers.into_iter().map(to_section).collect())
@@ -256,7 +311,6 @@ mod tests {
             offset: 0,
             size: 64,
             link: 0,
-            entry_size: 0,
         };
         assert_eq!(
             [u64::MAX - 8, u64::MAX, 0].map(|address| section.contains(address)),

@@ -23,6 +23,25 @@ const ANONYMOUS_PREFIXES: [&[u8]; 7] = [
     b"/memfd:doublemapper",
 ];
 
+/// Returns whether a mapping with this path belongs to no file.
+pub fn is_anonymous_path(path: &[u8]) -> bool {
+    path.is_empty() || ANONYMOUS_PREFIXES.iter().any(|prefix| path.starts_with(prefix))
+}
+
+/// Returns whether a mapping with this path is memory to which programs copy their code: anonymous,
+/// shared, or in a file that only provides huge pages.
+pub(super) fn may_hold_moved_text(path: &[u8]) -> bool {
+    is_anonymous_path(path)
+        || [&b"/memfd:"[..], b"/SYSV", b"/dev/hugepages"]
+            .iter()
+            .any(|start| path.starts_with(start))
+        || file_name(path).starts_with(b"libhugetlbfs.tmp")
+}
+
+fn file_name(path: &[u8]) -> &[u8] {
+    text::strip_deleted(path).rsplit(|&byte| byte == b'/').next().unwrap_or_default()
+}
+
 /// The handle by which the tracker's mappings refer to an image.
 pub type ImageRef = Arc<Image>;
 
@@ -79,6 +98,8 @@ pub struct Image {
     path_hash: u64,
     /// What tells it from other images with this path, unless its file has been pinned.
     fallback_hash: u64,
+    /// Set if a file's code belongs where this is mapped, to the parts that are copies of it.
+    moved_text: OnceLock<Box<[Mapping<ImageRef>]>>,
 }
 
 /// An image's hashes and the result of pinning its file, all as they were at one moment.
@@ -116,12 +137,41 @@ impl Image {
             kind,
             path_hash: keyed_hash(path),
             fallback_hash: keyed_hash(distinction),
+            moved_text: OnceLock::new(),
         })
     }
 
     /// Creates the image of the kernel's own code.
     pub fn kernel() -> ImageRef {
         Self::new(KERNEL_PATH, ImageKind::Kernel, ())
+    }
+
+    /// Creates an image of JIT code of the process `pid`.
+    pub fn jit(pid: Pid) -> ImageRef {
+        Self::new(b"[jit]", ImageKind::Jit { pid, perf_map: OnceLock::new() }, ())
+    }
+
+    /// Returns where the process `pid` writes its perf map, if this is its own JIT code.
+    pub fn perf_map_of(&self, pid: Pid) -> Option<&Arc<PerfMapLocation>> {
+        match &self.kind {
+            ImageKind::Jit { pid: mapped_by, perf_map } if *mapped_by == pid => perf_map.get(),
+            _ => None,
+        }
+    }
+
+    /// Returns whether it is memory to which its process may have copied a file's code.
+    pub fn may_hold_moved_text(&self) -> bool {
+        matches!(self.kind, ImageKind::Jit { .. }) || may_hold_moved_text(&self.path)
+    }
+
+    /// Returns whether a file's code is known to belong where it is mapped.
+    pub fn is_in_place_of_text(&self) -> bool {
+        self.moved_text.get().is_some()
+    }
+
+    /// Sets the parts of its mapping that are copies of the code that belongs there.
+    pub(super) fn set_moved_text(&self, parts: Vec<Mapping<ImageRef>>) {
+        self.moved_text.get_or_init(|| parts.into());
     }
 
     /// Returns the mapping of a kernel module, whose `name` is in brackets.
@@ -143,9 +193,8 @@ impl Image {
     /// Returns a mapping of the process `pid`. If it is of a file, that is not pinned yet.
     pub fn user_mapping(pid: Pid, raw: RawMapping<'_>) -> Mapping<ImageRef> {
         let RawMapping { start, end, offset, file, path } = raw;
-        if path.is_empty() || ANONYMOUS_PREFIXES.iter().any(|prefix| path.starts_with(prefix)) {
-            let image = Self::new(b"[jit]", ImageKind::Jit { pid, perf_map: OnceLock::new() }, ());
-            return Mapping { start, end, offset: start, image };
+        if is_anonymous_path(path) {
+            return Mapping { start, end, offset: start, image: Self::jit(pid) };
         }
         // A 32-bit process has another vDSO than the recorder.
         let is_64_bit = start >> 32 != 0;
@@ -255,6 +304,15 @@ impl Image {
 impl MappedImage for ImageRef {
     fn is_anonymous(&self) -> bool {
         matches!(self.kind, ImageKind::Jit { .. })
+    }
+
+    fn moved_text(&self) -> &[Mapping<Self>] {
+        self.moved_text.get().map_or(&[], |parts| parts)
+    }
+
+    fn is_jitdump(&self) -> bool {
+        let name = file_name(&self.path);
+        self.file().is_some() && name.starts_with(b"jit-") && name.ends_with(b".dump")
     }
 
     fn heap_bytes(&self) -> usize {

@@ -11,6 +11,8 @@ use crate::records::FileId;
 use crate::sys::{self, FileStat, clock};
 use crate::util::{self, QueueKey, lock};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -30,8 +32,10 @@ pub struct PinnedBinary {
     fd: OwnedFd,
     /// What it was when it was pinned.
     stat: FileStat,
-    /// The root of the process that mapped it.
+    /// The root under which it is installed.
     root: Arc<PinnedDir>,
+    /// Its path there, if that may be another than the kernel reports.
+    path_in_root: Option<PathBuf>,
     content_hash: u64,
     /// Its ctime, which is the earliest time at which it can have got the pinned contents.
     changed_at: MonotonicNs,
@@ -80,6 +84,7 @@ impl PinnedBinary {
         pin: MountPin,
         stat: FileStat,
         root: Arc<PinnedDir>,
+        path_in_root: Option<PathBuf>,
         recorded_as: FileId,
         permit: PinPermit,
     ) -> Self {
@@ -102,6 +107,7 @@ impl PinnedBinary {
             _permit: permit,
             stat,
             root,
+            path_in_root,
             content_hash,
             recorded_as,
             headers: OnceLock::new(),
@@ -202,12 +208,22 @@ impl PinnedBinary {
         Ok(OpenBinary { file, elf, cache_key })
     }
 
+    /// Opens it as it is now, for a file that its process keeps writing.
+    pub fn open_log(&self) -> SymbolResult<OpenFile> {
+        OpenFile::new(&self.fd)
+    }
+
+    /// Returns its path under the root of [`Self::search_root`], given the `reported` one.
+    pub fn path_in_root<'a>(&'a self, reported: &'a [u8]) -> &'a [u8] {
+        self.path_in_root.as_ref().map_or(reported, |path| path.as_os_str().as_bytes())
+    }
+
     /// Fails unless `file`, from [`Self::open`], still has the contents that were pinned.
     pub fn check_unchanged(&self, file: &OpenFile, since: MonotonicNs) -> SymbolResult<()> {
         if file.is_unchanged(&self.stat, since) { Ok(()) } else { Err(SymbolError::CHANGED) }
     }
 
-    /// Calls `search` with the root of the binary's process, to look for its debug file.
+    /// Calls `search` with the root under which it is installed, to look for its debug file.
     ///
     /// After a search has failed, the next is made only for another segment.
     pub fn search_root<T>(
@@ -238,7 +254,7 @@ impl PinnedBinary {
         let permit = PinBudget::new(1).acquire(owner, Urgency::Mapped).unwrap();
         Arc::new(Self {
             valid_from: MonotonicNs::ZERO,
-            ..Self::new(pin, stat, root.unwrap(), FileId::default(), permit)
+            ..Self::new(pin, stat, root.unwrap(), None, FileId::default(), permit)
         })
     }
 }

@@ -9,12 +9,14 @@
 
 use super::budget::{Owner, PinBudget, Urgency};
 use super::mounts::{DirKey, Mounts, PinnedDir};
+use super::moved_text::{Layout, MovedText, SearchThrottle};
+use super::origin::{Origin, find_origin};
 use super::{Image, ImageKind, ImageRef, PerfMapLocation, PinResult, PinnedBinary, SymbolResult};
 use crate::format::records::SymbolError;
 use crate::host::{PidDir, Procfs};
 use crate::model::{MonotonicNs, Pid, TaskId, Tid, container_root_of};
 use crate::records::{FileId, RawMapping};
-use crate::sys::{self, FileStat};
+use crate::sys::{self, FileStat, clock};
 use crate::track::Mapping;
 use crate::util::{Dropped, lock, text};
 use foldhash::HashMap;
@@ -28,6 +30,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::{Arc, Mutex, Weak};
 
 const MAX_PINNED_BINARIES: u64 = 20_000;
+/// How many ancestors of a process that is older than the recording are asked for JIT code.
+const MAX_ANCESTORS: usize = 3;
 
 /// A mapping of a file that is to be pinned.
 #[derive(Clone, Copy)]
@@ -107,6 +111,17 @@ struct ProcessKey {
     started: MonotonicNs,
 }
 
+/// How to find the process from which another may have inherited JIT code.
+#[derive(Clone, Copy)]
+enum Parent {
+    /// A record has named it.
+    Recorded(Pid),
+    /// /proc must tell, for this many generations.
+    Listed { generations: usize },
+}
+
+const LISTED_PARENT: Parent = Parent::Listed { generations: MAX_ANCESTORS };
+
 /// Returns whose share the pins for the process `pid` count against.
 fn owner_of(pid: Pid, dir: &PidDir) -> Owner {
     Owner { pid, cgroup: container_root_of(&dir.cgroup_path().unwrap_or_default()).into() }
@@ -128,6 +143,9 @@ pub struct BinaryRegistry {
     /// Those of the binaries that are on the host's permanent mounts, by their ids in records.
     host_binaries: Mutex<HashMap<FileId, Weak<PinnedBinary>>>,
     perf_maps: Mutex<HashMap<ProcessKey, Arc<PerfMapLocation>>>,
+    /// Those of `perf_maps` that are the latest of their pids.
+    latest_perf_maps: Mutex<HashMap<Pid, Weak<PerfMapLocation>>>,
+    search_throttle: Mutex<SearchThrottle>,
 }
 
 impl BinaryRegistry {
@@ -144,6 +162,8 @@ impl BinaryRegistry {
             binaries: Mutex::default(),
             host_binaries: Mutex::default(),
             perf_maps: Mutex::default(),
+            latest_perf_maps: Mutex::default(),
+            search_throttle: Mutex::default(),
         }
     }
 
@@ -186,11 +206,102 @@ impl BinaryRegistry {
                 .or_else(|error| self.pin_by_path(process, wanted).or(Err(error)))
         });
         self.locate_perf_map(pid, dir, mappings);
+        self.find_moved_text(pid, dir, mappings);
+    }
+
+    /// Does what [`Self::find_moved_text`] does for what `task` has just mapped, unless its process
+    /// has been searched too much.
+    pub fn find_newly_moved_text(&self, task: TaskId, mappings: &[Mapping<ImageRef>]) {
+        let began = clock::now();
+        let is_allowed = |mapping: &Mapping<ImageRef>| {
+            lock(&self.search_throttle).allows(task.pid, mapping.start, began)
+        };
+        if mappings.iter().any(is_allowed)
+            && let Ok(dir) = self
+                .procfs
+                .open_pid_dir(task.tid)
+                .or_else(|_| self.procfs.open_pid_dir(task.pid.leader()))
+        {
+            let ruled_out = self.find_moved_text(task.pid, &dir, mappings);
+            lock(&self.search_throttle).on_search(task.pid, ruled_out, began, clock::now());
+        }
+    }
+
+    /// Tells the images of `mappings` which parts of them are copies of a file's code, and pins
+    /// those files. Returns some of the process's memory where no file's code belongs.
+    pub fn find_moved_text(
+        &self,
+        pid: Pid,
+        dir: &PidDir,
+        mappings: &[Mapping<ImageRef>],
+    ) -> Option<Range<u64>> {
+        let mut copies =
+            mappings.iter().filter(|found| found.image.may_hold_moved_text()).peekable();
+        copies.peek()?;
+        let mut layout = Layout::read(dir)?;
+        let mut ruled_out = None;
+        for mapping in copies {
+            if layout.file_with_hole_at(mapping.start).is_none() {
+                ruled_out = layout.anonymous_range_at(mapping.start);
+            } else if let Some(parts) = layout.moved_text_in(mapping.start..mapping.end) {
+                let pinned = parts.iter().filter_map(|text| self.pin_moved_text(pid, dir, text));
+                mapping.image.set_moved_text(pinned.collect());
+            }
+        }
+        ruled_out
+    }
+
+    /// Returns the mapping that `text` would have if it had not been moved, with its file pinned.
+    fn pin_moved_text(
+        &self,
+        pid: Pid,
+        dir: &PidDir,
+        text: &MovedText,
+    ) -> Option<Mapping<ImageRef>> {
+        let MovedText { range, offset, source } = text;
+        let file = source.file;
+        let raw = RawMapping {
+            start: range.start,
+            end: range.end,
+            offset: *offset,
+            file,
+            path: &source.path,
+        };
+        let mapping = Image::user_mapping(pid, raw);
+        let wanted = NewMapping { mapping: &mapping, file, pid, urgency: Urgency::Sampled };
+        let process = ProcessRoot { dir, root: &self.pin_root(dir).ok()? };
+        let link = PidDir::map_files_link(source.range.start, source.range.end);
+        let result =
+            self.pin_listed(process, &link, wanted).or_else(|_| self.pin_by_path(process, wanted));
+        mapping.image.set_pin_result(Ok(result.ok()?));
+        Some(mapping)
+    }
+
+    /// Returns whether the process `pid` is known to have JIT code. It does no I/O.
+    pub fn has_jit_code(&self, pid: Pid) -> bool {
+        lock(&self.latest_perf_maps).contains_key(&pid)
+    }
+
+    /// Gives `image` the location of the perf map of a `child` that `parent` has just forked.
+    pub fn locate_inherited_code(&self, child: Pid, parent: Pid, image: &Image) {
+        if let ImageKind::Jit { perf_map, .. } = &image.kind
+            && let Ok(dir) = self.procfs.open_pid_dir(child.leader())
+            && dir.stat().is_some_and(|stat| stat.is_forked_without_exec)
+            && let Some(location) =
+                self.perf_map_in(child, &dir, Urgency::Mapped, Parent::Recorded(parent))
+        {
+            perf_map.get_or_init(|| location);
+        }
     }
 
     /// Returns where the live process `pid` would write its perf map.
     pub fn perf_map_of(&self, pid: Pid) -> Option<Arc<PerfMapLocation>> {
-        self.perf_map_in(pid, &self.procfs.try_pid_dir(pid.leader())?, Urgency::Sampled)
+        self.perf_map_in(
+            pid,
+            &self.procfs.try_pid_dir(pid.leader())?,
+            Urgency::Sampled,
+            LISTED_PARENT,
+        )
     }
 
     /// Removes and returns the pins that no mapping uses any more, if there are any. It also notes
@@ -215,6 +326,8 @@ impl BinaryRegistry {
             unused.push(Box::new(location));
         }
         lock(&self.host_binaries).retain(|_, binary| binary.strong_count() > 0);
+        lock(&self.latest_perf_maps).retain(|_, location| location.strong_count() > 0);
+        lock(&self.search_throttle).evict(clock::now());
         self.mounts.forget_unused();
         (!unused.is_empty()).then_some(unused)
     }
@@ -247,8 +360,10 @@ impl BinaryRegistry {
                 result => result,
             }
         });
-        if let Ok(process) = &process {
-            self.locate_perf_map(task.pid, &process.dir, mappings);
+        if let Ok(process) = &process
+            && let Some(location) = self.locate_perf_map(task.pid, &process.dir, mappings)
+        {
+            location.add_mapped_anew(jit_ranges(mappings));
         }
     }
 
@@ -390,8 +505,15 @@ impl BinaryRegistry {
         }
         let permit = self.binary_budget.acquire(owner_of(wanted.pid, process.dir), wanted.urgency);
         let permit = permit.ok_or(SymbolError::TOO_MANY)?;
+        let origin = find_origin(&self.procfs, process.dir, root.key().mount_id, &pinned, &stat);
+        let (other_root, path) =
+            origin.map_or((None, None), |Origin { root, path }| (root, Some(path)));
+        let pin_dir = |dir| {
+            self.mounts.pin_dir(&sys::cached_stat(&dir, "").ok()?, process.dir, || Ok(dir)).ok()
+        };
+        let debug_root = other_root.and_then(pin_dir).unwrap_or_else(|| root.clone());
         let pin = self.mounts.move_off_mount(pinned, &stat, process.dir);
-        let binary = Arc::new(PinnedBinary::new(pin, stat, root.clone(), wanted.file, permit));
+        let binary = Arc::new(PinnedBinary::new(pin, stat, debug_root, path, wanted.file, permit));
         let binary = lock(&self.binaries)
             .entry(FileKey { stat, root: root.key() })
             .or_insert(binary)
@@ -405,17 +527,43 @@ impl BinaryRegistry {
         Ok(binary)
     }
 
-    /// Gives the images of JIT code among `mappings` the location of their process's perf map.
-    fn locate_perf_map(&self, pid: Pid, dir: &PidDir, mappings: &[Mapping<ImageRef>]) {
-        if jit_ranges(mappings).next().is_none() {
-            return;
-        }
-        let Some(location) = self.perf_map_in(pid, dir, Urgency::Mapped) else { return };
+    /// Gives the images of JIT code among `mappings` the location of their process's perf map, and
+    /// returns it.
+    fn locate_perf_map(
+        &self,
+        pid: Pid,
+        dir: &PidDir,
+        mappings: &[Mapping<ImageRef>],
+    ) -> Option<Arc<PerfMapLocation>> {
+        jit_ranges(mappings).next()?;
+        let location = self.perf_map_in(pid, dir, Urgency::Mapped, LISTED_PARENT)?;
         location.add_code(jit_ranges(mappings));
         location.peek();
         for mapping in mappings {
             if let Image { kind: ImageKind::Jit { perf_map, .. }, .. } = &*mapping.image {
                 perf_map.get_or_init(|| location.clone());
+            }
+        }
+        Some(location)
+    }
+
+    /// Returns the location of the parent of a process that was forked and has not exec'd.
+    fn perf_map_of_parent(&self, child: &PidDir, parent: Parent) -> Option<Arc<PerfMapLocation>> {
+        match parent {
+            // It may have gone already, as when a daemon detaches.
+            Parent::Recorded(pid) => {
+                let latest = || lock(&self.latest_perf_maps).get(&pid)?.upgrade();
+                self.perf_map_of(pid).or_else(latest)
+            }
+            Parent::Listed { generations } => {
+                let generations = generations.checked_sub(1)?;
+                let pid = child.stat()?.parent_pid;
+                let dir = self.procfs.open_pid_dir(pid.leader()).ok()?;
+                // An orphan's parent is another process, and a parent may have exec'd since.
+                if dir.auxiliary_vector()? != child.auxiliary_vector()? {
+                    return None;
+                }
+                self.perf_map_in(pid, &dir, Urgency::Mapped, Parent::Listed { generations })
             }
         }
     }
@@ -425,13 +573,22 @@ impl BinaryRegistry {
         pid: Pid,
         dir: &PidDir,
         urgency: Urgency,
+        parent: Parent,
     ) -> Option<Arc<PerfMapLocation>> {
-        let key = ProcessKey { pid, started: dir.stat()?.started() };
+        let stat = dir.stat()?;
+        let key = ProcessKey { pid, started: stat.started() };
         if let Some(location) = lock(&self.perf_maps).get(&key) {
             return Some(location.clone());
         }
         let permit = self.perf_map_budget.acquire(owner_of(pid, dir), urgency)?;
-        let location = Arc::new(PerfMapLocation::new(dir, key.started, &self.mounts, permit)?);
+        let parent = stat.is_forked_without_exec.then(|| self.perf_map_of_parent(dir, parent));
+        let location = Arc::new(PerfMapLocation::new(
+            dir,
+            key.started,
+            parent.flatten(),
+            &self.mounts,
+            permit,
+        )?);
 
         let mut perf_maps = lock(&self.perf_maps);
         let rivals: Vec<(ProcessKey, Arc<PerfMapLocation>)> = perf_maps
@@ -441,6 +598,7 @@ impl BinaryRegistry {
             .collect();
         let location = perf_maps.entry(key).or_insert(location).clone();
         drop(perf_maps);
+        lock(&self.latest_perf_maps).insert(pid, Arc::downgrade(&location));
         for (rival_key, rival) in rivals {
             rival.add_rival(&location);
             // One that has gone wrote its lines before this process started, which tells them

@@ -4,11 +4,13 @@
 
 use super::functions::FunctionTable;
 use super::id_table::IdTable;
+use super::records::UnnamedBlock;
 use super::records::{
     Binary, BinaryDetails, Cgroup, CgroupBlock, CgroupRemoved, Comm, Container, EventInfo,
     FunctionBlock, LocationBlock, NamespaceSet, NamespaceSetBlock, Record, SegmentHeader,
     StackBlock, SymbolError, TaskContext, TruncationBlock,
 };
+use super::unnamed::UnnamedTable;
 use super::wire::{RawRecord, WireReader};
 use super::{
     BinaryId, CgroupId, CommId, ContextId, DecodeError, Function, FunctionIndex, Location,
@@ -39,6 +41,7 @@ pub struct Dictionary {
     pub binaries: IdTable<BinaryId, Binary>,
     pub binary_details: HashMap<BinaryId, BinaryDetails>,
     pub functions: FunctionTable,
+    pub unnamed: UnnamedTable,
     pub locations: IdTable<LocationId, Location>,
     pub stacks: IdTable<StackId, StackNode>,
     /// Why frames are missing, by the stack that consists of the outermost frame that is there.
@@ -61,6 +64,7 @@ impl Default for Dictionary {
             binaries: IdTable::new(MAX_ENTRIES),
             binary_details: HashMap::default(),
             functions: FunctionTable::default(),
+            unnamed: UnnamedTable::default(),
             locations: IdTable::new(MAX_STACKS),
             stacks: IdTable::new(MAX_STACKS),
             truncations: HashMap::default(),
@@ -143,6 +147,7 @@ impl Dictionary {
                 }
             }
             FunctionBlock::KIND => self.functions.read(body)?,
+            UnnamedBlock::KIND => self.unnamed.read(body)?,
             LocationBlock::KIND => stacks::read_locations(body, &mut self.locations)?,
             StackBlock::KIND => stacks::read_stacks(body, &mut self.stacks)?,
             TruncationBlock::KIND => {

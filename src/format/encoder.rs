@@ -14,13 +14,14 @@ use super::wire::PayloadWriter;
 use super::{
     BinaryId, CgroupId, ChunkHeader, ChunkKind, CommId, ContextId, EncodedSample, Function,
     Location, LocationId, NamespaceSetId, SegmentId, StackId, StackNode, TaskEntry, cgroups,
-    functions, namespace_sets, task_events,
+    functions, namespace_sets, task_events, unnamed,
 };
 use crate::model::{
     AddressSpaceId, CgroupKey, ContainerMetadata, CpuId, EventId, Gap, Loss, MonotonicNs,
-    Namespace, NamespaceSetKey, TaskVersion, TimeSpan, UnixNs, WallOffset,
+    Namespace, NamespaceSetKey, Pid, TaskVersion, TimeSpan, UnixNs, WallOffset,
 };
 use foldhash::{HashMap, HashSet};
+use std::ops::Range;
 
 // A segment is full at any of these sizes, which bounds the memory of the writer and of readers.
 // The counts are just below those at which a hash table doubles.
@@ -114,6 +115,8 @@ struct Defined {
     contexts: HashMap<ContextKey, ContextId>,
     binaries: HashMap<BinaryKey, BinaryId>,
     functions: HashSet<FunctionKey>,
+    /// The starts of the functions without names.
+    unnamed: HashSet<(BinaryId, u64)>,
 }
 
 impl Defined {
@@ -124,6 +127,7 @@ impl Defined {
         self.contexts.clear();
         self.binaries.clear();
         self.functions.clear();
+        self.unnamed.clear();
     }
 
     fn largest_table(&self) -> usize {
@@ -331,6 +335,21 @@ impl Encoder {
     #[inline]
     pub fn stack(&mut self, caller: StackId, location: LocationId) -> StackId {
         self.stacks.stack(StackNode { caller, location })
+    }
+
+    /// Defines those `ranges` of a binary's functions without names that the segment lacks.
+    pub fn define_unnamed_functions(&mut self, binary: BinaryId, mut ranges: Vec<Range<u64>>) {
+        ranges.retain(|range| self.defined.unnamed.insert((binary, range.start)));
+        for part in ranges.chunks(FUNCTIONS_PER_RECORD) {
+            unnamed::write(binary, None, part, &mut self.definitions);
+            self.seal_definitions_if_full();
+        }
+    }
+
+    /// Defines the process whose JIT code a binary is.
+    pub fn define_jit_process(&mut self, binary: BinaryId, pid: Pid) {
+        unnamed::write(binary, Some(pid), &[], &mut self.definitions);
+        self.seal_definitions_if_full();
     }
 
     /// Defines those of a binary's `functions` that the segment does not have yet.

@@ -27,6 +27,7 @@ mod stacks;
 mod task_events;
 #[cfg(test)]
 mod tests;
+mod unnamed;
 mod wire;
 
 pub use chunk::{ChunkHeader, ChunkKind, Decompressor, MAGIC, MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES};
@@ -41,6 +42,7 @@ pub use samples::{EncodedSample, SampleColumns};
 pub use scanner::{ChunkRef, Damage, Scanner, SegmentIndex, closed_segments};
 pub use stacks::{Location, StackNode};
 pub use task_events::{TaskEntry, TaskEvent};
+pub use unnamed::UnnamedCode;
 
 /// The reason why a chunk cannot be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -51,6 +51,7 @@ record_kinds! {
     LocationBlock = 24,
     StackBlock = 26,
     TruncationBlock = 28,
+    UnnamedBlock = 30,
     // In data chunks.
     SampleBlock = 32,
     TaskEventBlock = 34,
@@ -289,6 +290,15 @@ pub struct BinaryDetails {
 #[derive(Serialize, Deserialize)]
 pub struct FunctionBlock {
     pub binary: BinaryId,
+    pub count: u32,
+}
+
+/// The head of the column of ranges of one binary's functions that have no names.
+#[derive(Serialize, Deserialize)]
+pub struct UnnamedBlock {
+    pub binary: BinaryId,
+    /// For JIT code, its process. All of its code without a name counts as one function.
+    pub process: Option<Pid>,
     pub count: u32,
 }
 

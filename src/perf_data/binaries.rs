@@ -5,6 +5,7 @@
 //! nothing speaks against it.
 
 use super::header::BuildIdTable;
+use super::local_files::LocalFiles;
 use crate::binaries::{Image, ImageKind, ImageRef, SymbolResult};
 use crate::format::records::{BinaryKind, KERNEL_PATH, SymbolError};
 use crate::model::Pid;
@@ -42,6 +43,11 @@ impl MappedFiles {
         }
     }
 
+    /// Returns the paths at which only one file was mapped, each with that file.
+    pub fn unambiguous(&self) -> impl Iterator<Item = (&[u8], FileId)> {
+        self.by_path.iter().filter_map(|(path, file)| Some((&path[..], (*file)?)))
+    }
+
     /// Notes that a process has exited.
     pub fn on_exit(&mut self, pid: Pid) {
         if pid <= MAX_PID {
@@ -73,6 +79,9 @@ pub struct ImportedBinaries {
     mapped_files: MappedFiles,
     /// Whether the perf.data is from the host that reads it.
     is_local: bool,
+    local_files: LocalFiles,
+    /// The processes that have mapped JIT code in a container, whose `/tmp` is not this one.
+    jit_in_containers: HashSet<Pid>,
     resolved_ids: HashMap<FileKey, Vec<u8>>,
     /// What turns the file's kernel addresses into the running kernel's, if that is the same build.
     kernel_shift: Option<u64>,
@@ -81,11 +90,18 @@ pub struct ImportedBinaries {
 
 impl ImportedBinaries {
     /// Creates it from what the first pass has found.
-    pub fn new(listed_ids: BuildIdTable, mapped_files: MappedFiles, is_local: bool) -> Self {
+    pub fn new(
+        listed_ids: BuildIdTable,
+        mapped_files: MappedFiles,
+        is_local: bool,
+        local_files: LocalFiles,
+    ) -> Self {
         Self {
             listed_ids,
             mapped_files,
             is_local,
+            local_files,
+            jit_in_containers: HashSet::default(),
             resolved_ids: HashMap::default(),
             kernel_shift: None,
             running_kernel: KernelSymbols::default(),
@@ -101,6 +117,9 @@ impl ImportedBinaries {
     ) -> Mapping<ImageRef> {
         let mapping = Image::user_mapping(owner.pid, raw);
         if mapping.image.binary_kind() == BinaryKind::JIT {
+            if owner.is_in_container && owner.pid <= MAX_PID {
+                self.jit_in_containers.insert(owner.pid);
+            }
             return mapping;
         }
         let has_container_exited =
@@ -136,14 +155,27 @@ impl ImportedBinaries {
         None
     }
 
-    /// Answers a request. A file gets only its build id, by which a reader looks for its names.
+    /// Answers a request. A file with a build id gets only that, by which a reader looks for its
+    /// names.
     pub fn symbolize(&mut self, request: SymbolRequest) -> SymbolResponse {
-        let SymbolRequest { target, source, offsets, .. } = request;
+        let SymbolRequest { target, source, mut offsets, .. } = request;
+        offsets.sort_unstable();
         let symbols = match source {
-            SymbolSource::Jit(_) => ResolvedSymbols::empty(SymbolError::NO_PERF_MAP),
+            SymbolSource::Jit(code) if !self.jit_in_containers.contains(&code.pid()) => self
+                .local_files
+                .symbolize_jit(code.pid(), &offsets)
+                .unwrap_or_else(|| ResolvedSymbols::empty(SymbolError::NO_PERF_MAP)),
+            SymbolSource::Jit(_) | SymbolSource::Jitdump(_) => {
+                ResolvedSymbols::empty(SymbolError::NO_PERF_MAP)
+            }
             SymbolSource::Image { image, .. } => match &image.kind {
                 ImageKind::Recorded { build_id } => {
-                    ResolvedSymbols::of_binary(build_id, &[], SymbolError::NO_BINARY)
+                    let local = build_id
+                        .is_empty()
+                        .then(|| self.local_files.symbolize_binary(&image.path, &offsets));
+                    local.flatten().unwrap_or_else(|| {
+                        ResolvedSymbols::of_binary(build_id, &[], SymbolError::NO_BINARY)
+                    })
                 }
                 ImageKind::Kernel => {
                     self.symbolize_kernel(&offsets).unwrap_or_else(ResolvedSymbols::empty)
@@ -182,6 +214,9 @@ impl ImportedBinaries {
     }
 
     fn resolve_build_id(&self, key: &FileKey) -> Option<Vec<u8>> {
+        if let Some(id) = self.local_files.build_id(&key.path) {
+            return Some(id.into());
+        }
         let listed = self.listed_ids.get(&key.path)?;
         let file_here = ElfFile::open(OsStr::from_bytes(&key.path))
             .filter(|here| listed.contains(&here.elf.build_id));

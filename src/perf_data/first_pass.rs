@@ -4,8 +4,10 @@ use super::binaries::MappedFiles;
 use super::constants::user_record;
 use super::deferred::DeferredCallchains;
 use super::header::PerfHeader;
+use super::local_files::JitProcesses;
 use super::sort::{BLOCK_RECORDS, FileWatermarks};
 use super::stream::{PerfRecord, RecordStream};
+use crate::binaries::is_anonymous_path;
 use crate::model::{MonotonicNs, Namespace, NamespaceKind, TimeSpan};
 use crate::records::{RecordBody, Sideband, kind, namespace_inodes};
 use std::io;
@@ -16,6 +18,7 @@ const MAX_NAMESPACE_KINDS: usize = 64;
 #[derive(Default)]
 pub struct FirstPass {
     pub mapped_files: MappedFiles,
+    pub jit_processes: JitProcesses,
     pub deferred_callchains: DeferredCallchains,
     /// The times of the first and the last record, if any has a time.
     pub span: Option<TimeSpan<MonotonicNs>>,
@@ -117,7 +120,16 @@ impl FirstPass {
         let is_synthesized = record.time == MonotonicNs::ZERO;
         match record.body {
             RecordBody::Exit { task, .. } if task.is_leader() => {
+                self.jit_processes.on_exit(task.pid);
                 self.mapped_files.on_exit(task.pid)
+            }
+            RecordBody::Fork { task, .. } | RecordBody::Comm { task, is_exec: true }
+                if task.is_leader() && !is_synthesized =>
+            {
+                self.jit_processes.on_start(task.pid, record.time)
+            }
+            RecordBody::Mmap { task, .. } if is_anonymous_path(record.bytes) => {
+                self.jit_processes.on_jit_mapping(task.pid, record.time)
             }
             RecordBody::Mmap { file, .. } => self.mapped_files.on_mapping(record.bytes, file),
             RecordBody::LostSamples { .. } => self.has_loss_totals |= is_synthesized,

@@ -4,6 +4,7 @@ use super::binaries::ImportedBinaries;
 use super::constants::MAGIC;
 use super::first_pass::FirstPass;
 use super::header::PerfHeader;
+use super::local_files::{LocalFiles, Recorded};
 use super::replay::{Replay, ReplayConfig};
 use super::sort::{UnsortedFile, replay_sorted};
 use super::stream::{RecordStream, read_section};
@@ -15,14 +16,20 @@ use crate::records::SampleFields;
 use crate::sink::{Boundary, RunHeader};
 use crate::unwind::Unwinder;
 use crate::util::ReadAt;
+use std::fs::Metadata;
 use std::io::Write;
 use std::sync::Arc;
 
 /// Writes the recording that a perf.data stands for, and returns false if it is no perf.data.
 ///
 /// `parts` are the file, followed by those that `perf record --threads` wrote beside it. `name` is
-/// for messages.
-pub fn import(name: &str, parts: &[&dyn ReadAt], output: &mut dyn Write) -> Result<bool> {
+/// for messages. `metadata` is that of the file, if it is on a disk.
+pub fn import(
+    name: &str,
+    parts: &[&dyn ReadAt],
+    metadata: Option<&Metadata>,
+    output: &mut dyn Write,
+) -> Result<bool> {
     if !has_perf_magic(name, parts[0])? {
         return Ok(false);
     }
@@ -46,14 +53,18 @@ pub fn import(name: &str, parts: &[&dyn ReadAt], output: &mut dyn Write) -> Resu
     header.events.make_names_unique();
 
     let span = first_pass.span.unwrap_or_default();
+    let is_local = nix::sys::utsname::uname().is_ok_and(|names| *names.nodename() == *header.host);
+    let recorded = Recorded::find(&header, span, metadata).filter(|_| is_local);
+    let local_files = recorded.map(|recorded| find_local_files(&header, &first_pass, recorded));
+    let local_files = local_files.unwrap_or_default();
     let attribution = AttributorConfig { is_pid_zero_idle: true, ..AttributorConfig::default() };
     let stages = Stages::new(
-        run_header(&header, &first_pass),
+        run_header(&header, &first_pass, &local_files),
         attribution,
         Unwinder::new(Arc::default(), None),
     );
-    let is_local = nix::sys::utsname::uname().is_ok_and(|names| *names.nodename() == *header.host);
-    let binaries = ImportedBinaries::new(header.build_ids, first_pass.mapped_files, is_local);
+    let binaries =
+        ImportedBinaries::new(header.build_ids, first_pass.mapped_files, is_local, local_files);
     let config = ReplayConfig {
         start: span.from,
         has_loss_totals: first_pass.has_loss_totals,
@@ -85,11 +96,28 @@ fn has_perf_magic(name: &str, file: &dyn ReadAt) -> Result<bool> {
     Err(Error::of_kind(ErrorKind::InvalidData, cause).with_remedy("Read it with perf."))
 }
 
-fn run_header(header: &PerfHeader, first_pass: &FirstPass) -> RunHeader {
+/// Returns the files on this host that the perf.data has no build ids of, but proves to be its own.
+fn find_local_files(header: &PerfHeader, first_pass: &FirstPass, recorded: Recorded) -> LocalFiles {
+    let mut local_files = LocalFiles::default();
+    for (path, file) in first_pass.mapped_files.unambiguous() {
+        if header.build_ids.get(path).is_none_or(Vec::is_empty) {
+            local_files.add_binary(path, file, recorded, header.build_ids.is_empty());
+        }
+    }
+    local_files.add_perf_maps(&first_pass.jit_processes, recorded);
+    local_files
+}
+
+fn run_header(header: &PerfHeader, first_pass: &FirstPass, local_files: &LocalFiles) -> RunHeader {
     // One file always gets the same ids, so that a second export to Parquet adds nothing.
     let checksum = u64::from(first_pass.checksum.clone().finalize());
     let run = RunId(checksum << 32 ^ first_pass.span.unwrap_or_default().from.0);
-    let notices = first_pass.notices.iter().copied().chain(header_notices(header));
+    let notices = first_pass
+        .notices
+        .iter()
+        .copied()
+        .chain(header_notices(header, local_files))
+        .chain(local_files.notices());
     let segment_header = SegmentHeader {
         run,
         boot_id: String::new(),
@@ -115,7 +143,7 @@ fn run_header(header: &PerfHeader, first_pass: &FirstPass) -> RunHeader {
 }
 
 /// Returns what the file lacks, and what the import leaves out of it, in words.
-fn header_notices(header: &PerfHeader) -> Vec<&'static str> {
+fn header_notices(header: &PerfHeader, local_files: &LocalFiles) -> Vec<&'static str> {
     let events = header.events.all();
     let is_sampled =
         |field: SampleFields| header.events.sampling().any(|event| event.format.has_any(field));
@@ -127,7 +155,10 @@ fn header_notices(header: &PerfHeader) -> Vec<&'static str> {
         notices.push(
             "the unfinished file has no wall clock, so its times count from 1970 at the boot",
         );
-    } else if header.build_ids.is_empty() && !events.iter().any(|event| event.has_mmap_build_ids) {
+    } else if header.build_ids.is_empty()
+        && !local_files.has_binaries()
+        && !events.iter().any(|event| event.has_mmap_build_ids)
+    {
         notices.push(
             "this perf.data has no build ids, so functions stay unknown; with -z or a pipe, add \
              --buildid-mmap",

@@ -18,6 +18,7 @@ mod events;
 mod first_pass;
 mod header;
 mod import;
+mod local_files;
 mod replay;
 mod sort;
 mod stream;

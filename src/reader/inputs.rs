@@ -315,7 +315,7 @@ fn import_perf_data(file: &FixedSizeFile, path: &Path, name: &str) -> Result<Opt
     parts.extend(thread_files.iter().map(|part| part as &dyn ReadAt));
 
     let mut recording = temporary_file()?;
-    if !perf_data::import(name, &parts, &mut recording)? {
+    if !perf_data::import(name, &parts, file.file.metadata().ok().as_ref(), &mut recording)? {
         return Ok(None);
     }
     Ok(Some(Import { source: Fingerprint::of(&parts)?, recording: FixedSizeFile::new(recording)? }))

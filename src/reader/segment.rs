@@ -17,7 +17,7 @@ use crate::format::records::{
 };
 use crate::format::{
     BinaryId, CgroupId, CommId, ContextId, Dictionary, FunctionIndex, Location, LocationId,
-    NamespaceSetId, RunId, SegmentId, SegmentIndex, StackId, StackNode,
+    NamespaceSetId, RunId, SegmentId, SegmentIndex, StackId, StackNode, UnnamedCode,
 };
 use crate::model::{
     ContainerMetadata, EventId, MonotonicNs, Namespace, NamespaceKind, TimeSpan, UnixNs, WallOffset,
@@ -375,12 +375,16 @@ impl Segment {
         self.symbols.function_name(&self.dictionary, location)
     }
 
-    /// Returns `BINARY+0xOFFSET` for a location without a function, and `None` for one with.
+    /// Returns `BINARY+0xOFFSET` for a location without a name, and `None` for one with.
+    ///
+    /// The offset is the start of the function, if that is known. JIT code has its pid instead.
     pub fn unnamed_address(&self, location: LocationId) -> Option<Arc<str>> {
-        let offset = self.offset(location)?;
-        if self.function_index(location).is_ok() {
-            return None;
-        }
+        let error = self.function_index(location).err()?;
+        let offset = match self.dictionary.unnamed.find(self.location(location)?) {
+            Some(UnnamedCode::JitOf(pid)) => return Some(format!("[jit] pid {pid}").into()),
+            Some(UnnamedCode::Function { start }) if error != SymbolError::CHANGED => start,
+            _ => self.offset(location)?,
+        };
         Some(match self.dso(location) {
             Some(dso) => format!("{dso}+{offset:#x}").into(),
             None => format!("{offset:#x}").into(),

@@ -204,7 +204,10 @@ pub fn add_from_debug_files(dictionary: &mut Dictionary, debug_dirs: &DebugDirs)
         let local_path = (details.error == SymbolError::NO_BINARY)
             .then(|| Path::new(OsStr::from_bytes(&binary.path)));
         if let Some(functions) = debug_dirs.find_functions(details, local_path, offsets) {
-            dictionary.add_debug_functions(id, functions);
+            dictionary.add_debug_functions(id, functions.named);
+            for range in functions.unnamed {
+                dictionary.unnamed.add(id, range);
+            }
         }
     }
     dictionary.sort_functions();

@@ -47,7 +47,8 @@ pub struct Drainer<M> {
 
 /// Returns whether workers must act on a record before its task or cgroup is gone.
 fn is_urgent(body: RecordBody) -> bool {
-    // A FORK decides whether the files that its child maps are the target's.
+    // A FORK decides whether the files that its child maps are the target's. The child may
+    // also inherit JIT code, whose perf map its parent goes on writing.
     if let RecordBody::Fork { task, .. } = body {
         return task.is_leader();
     }

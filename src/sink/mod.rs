@@ -13,6 +13,7 @@
 mod backpressure;
 mod file;
 mod io_thread;
+mod jitdump_epochs;
 #[cfg(feature = "top")]
 mod memory;
 mod output;

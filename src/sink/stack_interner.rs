@@ -2,7 +2,7 @@
 //!
 //! An address means nothing once its process has gone, so each becomes a binary and an offset.
 
-use super::symbol_requests::{BinaryRef, PendingSymbols, ProcessRef};
+use super::symbol_requests::{BinaryRef, PendingSymbols};
 use crate::attributed::AttributedSample;
 use crate::binaries::{Image, ImageRef};
 use crate::format::{BinaryId, Encoder, Location, LocationId, StackId, TaskEntry, TaskEvent};
@@ -199,12 +199,7 @@ impl StackInterner {
             return Err(pin);
         }
         let pid = task.pid;
-        let process = ProcessRef {
-            pid,
-            address_space: space.id,
-            replaced_anonymous_code_at: space.replaced_anonymous_code_at,
-        };
-        let binary = symbols.user_binary(encoder, &mapping.image, process, sample.time);
+        let binary = symbols.user_binary(encoder, &mapping.image, pid, space, sample.time)?;
         self.has_unproven_frame |= binary.is_unproven;
 
         let Mapping { start, end, offset, .. } = *mapping;

@@ -4,12 +4,16 @@
 //! a second the queue becomes [`SymbolRequest`]s for the workers, and their responses are written
 //! to the segment. No name can be added to a segment that has ended.
 
+use super::jitdump_epochs::JitdumpEpochs;
 use crate::binaries::{ImageKind, ImageRef, PinResult};
 use crate::format::records::{BinaryDetails, BinaryKind, SymbolError};
 use crate::format::{BinaryId, BinaryKey, Encoder, Location, LocationId};
 use crate::model::{AddressSpaceId, MonotonicNs, Pid};
-use crate::symbols::{JitCode, ResolvedSymbols, SegmentBinary, SymbolRequest, SymbolSource};
-use crate::track::Tracker;
+use crate::symbols::{
+    JitCode, JitdumpCode, ResolvedSymbols, SegmentBinary, SymbolRequest, SymbolSource,
+};
+use crate::track::{AddressSpace, Tracker};
+use crate::unwind::Prerequisite;
 use foldhash::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -26,15 +30,6 @@ pub struct SymbolCounts {
     pub named_offsets: u64,
 }
 
-/// A process between two execs.
-#[derive(Clone, Copy)]
-pub struct ProcessRef {
-    pub pid: Pid,
-    pub address_space: AddressSpaceId,
-    /// See [`AddressSpace`](crate::track::AddressSpace).
-    pub replaced_anonymous_code_at: Option<MonotonicNs>,
-}
-
 /// The binary that an image is in the segment, with what a request for its symbols needs.
 pub struct BinaryRef<'a> {
     pub id: BinaryId,
@@ -44,6 +39,8 @@ pub struct BinaryRef<'a> {
     time: MonotonicNs,
     /// Whether a later sample in the same image may get another binary, which has names.
     pub is_unproven: bool,
+    /// The address space of JIT code that a jitdump describes.
+    dumped_in: Option<AddressSpaceId>,
 }
 
 /// The offsets of one binary that have not been requested yet.
@@ -98,9 +95,67 @@ struct JitState {
     has_changed: bool,
     /// Its binary in this segment and epoch, once it has been sampled in both.
     binary: Option<BinaryId>,
+    /// What chooses the epochs instead, if the program has a jitdump.
+    jitdump: Option<JitdumpEpochs>,
 }
 
 impl JitState {
+    /// Creates it for the program of the process `pid`, which has been sampled in `image`.
+    fn new(pid: Pid, space: &AddressSpace<ImageRef>, image: &ImageRef) -> Self {
+        let mut images = space.inherited_jit.iter().chain([image]);
+        let location = images.find_map(|image| image.perf_map_of(pid)).cloned();
+        let may_inherit = space.exec_time.is_none() && !space.has_ancestor_with_stale_lines;
+        Self {
+            code: JitCode::new(pid, location, space.replaced_anonymous_code_at, may_inherit).into(),
+            epoch: 0,
+            epoch_start: MonotonicNs::ZERO,
+            has_changed: false,
+            binary: None,
+            jitdump: None,
+        }
+    }
+
+    /// Returns the binary for a sample at `time`. It fails if the jitdump must be read first.
+    fn binary_at(
+        &mut self,
+        encoder: &mut Encoder,
+        space: &AddressSpace<ImageRef>,
+        path: &[u8],
+        time: MonotonicNs,
+    ) -> Result<BinaryId, Prerequisite> {
+        if let Some(image) = &space.jitdump
+            && self
+                .jitdump
+                .as_ref()
+                .is_none_or(|known| known.dump.image().file_id() != image.file_id())
+        {
+            let dump =
+                JitdumpCode::new(image.clone(), self.code.clone(), space.exec_time.is_some());
+            self.jitdump = Some(JitdumpEpochs::new(dump));
+        }
+        let new_binary = || {
+            self.epoch += 1;
+            let key = BinaryKey::Jit { address_space: space.id, epoch: self.epoch };
+            let id = encoder.binary(key, BinaryKind::JIT, path);
+            encoder.define_jit_process(id, self.code.pid());
+            id
+        };
+        let id = match self.jitdump.as_mut().filter(|epochs| !epochs.dump.uses_perf_map()) {
+            Some(epochs) if epochs.dump.claim_reading(time) => {
+                return Err(Prerequisite::Jitdump { dump: epochs.dump.clone(), time });
+            }
+            Some(epochs) => epochs.binary_at(time, new_binary),
+            None => self.binary.unwrap_or_else(new_binary),
+        };
+        self.binary = Some(id);
+        Ok(id)
+    }
+
+    /// Returns the epochs of its jitdump, if its names come from one.
+    fn dumped(&self) -> Option<&JitdumpEpochs> {
+        self.jitdump.as_ref().filter(|epochs| !epochs.dump.uses_perf_map())
+    }
+
     /// Returns an entry for the queue that has no offsets, and so only reads the perf map again.
     fn empty_queue_entry(&self) -> QueuedOffsets {
         QueuedOffsets {
@@ -113,7 +168,6 @@ impl JitState {
     fn on_response(&mut self, has_code_changed: bool, time: MonotonicNs) {
         self.has_changed |= has_code_changed;
         if self.has_changed && self.epoch_start + MIN_JIT_EPOCH <= time {
-            self.epoch += 1;
             self.epoch_start = time;
             self.has_changed = false;
             self.binary = None;
@@ -139,6 +193,7 @@ impl PendingSymbols {
         self.binaries.clear();
         for jit in self.jits.values_mut() {
             jit.binary = None;
+            jit.jitdump.iter_mut().for_each(JitdumpEpochs::begin_segment);
         }
     }
 
@@ -152,39 +207,45 @@ impl PendingSymbols {
     ) -> BinaryRef<'a> {
         let state = image.state_at(time);
         let id = encoder.binary(state.binary_key(), image.binary_kind(), &image.path);
-        BinaryRef { id, image, pin_result: state.pin_result, time, is_unproven: state.is_unproven }
+        BinaryRef {
+            id,
+            image,
+            pin_result: state.pin_result,
+            time,
+            is_unproven: state.is_unproven,
+            dumped_in: None,
+        }
     }
 
-    /// Returns the binary of any image that `process` has mapped, and defines it if it is new.
+    /// Returns the binary of any image that the process `pid` has mapped, and defines it if it is
+    /// new. It fails if a jitdump must be read first.
     #[inline]
     pub fn user_binary<'a>(
         &mut self,
         encoder: &mut Encoder,
         image: &'a ImageRef,
-        process: ProcessRef,
+        pid: Pid,
+        space: &AddressSpace<ImageRef>,
         time: MonotonicNs,
-    ) -> BinaryRef<'a> {
-        let ImageKind::Jit { pid: mapped_by, perf_map } = &image.kind else {
-            return Self::binary(encoder, image, time);
-        };
-        let ProcessRef { pid, address_space, replaced_anonymous_code_at } = process;
-        let jit = self.jits.entry(address_space).or_insert_with(|| {
-            let own_perf_map = perf_map.get().filter(|_| *mapped_by == pid).cloned();
-            JitState {
-                code: Arc::new(JitCode::new(pid, own_perf_map, replaced_anonymous_code_at)),
-                epoch: 0,
-                epoch_start: MonotonicNs::ZERO,
-                has_changed: false,
-                binary: None,
-            }
-        });
-        let key = BinaryKey::Jit { address_space, epoch: jit.epoch };
-        let id =
-            *jit.binary.get_or_insert_with(|| encoder.binary(key, BinaryKind::JIT, &image.path));
+    ) -> Result<BinaryRef<'a>, Prerequisite> {
+        if !matches!(image.kind, ImageKind::Jit { .. }) {
+            return Ok(Self::binary(encoder, image, time));
+        }
+        let jit = self.jits.entry(space.id).or_insert_with(|| JitState::new(pid, space, image));
+        let id = jit.binary_at(encoder, space, &image.path, time)?;
         // Even without new offsets its map is read again, to learn whether known ones have changed.
         let queued = self.queued.entry(id).or_insert_with(|| jit.empty_queue_entry());
         queued.since = queued.since.min(time);
-        BinaryRef { id, image, pin_result: None, time, is_unproven: false }
+        // With a jitdump, the time of each sample counts.
+        let dumped_in = jit.dumped().map(|_| space.id);
+        Ok(BinaryRef {
+            id,
+            image,
+            pin_result: None,
+            time,
+            is_unproven: dumped_in.is_some(),
+            dumped_in,
+        })
     }
 
     /// Returns the id of the location at `offset` in `binary`, and queues the offset if it is new.
@@ -195,6 +256,11 @@ impl PendingSymbols {
         binary: &BinaryRef<'_>,
         offset: u64,
     ) -> LocationId {
+        if let Some(address_space) = binary.dumped_in
+            && let Some(JitState { jitdump: Some(epochs), .. }) = self.jits.get_mut(&address_space)
+        {
+            epochs.add_sample(binary.id, offset, binary.time);
+        }
         encoder.location(Location { binary: binary.id, offset }, || {
             let queued = self.queued.entry(binary.id).or_insert_with(|| QueuedOffsets {
                 source: SymbolSource::Image {
@@ -234,10 +300,18 @@ impl PendingSymbols {
     ) -> Vec<SymbolRequest> {
         self.jits.retain(|&address_space, jit| {
             let is_running = tracker.is_running(jit.code.pid(), address_space);
-            if let Some(binary) = jit.binary
-                && (ends_segment || !is_running)
-            {
+            let is_last = ends_segment || !is_running;
+            if let Some(binary) = jit.binary.filter(|_| is_last) {
                 self.queued.entry(binary).or_insert_with(|| jit.empty_queue_entry());
+            }
+            if let Some(epochs) = jit.dumped() {
+                for binary in epochs.binaries() {
+                    if is_last || self.queued.contains_key(&binary) {
+                        let queued =
+                            self.queued.entry(binary).or_insert_with(|| jit.empty_queue_entry());
+                        queued.source = SymbolSource::Jitdump(epochs.request(binary, is_last));
+                    }
+                }
             }
             is_running
         });
@@ -248,7 +322,7 @@ impl PendingSymbols {
             offsets.retain(|&offset| !state.has_name_at(offset));
             self.counts.offsets += queued_count as u64;
             self.counts.named_offsets += (queued_count - offsets.len()) as u64;
-            if !offsets.is_empty() || matches!(source, SymbolSource::Jit(_)) {
+            if !offsets.is_empty() || !matches!(source, SymbolSource::Image { .. }) {
                 state.open_requests += 1;
                 let target = SegmentBinary { segment: encoder.segment(), binary };
                 requests.push(SymbolRequest { target, source, offsets, since });
@@ -278,6 +352,7 @@ impl PendingSymbols {
             state.named_ranges.sort_by_key(|range| [range.start, range.end]);
         }
         encoder.define_functions(binary, symbols.functions);
+        encoder.define_unnamed_functions(binary, symbols.unnamed);
         match self.jits.values_mut().find(|jit| jit.binary == Some(binary)) {
             Some(jit) => jit.on_response(symbols.has_code_changed, time),
             None => self.has_new_modules |= symbols.has_code_changed,

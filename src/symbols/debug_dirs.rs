@@ -9,6 +9,7 @@ use crate::format::Function;
 use crate::format::records::BinaryDetails;
 use crate::sys::clock;
 use foldhash::HashMap;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -21,6 +22,14 @@ pub struct DebugDirs {
     /// All their ELF files, by build id. It is made when one is first missing from the usual place.
     index: OnceLock<HashMap<Vec<u8>, Vec<PathBuf>>>,
     symbols: Cache<ElfSymbols>,
+}
+
+/// What the reader's files say about some offsets of a binary.
+#[derive(Default)]
+pub struct FoundFunctions {
+    pub named: Vec<Function>,
+    /// The offsets of functions without names. Only the binary of a perf.data has them here.
+    pub unnamed: Vec<Range<u64>>,
 }
 
 impl DebugDirs {
@@ -45,7 +54,7 @@ impl DebugDirs {
         details: &BinaryDetails,
         local_path: Option<&Path>,
         mut offsets: Vec<u64>,
-    ) -> Option<Vec<Function>> {
+    ) -> Option<FoundFunctions> {
         let mut functions = None;
         let mut loads = details.loads.clone();
         let usual_paths = self.usual_paths(&details.build_id, local_path)?;
@@ -67,15 +76,19 @@ impl DebugDirs {
                     ElfSymbols::load(&elf, &file)
                 });
             let symbols = cached.get(clock::now());
-            let functions: &mut Vec<Function> = functions.get_or_insert_default();
+            let functions: &mut FoundFunctions = functions.get_or_insert_default();
             offsets.retain(|&offset| {
                 let found = function_at_offset(&loads, offset, |address| {
                     symbols.function_at(&elf, &file, address)
                 });
                 let Some(Function { name, .. }) = found else { return true };
-                functions.push(Function { start: offset, size: 1, name });
+                functions.named.push(Function { start: offset, size: 1, name });
                 false
             });
+            if local_path.is_some() {
+                let range_at = |&offset| symbols.unwind_range_at(&elf, &file, &loads, offset);
+                functions.unnamed.extend(offsets.iter().filter_map(range_at));
+            }
             if offsets.is_empty() {
                 break;
             }

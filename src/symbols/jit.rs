@@ -11,6 +11,7 @@
 //! A file that was written in one piece after the sample, as the JVM's is, may name code that has
 //! replaced the sampled code unseen. Those names are given, and marked as late.
 
+use super::inherited_jit::InheritedLines;
 use super::perf_map::{PerfMap, Refresh};
 use super::{ResolvedSymbols, SegmentBinary};
 use crate::binaries::{BinaryRegistry, OpenFile, PerfMapLocation, SymbolResult};
@@ -57,6 +58,7 @@ struct PerfMapState {
     written_by: MonotonicNs,
     /// The functions that were returned lately, oldest first.
     recent: VecDeque<RecentFunction>,
+    inherited: InheritedLines,
 }
 
 /// A function whose name may have to be withdrawn, since an exec becomes known only after a delay.
@@ -94,6 +96,8 @@ pub struct JitCode {
     pid: Pid,
     /// The exec that started it, if an earlier program of the process may have written the map.
     not_before: Option<MonotonicNs>,
+    /// Whether it may be named by the perf maps of the processes that it was forked from.
+    may_inherit: bool,
     /// The exec that has ended it.
     not_after: OnceLock<MonotonicNs>,
     location: OnceLock<Arc<PerfMapLocation>>,
@@ -108,9 +112,17 @@ impl JitCode {
         pid: Pid,
         location: Option<Arc<PerfMapLocation>>,
         not_before: Option<MonotonicNs>,
+        may_inherit: bool,
     ) -> Self {
         let location = location.map_or_else(OnceLock::new, OnceLock::from);
-        Self { pid, not_before, not_after: OnceLock::new(), location, state: Mutex::default() }
+        Self {
+            pid,
+            not_before,
+            may_inherit,
+            not_after: OnceLock::new(),
+            location,
+            state: Mutex::default(),
+        }
     }
 
     /// Returns its process.
@@ -133,7 +145,31 @@ impl JitCode {
         addresses: &[u64],
         since: MonotonicNs,
     ) -> ResolvedSymbols {
-        let mut state = lock(&self.state);
+        let state = &mut *lock(&self.state);
+        let mut symbols = self.symbolize_own(state, registry, target, addresses, since);
+        if let Some(location) = self.location.get()
+            && self.may_inherit
+            && location.fork().is_some()
+        {
+            state.add_inherited(location, addresses, since, &mut symbols);
+        }
+        symbols
+    }
+
+    /// Returns whether the program has a perf map of its own.
+    pub(super) fn has_map(&self, registry: &BinaryRegistry) -> bool {
+        self.find_location(registry).is_some_and(|location| self.open_map(location).is_ok())
+    }
+
+    /// Does what [`Self::symbolize`] does, by the program's own map alone.
+    fn symbolize_own(
+        &self,
+        state: &mut PerfMapState,
+        registry: &BinaryRegistry,
+        target: SegmentBinary,
+        addresses: &[u64],
+        since: MonotonicNs,
+    ) -> ResolvedSymbols {
         let earlier_count = state.add_unresolved(target, addresses, since);
         if let Some(error) = state.error {
             return ResolvedSymbols::empty(error);
@@ -152,7 +188,7 @@ impl JitCode {
             Ok(file) => file,
             Err(error) => return ResolvedSymbols::empty(error),
         };
-        let refreshed = self.refresh(&mut state, location, &file);
+        let refreshed = self.refresh(state, location, &file);
         if let Some(time) = overrun {
             return state.withdraw_since(time);
         }
@@ -173,7 +209,8 @@ impl JitCode {
         }
     }
 
-    fn find_location(&self, registry: &BinaryRegistry) -> Option<&PerfMapLocation> {
+    /// Returns where its process writes its perf map.
+    pub(super) fn find_location(&self, registry: &BinaryRegistry) -> Option<&PerfMapLocation> {
         if self.location.get().is_none()
             && let Some(location) = registry.perf_map_of(self.pid)
         {
@@ -182,17 +219,9 @@ impl JitCode {
         self.location.get().map(Arc::as_ref)
     }
 
-    /// Returns the time before which a file cannot have been written by this program.
-    fn earliest_mtime(&self, location: &PerfMapLocation) -> UnixNs {
-        match self.not_before {
-            Some(exec_time) => exec_time.to_unix(clock::wall_offset()),
-            None => location.earliest_mtime(),
-        }
-    }
-
     fn open_map(&self, location: &PerfMapLocation) -> SymbolResult<OpenFile> {
         let file = OpenFile::new(location.find_map().ok_or(SymbolError::NO_PERF_MAP)?)?;
-        if file.stat().mtime < self.earliest_mtime(location) {
+        if file.stat().mtime < earliest_mtime(location, self.not_before) {
             return Err(SymbolError::NO_PERF_MAP);
         }
         Ok(file)
@@ -220,10 +249,10 @@ impl JitCode {
         }
         let mut grown_since = None;
         if state.file_stat.is_none() {
-            grown_since = self.apply_peeks(&mut state.map, location, file, written_by);
+            grown_since = apply_peeks(&mut state.map, location, self.not_before, file, written_by);
             grown_since = grown_since.filter(|_| !state.was_emptied);
         }
-        location.peek_once(self.earliest_mtime(location));
+        location.peek_once(earliest_mtime(location, self.not_before));
         let had_lines = state.file_stat.is_some();
         state.file_stat = Some(*stat);
         if state.map.refresh(file, written_by)? == Refresh::Appended && had_lines {
@@ -231,32 +260,43 @@ impl JitCode {
         }
         Ok(Some(NewLines { written_by, grown_since }))
     }
+}
 
-    /// Prepares the first reading by the peeks, and returns since when the file has only grown.
-    fn apply_peeks(
-        &self,
-        map: &mut PerfMap,
-        location: &PerfMapLocation,
-        file: &OpenFile,
-        written_by: MonotonicNs,
-    ) -> Option<MonotonicNs> {
-        let earliest_mtime = self.earliest_mtime(location);
-        let peeks = location.peeks();
-        let (predecessors, own) =
-            peeks.split_at(peeks.partition_point(|peek| peek.mtime < earliest_mtime));
-        if let Some(last) = predecessors.last().filter(|last| last.tail.is_intact_in(file)) {
-            // Only a peek from after the exec has all of its predecessor's lines.
-            let is_after_exec = self.not_before.is_none_or(|exec_time| last.confirmed >= exec_time);
-            let boundary = if is_after_exec { Some(last) } else { own.first() };
-            map.ignore_names_before(boundary.map_or(file.size(), |peek| peek.tail.end));
-        }
-        let first = own.first()?;
-        if !first.tail.is_intact_in(file) {
-            map.assume_all_replaced_by(written_by);
-            return None;
-        }
-        Some(first.time.min(clock::latest_time_of_file_stamp(first.mtime)))
+/// Returns the time before which a file cannot have been written by a program that has started at
+/// `not_before`, or with its process.
+fn earliest_mtime(location: &PerfMapLocation, not_before: Option<MonotonicNs>) -> UnixNs {
+    match not_before {
+        Some(exec_time) => exec_time.to_unix(clock::wall_offset()),
+        None => location.earliest_mtime(),
     }
+}
+
+/// Prepares the first reading by the peeks, and returns since when the file has only grown.
+///
+/// What was written before `not_before` is another program's.
+pub(super) fn apply_peeks(
+    map: &mut PerfMap,
+    location: &PerfMapLocation,
+    not_before: Option<MonotonicNs>,
+    file: &OpenFile,
+    written_by: MonotonicNs,
+) -> Option<MonotonicNs> {
+    let earliest_mtime = earliest_mtime(location, not_before);
+    let peeks = location.peeks();
+    let (predecessors, own) =
+        peeks.split_at(peeks.partition_point(|peek| peek.mtime < earliest_mtime));
+    if let Some(last) = predecessors.last().filter(|last| last.tail.is_intact_in(file)) {
+        // Only a peek from after the exec has all of its predecessor's lines.
+        let is_after_exec = not_before.is_none_or(|exec_time| last.confirmed >= exec_time);
+        let boundary = if is_after_exec { Some(last) } else { own.first() };
+        map.ignore_names_before(boundary.map_or(file.size(), |peek| peek.tail.end));
+    }
+    let first = own.first()?;
+    if !first.tail.is_intact_in(file) {
+        map.assume_all_replaced_by(written_by);
+        return None;
+    }
+    Some(first.time.min(clock::latest_time_of_file_stamp(first.mtime)))
 }
 
 impl PerfMapState {
@@ -272,6 +312,7 @@ impl PerfMapState {
             self.unresolved_in = target;
             self.unresolved = Vec::new();
             self.recent = VecDeque::new();
+            self.inherited.begin_binary();
         }
         // New addresses come before those that have had no line so far.
         let excess =
@@ -281,6 +322,41 @@ impl PerfMapState {
         let added = addresses.iter().take(MAX_UNRESOLVED_ADDRESSES - earlier_count);
         self.unresolved.extend(added.map(|&address| Unresolved { address, since }));
         earlier_count
+    }
+
+    /// Corrects the `symbols` that the process's own map has given for the sorted `addresses`, by
+    /// the code that the process has inherited.
+    fn add_inherited(
+        &mut self,
+        location: &PerfMapLocation,
+        addresses: &[u64],
+        since: MonotonicNs,
+        symbols: &mut ResolvedSymbols,
+    ) {
+        let is_own_map_known =
+            [SymbolError::NO_FUNCTION, SymbolError::NO_PERF_MAP].contains(&symbols.details.error);
+        let own_functions = symbols.functions.clone();
+        self.inherited.withdraw_replaced(location, is_own_map_known.then_some(&self.map), symbols);
+        if !is_own_map_known || addresses.is_empty() {
+            return;
+        }
+        let mut inherited = self.inherited.open(location);
+        if let Some(stat) = self.file_stat {
+            let written_at = stat.mtime.to_monotonic(clock::wall_offset());
+            for own in own_functions.iter().filter(|function| !function.name.is_empty()) {
+                let first = addresses.partition_point(|&address| address < own.start);
+                if let Some(&address) = addresses.get(first).filter(|&&found| own.contains(found))
+                    && inherited.may_precede(address, own, since, written_at)
+                {
+                    symbols.has_code_changed = true;
+                    symbols.withdraw(own.start..own.start + own.size);
+                }
+            }
+        }
+        self.unresolved.retain(|&Unresolved { address, .. }| {
+            addresses.binary_search(&address).is_err()
+                || !inherited.name(address, &self.map, symbols)
+        });
     }
 
     /// Returns the withdrawal of the names whose lines may have been written at or after `time`.

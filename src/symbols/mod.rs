@@ -1,11 +1,12 @@
 //! Finding the names of the functions at some offsets of a binary.
 //!
 //! While recording, workers give a [`SymbolRequest`] to the [`Symbolizer`], which answers with
-//! [`ResolvedSymbols`] from one of three sources:
+//! [`ResolvedSymbols`] from one of four sources:
 //!
 //! - [`ElfSymbols`]: a file's symbol tables, MiniDebugInfo, Go's table and PLT stubs.
 //! - [`KernelSymbols`]: the lines of `/proc/kallsyms`.
-//! - [`JitCode`]: a process's perf map.
+//! - [`JitCode`]: a process's perf map, and those of its ancestors.
+//! - [`JitdumpCode`]: a process's jitdump.
 //!
 //! When a recording is read, [`DebugDirs`] adds names from the reader's debug files, and
 //! [`demangle`] makes them readable. Any read of a file here can hang, so none runs on the writer.
@@ -15,13 +16,19 @@ mod debug_dirs;
 mod debug_link;
 mod demangle;
 mod elf_symbols;
+mod extent;
+mod frame_ranges;
 mod go;
+mod inherited_jit;
 mod jit;
+mod jitdump;
+mod jitdump_code;
 mod kallsyms;
 mod kernel;
 mod perf_map;
 mod plt;
 mod request;
+mod sizeless;
 mod symbolizer;
 mod table;
 
@@ -31,8 +38,11 @@ pub use demangle::demangle;
 pub use elf_symbols::ElfSymbols;
 pub use go::{GoFunction, GoTable, go_value_runs};
 pub use jit::JitCode;
-pub use kernel::{ExecCode, KernelSymbols, list_kernel_code};
+pub use jitdump::CodeChange;
 #[cfg(feature = "testing")]
+pub use jitdump::{DumpClock, DumpedCode, Jitdump};
+pub use jitdump_code::{AddressSamples, JitdumpCode, JitdumpRequest};
+pub use kernel::{ExecCode, KernelSymbols, list_kernel_code};
 pub use perf_map::PerfMap;
 pub use request::{ResolvedSymbols, SegmentBinary, SymbolRequest, SymbolResponse, SymbolSource};
 pub use symbolizer::Symbolizer;

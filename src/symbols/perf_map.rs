@@ -220,6 +220,19 @@ impl PerfMap {
         is_intact.then(|| Function { start, size: entry.end - start, name: name.into() })
     }
 
+    /// Returns whether any line has covered `address`, even if it names nothing.
+    pub fn has_line_at(&self, address: u64) -> bool {
+        self.entries.range(..=address).next_back().is_some_and(|(_, entry)| address < entry.end)
+    }
+
+    /// Returns whether a line in `addresses` has another name than the one with this checksum.
+    pub fn contradicts(&self, addresses: Range<u64>, name_checksum: u32) -> bool {
+        let below_end = self.entries.range(..addresses.end).rev().map(|(_, entry)| entry);
+        below_end
+            .take_while(|entry| entry.end > addresses.start)
+            .any(|entry| entry.name_length == 0 || entry.name_checksum != name_checksum)
+    }
+
     /// Returns the ranges whose names were returned earlier and have been replaced since.
     pub fn take_invalidated(&mut self) -> Vec<Range<u64>> {
         std::mem::take(&mut self.invalidated)

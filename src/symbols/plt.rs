@@ -33,6 +33,8 @@ struct GotRelocation {
     symbol_index: u32,
     /// Without a symbol, the address of the resolver of an indirect function.
     addend: u64,
+    /// Whether code other than a stub may jump through the slot too, as after `-fno-plt`.
+    is_shared: bool,
 }
 
 /// The relocations that can fill a stub's slot, sorted by slot.
@@ -46,11 +48,15 @@ impl GotRelocations {
         if !elf.is_64_bit {
             return relocations;
         }
-        if let Some(section) = elf.section(".rela.plt") {
+        for section in [".rela.plt", ".rela.iplt"].into_iter().filter_map(|name| elf.section(name))
+        {
             relocations.read(file, section, |_| true);
         }
         // The slots of these stubs are among all the file's other relocations.
-        if (elf.section(".plt.got").is_some() || elf.section(".iplt").is_some())
+        let has_other_stubs = elf.section(".plt.got").is_some()
+            || elf.section(".iplt").is_some()
+            || elf.section(".rela.plt").is_none_or(|section| section.size == 0);
+        if (has_other_stubs || elf.has_implied_sections)
             && let Some(section) = elf.section(".rela.dyn")
         {
             let kinds = [
@@ -83,6 +89,10 @@ impl GotRelocations {
                     symbol_section: section.link,
                     symbol_index: entry.r_sym(ENDIAN, is_mips64el),
                     addend: entry.r_addend.get(ENDIAN) as u64,
+                    is_shared: matches!(
+                        entry.r_type(ENDIAN, is_mips64el),
+                        elf::R_X86_64_GLOB_DAT | elf::R_AARCH64_GLOB_DAT
+                    ),
                 });
             }
         });
@@ -100,6 +110,12 @@ impl HeapSize for GotRelocations {
     }
 }
 
+/// Returns the section of stubs that holds `address`.
+pub fn stub_section_at(elf: &Elf, address: u64) -> Option<&Section> {
+    let mut sections = STUB_SECTIONS.into_iter().filter_map(|name| elf.section(name));
+    sections.find(|section| section.contains(address))
+}
+
 /// Returns the stub at `address` as a function named `NAME@plt`.
 ///
 /// `function_at` names the resolver of an indirect function, whose relocation has no symbol.
@@ -110,16 +126,21 @@ pub fn stub_at(
     address: u64,
     function_at: impl Fn(u64) -> Option<Function>,
 ) -> Option<Function> {
-    let section = STUB_SECTIONS
-        .into_iter()
-        .filter_map(|name| elf.section(name))
-        .find(|section| section.contains(address))?;
+    // Without section headers, a stub can be anywhere in the code.
+    let section = match elf.has_implied_sections {
+        true => elf.sections.iter().find(|section| section.is_code && section.contains(address)),
+        false => stub_section_at(elf, address),
+    }?;
     let stub = match elf.machine {
-        elf::EM_X86_64 => decode_x86_64_stub(file, section, address)?,
+        elf::EM_X86_64 => decode_x86_64_stub(elf, file, section, address)?,
         elf::EM_AARCH64 => decode_arm64_stub(file, section, address)?,
         _ => return None,
     };
     let relocation = relocations.find(stub.slot)?;
+    // A function that only makes a tail call can look like a stub of 16 bytes.
+    if elf.has_implied_sections && relocation.is_shared && stub.size != 8 {
+        return None;
+    }
     let name = match relocation.symbol_index {
         0 => function_at(relocation.addend)?.name,
         _ => symbol_name(elf, file, relocation)?,
@@ -131,7 +152,8 @@ fn symbol_name(elf: &Elf, file: &dyn ReadAt, relocation: GotRelocation) -> Optio
     let symbols = elf.sections.get(relocation.symbol_section as usize)?;
     let strings = elf.linked_section(symbols)?;
     let symbol_offset = u64::from(relocation.symbol_index) * size_of::<Sym64<Endianness>>() as u64;
-    if symbol_offset >= symbols.size {
+    // A hash table, by which implied sections are measured, can leave out undefined symbols.
+    if symbol_offset >= symbols.size && !elf.has_implied_sections {
         return None;
     }
     // `st_name` is a symbol's first field.
@@ -145,27 +167,100 @@ fn read_code(file: &dyn ReadAt, section: &Section, address: u64, size: u64) -> O
     read_exact(file, offset, size, size).ok()
 }
 
-/// Decodes `[endbr64] [bnd] jmp *slot(%rip)`, in a section with entries of 8 or 16 bytes.
-fn decode_x86_64_stub(file: &dyn ReadAt, section: &Section, address: u64) -> Option<Stub> {
-    const ENDBR64: &[u8] = &[0xf3, 0x0f, 0x1e, 0xfa];
-    const BND: &[u8] = &[0xf2];
-    const JMP_RIP_RELATIVE: &[u8] = &[0xff, 0x25];
-    const TWO_BYTE_NOP: &[u8] = &[0x66, 0x90];
-    let first = read_code(file, section, section.address, 8)?;
-    let is_short = section.entry_size == 8
-        || (first.starts_with(JMP_RIP_RELATIVE) && first.ends_with(TWO_BYTE_NOP));
-    let size = if is_short { 8 } else { 16 };
-    let start = address - (address - section.address) % size;
-    let code = read_code(file, section, start, size)?;
-    let rest = code.strip_prefix(ENDBR64).unwrap_or(&code);
-    let rest = rest.strip_prefix(BND).unwrap_or(rest);
-    let (displacement, after) = rest.strip_prefix(JMP_RIP_RELATIVE)?.split_first_chunk()?;
-    let next_instruction = start.wrapping_add((code.len() - after.len()) as u64);
-    Some(Stub {
-        start,
-        size,
-        slot: next_instruction.wrapping_add_signed(i32::from_le_bytes(*displacement).into()),
+/// How a stub refers to its slot: by the 32 bits that follow [`StubLayout::code`].
+#[derive(Clone, Copy)]
+enum Operand {
+    /// The slot's distance from the next instruction.
+    Slot,
+    /// The index of the slot's relocation in `.rela.plt`.
+    RelocationIndex,
+}
+
+/// One form of x86-64 stub. In its patterns, `?` stands for any byte.
+struct StubLayout {
+    size: u64,
+    /// The bytes before the operand, and the first bytes after it.
+    code: &'static [u8],
+    rest: &'static [u8],
+    operand: Operand,
+}
+
+const fn layout(size: u64, code: &'static [u8], rest: &'static [u8]) -> StubLayout {
+    StubLayout { size, code, rest, operand: Operand::Slot }
+}
+
+/// The stubs of GNU ld, gold, lld and mold. `f3 0f 1e fa` is `endbr64`, `f2` is `bnd`, and `ff 25`
+/// is `jmp *slot(%rip)`.
+const X86_64_LAYOUTS: [StubLayout; 13] = [
+    // Lazy binding: the jump, a `push` of the index, and a jump to the header.
+    layout(16, b"\xff\x25", b"\x68????\xe9"),
+    // Only the jump, and padding.
+    layout(8, b"\xff\x25", b"\x66\x90"),
+    layout(8, b"\xff\x25", b"\xcc\xcc"),
+    layout(8, b"\xf2\xff\x25", b"\x90"),
+    layout(16, b"\xf3\x0f\x1e\xfa\xff\x25", b""),
+    layout(16, b"\xf3\x0f\x1e\xfa\xf2\xff\x25", b""),
+    // mold passes the index in %r11d.
+    layout(16, b"\xf3\x0f\x1e\xfa\x41\xbb????\xff\x25", b""),
+    layout(16, b"\x41\xbb????\xff\x25", b""),
+    // lld's retpolines load the slot into %r11, and then call or jump.
+    layout(32, b"\x4c\x8b\x1d", b"\xe8????\xe9"),
+    layout(16, b"\x4c\x8b\x1d", b"\xe9"),
+    // The lazy half of a stub whose jump is in `.plt.sec`.
+    StubLayout {
+        operand: Operand::RelocationIndex,
+        ..layout(16, b"\xf3\x0f\x1e\xfa\x68", b"\xe9")
+    },
+    StubLayout {
+        operand: Operand::RelocationIndex,
+        ..layout(16, b"\xf3\x0f\x1e\xfa\x68", b"\xf2\xe9")
+    },
+    // The jump, with any other padding.
+    layout(16, b"\xff\x25", b""),
+];
+
+/// Returns what follows `pattern` in `code`, if that starts with it.
+fn strip_pattern<'a>(code: &'a [u8], pattern: &[u8]) -> Option<&'a [u8]> {
+    let (head, rest) = code.split_at_checked(pattern.len())?;
+    head.iter().zip(pattern).all(|(byte, wanted)| byte == wanted || *wanted == b'?').then_some(rest)
+}
+
+/// Decodes the stub that holds `address`. Stubs are aligned to 8 bytes within their section.
+fn decode_x86_64_stub(
+    elf: &Elf,
+    file: &dyn ReadAt,
+    section: &Section,
+    address: u64,
+) -> Option<Stub> {
+    let base = if elf.has_implied_sections { 0 } else { section.address };
+    let last_start = address - (address - base) % 8;
+    (0..4).find_map(|steps_back| {
+        let start = last_start.checked_sub(8 * steps_back)?;
+        let size_left = section.size - start.checked_sub(section.address)?;
+        let code = read_code(file, section, start, size_left.min(16))?;
+        let (layout, operand) = X86_64_LAYOUTS.iter().find_map(|layout| {
+            let (operand, rest) = strip_pattern(&code, layout.code)?.split_first_chunk()?;
+            strip_pattern(rest, layout.rest)?;
+            let is_aligned = (start - base).is_multiple_of(layout.size.min(16));
+            is_aligned.then_some((layout, i32::from_le_bytes(*operand)))
+        })?;
+        let slot = match layout.operand {
+            Operand::Slot => {
+                let next_instruction = start.wrapping_add(layout.code.len() as u64 + 4);
+                next_instruction.wrapping_add_signed(operand.into())
+            }
+            Operand::RelocationIndex => slot_of_relocation(elf, file, operand as u32)?,
+        };
+        (address - start < layout.size).then_some(Stub { start, size: layout.size, slot })
     })
+}
+
+/// Returns the slot that the entry `index` of `.rela.plt` fills, which is its first field.
+fn slot_of_relocation(elf: &Elf, file: &dyn ReadAt, index: u32) -> Option<u64> {
+    let section = elf.section(".rela.plt")?;
+    let distance = u64::from(index) * size_of::<Rela64<Endianness>>() as u64;
+    let offset = section.offset.checked_add(distance).filter(|_| distance < section.size)?;
+    Some(uint_from_le(&read_exact(file, offset, 8, 8).ok()?))
 }
 
 /// Decodes `adrp x16, page; ldr x17, [x16, #slot]`, which two more instructions follow.
@@ -239,6 +334,53 @@ mod tests {
     #[test]
     fn stubs_with_branch_tracking_have_objdumps_names() {
         assert_names_equal_objdumps(&["-fcf-protection", "-Wl,-z,ibtplt"]);
+    }
+
+    /// Returns the names of the targets of all direct calls in the function `calls` of a library.
+    fn names_of_called_stubs(flags: &[&str], removes_section_headers: bool) -> Vec<String> {
+        let library = compile_library(SOURCE, flags);
+        let listing = run("objdump", &["--disassemble=calls", library.path().to_str().unwrap()]);
+        let mut file = std::fs::read(library.path()).unwrap();
+        if removes_section_headers {
+            file[0x28..0x30].fill(0);
+        }
+        let elf = Elf::parse(&file).unwrap();
+        let symbols = ElfSymbols::load(&elf, &file);
+        let name_of_target = |line: &str| {
+            let target = line.split_once("\tcall")?.1.split_whitespace().next()?;
+            let stub = symbols.function_at(&elf, &file, u64::from_str_radix(target, 16).ok()?)?;
+            let last_byte = symbols.function_at(&elf, &file, stub.start + stub.size - 1);
+            assert_eq!(last_byte.as_ref(), Some(&stub));
+            String::from_utf8(stub.name.into()).ok()
+        };
+        listing.lines().filter_map(name_of_target).collect()
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[test]
+    fn the_stubs_of_each_installed_linker_have_the_names_of_their_functions() {
+        let layouts = [
+            ("bfd", "-Wl,-z,noexecstack"),
+            ("bfd", "-Wl,-z,ibtplt"),
+            ("gold", "-Wl,-z,noexecstack"),
+            ("lld", "-Wl,-z,noexecstack"),
+            ("lld", "-Wl,-z,force-ibt"),
+            ("lld", "-Wl,-z,retpolineplt"),
+            ("mold", "-Wl,-z,noexecstack"),
+            ("mold", "-Wl,-z,ibtplt"),
+        ];
+        for (linker, layout) in layouts {
+            if std::process::Command::new(format!("ld.{linker}")).arg("-v").output().is_err() {
+                continue;
+            }
+            for binding in ["-Wl,-z,lazy", "-Wl,-z,now"] {
+                let flags = [&format!("-fuse-ld={linker}"), layout, binding];
+                let names = names_of_called_stubs(&flags, false);
+                assert_eq!(names, ["first@plt", "second@plt", "address_taken@plt"], "{flags:?}");
+                let names = names_of_called_stubs(&flags, true);
+                assert_eq!(names[..2], ["first@plt", "second@plt"], "{flags:?}");
+            }
+        }
     }
 
     #[test]

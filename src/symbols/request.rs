@@ -1,6 +1,6 @@
 //! What the writer asks about a binary, and what it gets back.
 
-use super::JitCode;
+use super::{JitCode, JitdumpRequest};
 use crate::binaries::{Elf, ImageRef, PinResult};
 use crate::format::records::{BinaryDetails, BinaryKind, LoadSegment, SymbolError};
 use crate::format::{BinaryId, Function, SegmentId};
@@ -27,6 +27,7 @@ pub enum SymbolSource {
         pin_result: Option<PinResult>,
     },
     Jit(Arc<JitCode>),
+    Jitdump(JitdumpRequest),
 }
 
 impl SymbolSource {
@@ -39,6 +40,7 @@ impl SymbolSource {
                 QueueKey::Named("kernel")
             }
             Self::Image { .. } => QueueKey::Named("no file"),
+            Self::Jitdump(request) => QueueKey::Process(request.dump.code().pid().0),
             Self::Jit(code) => QueueKey::Process(code.pid().0),
         }
     }
@@ -67,6 +69,8 @@ pub struct ResolvedSymbols {
     /// Its `binary` is left for the receiver to fill in.
     pub details: BinaryDetails,
     pub functions: Vec<Function>,
+    /// The offsets of the functions that were hit and have no name.
+    pub unnamed: Vec<std::ops::Range<u64>>,
     /// How many of the offsets have got a name.
     pub named_offsets: u64,
     /// Whether JIT code has been replaced, or the kernel's list of modules has changed.
@@ -124,8 +128,27 @@ impl ResolvedSymbols {
         self
     }
 
+    /// Adds the ranges that `find` returns for those of the sorted `offsets` that have no function.
+    pub(super) fn with_unnamed(
+        mut self,
+        offsets: &[u64],
+        find: impl Fn(u64) -> Option<std::ops::Range<u64>>,
+    ) -> Self {
+        let mut functions = self.functions.iter().peekable();
+        for &offset in offsets {
+            while functions.next_if(|next| next.start <= offset && !next.contains(offset)).is_some()
+            {
+            }
+            let is_named = functions.peek().is_some_and(|function| function.contains(offset));
+            if !is_named && !self.unnamed.last().is_some_and(|last| last.contains(&offset)) {
+                self.unnamed.extend(find(offset));
+            }
+        }
+        self
+    }
+
     /// Adds the function of one offset, unless the names have become too large.
-    pub(super) fn add(&mut self, function: Function) {
+    pub fn add(&mut self, function: Function) {
         self.name_bytes += function.name.len();
         if self.name_bytes > MAX_NAME_BYTES {
             self.details.error = SymbolError::TOO_LARGE;
@@ -146,7 +169,7 @@ impl ResolvedSymbols {
 
     /// Returns about how many bytes it points to.
     pub fn heap_bytes(&self) -> usize {
-        self.name_bytes + size_of_val(&*self.functions)
+        self.name_bytes + size_of_val(&*self.functions) + size_of_val(&*self.unnamed)
     }
 
     /// Sets [`Self::has_code_changed`].
@@ -155,7 +178,7 @@ impl ResolvedSymbols {
     }
 
     /// Notes that some names come from a perf map that was written long after their samples.
-    pub(super) fn mark_late_names(&mut self) {
+    pub fn mark_late_names(&mut self) {
         self.details.has_late_names = true;
     }
 

@@ -45,6 +45,7 @@ impl Symbolizer {
         offsets.sort_unstable();
         let symbols = match source {
             SymbolSource::Jit(code) => code.symbolize(&self.registry, target, &offsets, since),
+            SymbolSource::Jitdump(dump) => dump.symbolize(&self.registry, target),
             SymbolSource::Image { image, pin_result } => self
                 .symbolize_image(&image, pin_result, target.segment, &offsets, since)
                 .unwrap_or_else(|error| {
@@ -110,13 +111,20 @@ impl Symbolizer {
         let own_symbols = cached.get(now);
         let debug = LazyCell::new(|| self.load_debug_symbols(binary, &open, path, segment));
         let find = |address: u64| {
-            own_symbols.function_at(elf, file, address).or_else(|| {
+            let in_debug_file = || {
                 let DebugSymbols { file: ElfFile { elf, file }, symbols } = debug.as_ref()?;
                 symbols.get(now).function_at(elf, file, address)
-            })
+            };
+            own_symbols
+                .sized_function_at(elf, file, address)
+                .or_else(in_debug_file)
+                .or_else(|| own_symbols.sizeless_function_at(elf, file, address))
         };
         let symbols = ResolvedSymbols::of_elf(elf, own_symbols.error())
-            .with_functions(offsets, |offset| function_at_offset(&elf.loads, offset, find));
+            .with_functions(offsets, |offset| function_at_offset(&elf.loads, offset, find))
+            .with_unnamed(offsets, |offset| {
+                own_symbols.unwind_range_at(elf, file, &elf.loads, offset)
+            });
         binary.check_unchanged(file, since)?;
         Ok(symbols)
     }
@@ -132,7 +140,7 @@ impl Symbolizer {
         if open.elf.section(".symtab").is_some() {
             return None;
         }
-        let path = text::strip_deleted(path);
+        let path = binary.path_in_root(text::strip_deleted(path));
         let debug_file: DebugFile = binary
             .search_root(segment, |root| find_debug_file(root, path, &open.elf, &open.file))?;
         // It is only as trustworthy as its container. So its build id is left out of the key, and
@@ -152,9 +160,5 @@ impl Symbolizer {
 
 fn symbolize_vdso(offsets: &[u64]) -> SymbolResult<ResolvedSymbols> {
     let Vdso { elf, bytes } = Vdso::get().ok_or(SymbolError::DENIED)?;
-    let symbols = ElfSymbols::load(elf, bytes);
-    let find = |offset: u64| {
-        function_at_offset(&elf.loads, offset, |address| symbols.function_at(elf, bytes, address))
-    };
-    Ok(ResolvedSymbols::of_elf(elf, None).with_functions(offsets, find))
+    Ok(ElfSymbols::load(elf, bytes).resolve(elf, bytes, offsets))
 }

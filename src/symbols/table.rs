@@ -106,6 +106,17 @@ impl SymbolTable {
         Self { symbols, names }
     }
 
+    /// Returns the name of a symbol that has this table's strings.
+    pub fn name_of(&self, symbol: Symbol, file: &dyn ReadAt) -> Option<Box<[u8]>> {
+        self.names.get(symbol.name_offset, file)
+    }
+
+    /// Returns the start of the first function above `address`.
+    pub fn next_start(&self, address: u64) -> Option<u64> {
+        let after = self.symbols.partition_point(|symbol| symbol.start <= address);
+        Some(self.symbols.get(after)?.start)
+    }
+
     /// Returns the innermost function that covers `address`.
     ///
     /// Its range is cut so that it overlaps no other that this can return.

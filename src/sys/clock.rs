@@ -16,19 +16,23 @@ struct NamespaceOffsets {
 static OFFSETS: LazyLock<NamespaceOffsets> = LazyLock::new(|| {
     // A kernel without time namespaces has no such file.
     let lines = std::fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();
-    let offset_of = |clock: &str| lines.lines().find_map(|line| parse_offset(line, clock));
     NamespaceOffsets {
-        monotonic: offset_of("monotonic").unwrap_or(0),
-        boottime: offset_of("boottime").unwrap_or(0),
+        monotonic: namespace_offset(&lines, "monotonic"),
+        boottime: namespace_offset(&lines, "boottime"),
     }
 });
+
+/// Returns the nanoseconds that the `lines` of a `timens_offsets` add to `clock`.
+pub fn namespace_offset(lines: &str, clock: &str) -> i64 {
+    lines.lines().find_map(|line| parse_offset(line, clock)).unwrap_or(0)
+}
 
 /// Parses `CLOCK SECONDS NANOSECONDS`, if the line is about `clock`.
 fn parse_offset(line: &str, clock: &str) -> Option<i64> {
     let mut fields = line.strip_prefix(clock)?.split_whitespace();
     let seconds: i64 = fields.next()?.parse().ok()?;
     let nanos: i64 = fields.next()?.parse().ok()?;
-    Some(seconds * NANOS_PER_SECOND + nanos)
+    seconds.checked_mul(NANOS_PER_SECOND)?.checked_add(nanos)
 }
 
 fn read_nanos(clock: ClockId) -> i64 {

@@ -52,6 +52,14 @@ pub fn pin_beneath(root: impl AsFd, path: impl AsRef<Path>) -> io::Result<OwnedF
     Err(Errno::EAGAIN.into())
 }
 
+/// Does what [`pin_beneath`] does without asking a filesystem. It needs Linux 5.12.
+pub fn pin_beneath_if_cached(root: impl AsFd, path: impl AsRef<Path>) -> io::Result<OwnedFd> {
+    let resolve = ResolveFlag::RESOLVE_IN_ROOT
+        | ResolveFlag::RESOLVE_NO_SYMLINKS
+        | ResolveFlag::from_bits_retain(libc::RESOLVE_CACHED);
+    Ok(openat2(root, path.as_ref(), OpenHow::new().flags(PIN_FLAGS).resolve(resolve))?)
+}
+
 /// The fields of `statx` that identify a file and a version of its contents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct FileStat {

@@ -15,7 +15,7 @@ mod waker;
 pub use cgroup::{cgroup_id, open_cgroup_by_id};
 pub use file::{
     FileStat, cached_stat, create_private, fd_path, open_regular, pin, pin_at, pin_beneath,
-    pin_if_cached, read_bounded,
+    pin_beneath_if_cached, pin_if_cached, read_bounded,
 };
 pub use mount::{clone_mount, clone_mount_in, mount_detached};
 pub use process::{

@@ -13,7 +13,9 @@ use crate::query::{
 };
 use crate::reader::{Inputs, ScanSummary, Segment};
 use crate::records::{Cursor, Header, SampleFields, SampleFormat, kind};
-use crate::symbols::{ElfSymbols, KernelSymbols, PerfMap, demangle};
+use crate::symbols::{
+    DumpClock, DumpedCode, ElfSymbols, Jitdump, KernelSymbols, PerfMap, demangle,
+};
 use crate::unwind::{InferredRules, UnwindTable};
 use crate::view::{Zone, dump, losses};
 use std::sync::Arc;
@@ -133,7 +135,7 @@ pub fn frames(data: &[u8]) {
 /// Imports the input as a perf.data. If that succeeds, the recording must be undamaged.
 pub fn perf_data(data: &[u8]) {
     let mut recording = Vec::new();
-    if let Ok(true) = perf_data::import("fuzz", &[&data.to_vec()], &mut recording) {
+    if let Ok(true) = perf_data::import("fuzz", &[&data.to_vec()], None, &mut recording) {
         assert_undamaged(recording);
     }
 }
@@ -156,13 +158,14 @@ pub fn elf(data: &[u8]) {
                 assert_covers(&function, address);
                 demangle(&function.name);
             }
+            symbols.resolve(&elf, &file, &[section.offset.wrapping_add(distance)]);
             table.rule_at(address, &mut unwind_context);
             inferred.rule_at(address);
         }
     }
 }
 
-/// Parses the input as a perf map that grows, as `/proc/kallsyms` and as a mangled name.
+/// Parses the input as a perf map and a jitdump that grow, as `/proc/kallsyms` and as a mangled name.
 pub fn symbol_lists(data: &[u8]) {
     const MODULES: &str = "m 8192 0 - Live 0x2000\n";
     let mut perf_map = PerfMap::default();
@@ -178,6 +181,26 @@ pub fn symbol_lists(data: &[u8]) {
         }
     }
     demangle(data);
+    jitdump(data);
+}
+
+/// Parses the input as the records of a jitdump, and as a whole one.
+fn jitdump(data: &[u8]) {
+    let header = [&b"DTiJ\x01\0\0\0\x28"[..], &[0; 31]].concat();
+    let written = TimeSpan::new(MonotonicNs::ZERO, MonotonicNs(1 << 40));
+    for whole in [[&header, data].concat(), data.to_vec()] {
+        let mut dump = Jitdump::default();
+        for file in [whole[..whole.len() / 2].to_vec(), whole] {
+            _ = dump.refresh(&file, DumpClock { offset: 0, written });
+            for change in dump.take_changes() {
+                if let DumpedCode::Named(name) =
+                    dump.code_at(change.addresses.start, TimeSpan::at(change.time))
+                {
+                    assert!(name.read(&file).is_some_and(|name| !name.is_empty()));
+                }
+            }
+        }
+    }
 }
 
 fn assert_covers(function: &Function, address: u64) {

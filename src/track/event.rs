@@ -74,6 +74,11 @@ pub enum TrackerEvent<I> {
         pid: Pid,
         mapping: Mapping<I>,
     },
+    /// The process that has just been forked has JIT code, for which `image` finds its perf maps.
+    InheritedJit {
+        pid: Pid,
+        image: I,
+    },
     /// /proc shows no file in a range of a process, and has `moved_in` there instead.
     Unmapped {
         pid: Pid,

@@ -10,6 +10,17 @@ pub trait MappedImage: Clone {
     /// Returns whether it is memory that belongs to no file, such as JIT code.
     fn is_anonymous(&self) -> bool;
 
+    /// Returns the parts of its mapping that are known to be copies of a file's code, as mappings of
+    /// that file.
+    fn moved_text(&self) -> &[Mapping<Self>] {
+        &[]
+    }
+
+    /// Returns whether it is a jitdump, which a runtime maps only to tell profilers of it.
+    fn is_jitdump(&self) -> bool {
+        false
+    }
+
     /// Returns this handle's share of the memory that it points to, in bytes.
     fn heap_bytes(&self) -> usize;
 }

@@ -80,6 +80,12 @@ pub struct AddressSpace<I> {
     pub exec_time: Option<MonotonicNs>,
     /// The time of its exec, if an earlier program of the process had such memory.
     pub replaced_anonymous_code_at: Option<MonotonicNs>,
+    /// Whether an ancestor's perf map may have lines of a program that ran before the forked one.
+    pub has_ancestor_with_stale_lines: bool,
+    /// An image of the process's own for the JIT code that it has inherited.
+    pub inherited_jit: Option<I>,
+    /// The last jitdump that was mapped.
+    pub jitdump: Option<I>,
 }
 
 impl<I: super::MappedImage> AddressSpace<I> {
@@ -91,7 +97,19 @@ impl<I: super::MappedImage> AddressSpace<I> {
             has_anonymous_code: false,
             exec_time: None,
             replaced_anonymous_code_at: None,
+            has_ancestor_with_stale_lines: false,
+            inherited_jit: None,
+            jitdump: None,
         }
+    }
+
+    /// Gives it what a forked child has from `parent`.
+    pub fn inherit(&mut self, parent: &Self) {
+        self.maps = parent.maps.clone();
+        self.has_anonymous_code = parent.has_anonymous_code;
+        self.has_ancestor_with_stale_lines =
+            parent.has_ancestor_with_stale_lines || parent.replaced_anonymous_code_at.is_some();
+        self.jitdump = parent.jitdump.clone();
     }
 
     /// Adds a mapping, and returns about how many bytes of memory that has taken.
@@ -99,8 +117,12 @@ impl<I: super::MappedImage> AddressSpace<I> {
         let copied = if self.maps.share_count() > 1 { self.maps.len() } else { 0 };
         let bytes = (copied + 1) * size_of_val(&mapping) + mapping.image.heap_bytes();
         self.has_anonymous_code |= mapping.image.is_anonymous();
+        if mapping.image.is_jitdump() {
+            self.jitdump = Some(mapping.image.clone());
+        }
+        let moved_text = mapping.image.moved_text().to_vec();
         self.maps.insert(mapping);
-        bytes
+        bytes + moved_text.into_iter().map(|text| self.insert(text)).sum::<usize>()
     }
 }
 

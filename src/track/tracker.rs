@@ -224,6 +224,12 @@ impl<I: MappedImage> Tracker<I> {
             TrackerEvent::Unmapped { pid, range, moved_in } => {
                 return self.apply_unmapped(pid, range, moved_in, time);
             }
+            TrackerEvent::InheritedJit { pid, image } => {
+                if let Some(process) = self.processes.get_mut(&pid) {
+                    process.address_space.inherited_jit = Some(image);
+                }
+                return;
+            }
             TrackerEvent::ProcCgroup { tid, path } => return self.set_proc_cgroup(tid, &path),
             TrackerEvent::Mmap { pid, mapping } => {
                 tid = pid.leader();
@@ -381,8 +387,7 @@ impl<I: MappedImage> Tracker<I> {
         self.end_task(id.tid, time);
         let mut process = self.new_process(time);
         if let Some(parent) = self.process(parent_id.pid).filter(|parent| parent.live_threads > 0) {
-            process.address_space.maps = parent.address_space.maps.clone();
-            process.address_space.has_anonymous_code = parent.address_space.has_anonymous_code;
+            process.address_space.inherit(&parent.address_space);
             process.has_all_mappings = parent.has_all_mappings;
             process.is_kernel_thread = parent.is_kernel_thread;
         }

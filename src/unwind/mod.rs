@@ -45,6 +45,8 @@ pub enum Prerequisite {
     Pin { task: TaskId, mapping: Mapping<ImageRef> },
     /// A binary's table, for samples from the time `since` on.
     UnwindTable { binary: Arc<PinnedBinary>, kind: TableKind, since: MonotonicNs },
+    /// The records that a jitdump has got up to `time`.
+    Jitdump { dump: Arc<crate::symbols::JitdumpCode>, time: MonotonicNs },
     /// The addresses of the [`ElfLoader`].
     ElfLoader,
 }

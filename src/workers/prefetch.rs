@@ -12,7 +12,7 @@ use crate::model::{MonotonicNs, Pid, TaskId, Tid};
 use crate::pipeline::{Input, to_tracker_event};
 use crate::records::{FileId, RawMapping, RecordBody, Sideband, SidebandBatch, namespace_inodes};
 use crate::sys::clock;
-use crate::track::{Mapping, PendingProcInfo, TimedEvent};
+use crate::track::{Mapping, PendingProcInfo, TimedEvent, TrackerEvent};
 use crate::util::{Job, PoolConfig, QueueKey, WorkerPool};
 use foldhash::{HashMap, HashSet};
 use std::collections::VecDeque;
@@ -55,8 +55,16 @@ struct MappedBy {
 #[derive(Clone)]
 struct PinGroup {
     task: TaskId,
-    filesystem: QueueKey,
+    /// The queue of its job.
+    queue: QueueKey,
     mappings: Vec<Mapping<ImageRef>>,
+}
+
+/// A fork of a process that has JIT code.
+struct JitFork {
+    parent: Pid,
+    child: Pid,
+    image: ImageRef,
 }
 
 /// The reads that one batch of records calls for.
@@ -64,6 +72,9 @@ struct PinGroup {
 struct BatchWork {
     threads: HashMap<Tid, ThreadRead>,
     pins: HashMap<PinKey, PinGroup>,
+    /// For each process, the new mappings that may be copies of its code.
+    possible_copies: HashMap<Pid, PinGroup>,
+    forks: Vec<JitFork>,
     watcher_requests: Vec<WatcherRequest>,
     has_exec: bool,
 }
@@ -91,6 +102,8 @@ pub struct Prefetcher {
     /// The latest mappings of processes that are not known to descend from the target's. The FORK
     /// that shows it may be on its way from another CPU.
     doubtful_groups: VecDeque<PinGroup>,
+    /// The processes that have got JIT code since the last tick, which no worker may know of yet.
+    recent_jit_processes: HashSet<Pid>,
     /// The files that were given to workers to pin since the last tick, and in the second before.
     recent_images: [HashMap<MappedBy, Weak<Image>>; 2],
 }
@@ -112,6 +125,7 @@ impl Prefetcher {
             pool: WorkerPool::new(POOL),
             last_container_activity: MonotonicNs::ZERO,
             recent_namespace_lists: HashSet::default(),
+            recent_jit_processes: HashSet::default(),
             recent_images: Default::default(),
         }
     }
@@ -140,6 +154,9 @@ impl Prefetcher {
             if let Some(event) = to_tracker_event(record, to_mapping) {
                 inputs.push(Input::Event(TimedEvent { time, event, proc_info }));
             }
+            if let Some(event) = self.plan_inheritance(record, &mut work) {
+                inputs.push(Input::Event(TimedEvent::new(time, event)));
+            }
         }
         self.start(work, cgroup_source);
     }
@@ -157,6 +174,7 @@ impl Prefetcher {
         self.recent_namespace_lists.clear();
         self.descendants.on_tick();
         self.doubtful_groups.clear();
+        self.recent_jit_processes.clear();
         self.recent_images[1] = std::mem::take(&mut self.recent_images[0]);
         self.pool.replace_stuck_workers();
     }
@@ -194,6 +212,25 @@ impl Prefetcher {
         }
     }
 
+    /// Plans to look at the parent's perf map if a record is a fork with JIT code, and returns the
+    /// event that gives the result to the child.
+    fn plan_inheritance(
+        &mut self,
+        record: Sideband<'_>,
+        work: &mut BatchWork,
+    ) -> Option<TrackerEvent<ImageRef>> {
+        let RecordBody::Fork { task, parent } = record.body else { return None };
+        let has_jit_code =
+            |pid| self.recent_jit_processes.contains(&pid) || self.host.registry.has_jit_code(pid);
+        if !task.is_leader() || !has_jit_code(parent.pid) {
+            return None;
+        }
+        self.recent_jit_processes.insert(task.pid);
+        let image = Image::jit(task.pid);
+        work.forks.push(JitFork { parent: parent.pid, child: task.pid, image: image.clone() });
+        Some(TrackerEvent::InheritedJit { pid: task.pid, image })
+    }
+
     /// Returns whether a record's namespaces are not all the host's, and have not been seen lately.
     fn is_new_namespace_list(&mut self, list: &[u8]) -> bool {
         let is_hosts = |inode: u64| inode == 0 || self.host_namespace_inodes.contains(&inode);
@@ -210,6 +247,15 @@ impl Prefetcher {
     ) -> Mapping<ImageRef> {
         let mapping = Image::user_mapping(task.pid, raw);
         let image = &mapping.image;
+        if let ImageKind::Jit { .. } = image.kind {
+            self.recent_jit_processes.insert(task.pid);
+        }
+        if image.may_hold_moved_text() {
+            let group = work.possible_copies.entry(task.pid);
+            let queue = QueueKey::Process(task.pid.0);
+            let group = group.or_insert(PinGroup { task, queue, mappings: Vec::new() });
+            group.mappings.push(mapping.clone());
+        }
         let mapped_by = MappedBy { pid: task.pid, file: raw.file };
         for images in &mut self.recent_images {
             if let Some(earlier) = images.remove(&mapped_by).and_then(|image| image.upgrade()) {
@@ -225,7 +271,7 @@ impl Prefetcher {
             let key = PinKey { pid: task.pid, filesystem: raw.file.queue_key() };
             let group = work.pins.entry(key).or_insert_with(|| PinGroup {
                 task,
-                filesystem: raw.file.queue_key(),
+                queue: raw.file.queue_key(),
                 mappings: Vec::new(),
             });
             group.mappings.push(mapping.clone());
@@ -235,7 +281,8 @@ impl Prefetcher {
     }
 
     fn start(&mut self, work: BatchWork, cgroup_source: CgroupSource) {
-        let BatchWork { threads, pins, mut watcher_requests, has_exec } = work;
+        let BatchWork { threads, pins, possible_copies, forks, mut watcher_requests, has_exec } =
+            work;
         let has_changed_namespaces = threads.values().any(|read| read.has_changed_namespaces);
         if !watcher_requests.is_empty() || has_changed_namespaces {
             self.last_container_activity = clock::now();
@@ -253,7 +300,48 @@ impl Prefetcher {
         let thread_jobs =
             threads.into_iter().map(|(tid, read)| self.thread_job(tid, read, cgroup_source));
         let pin_jobs = groups.into_iter().map(|group| self.pin_job(group));
-        self.pool.submit(thread_jobs.chain(pin_jobs));
+        let fork_jobs = forks.into_iter().map(|fork| self.fork_job(fork));
+        let search_jobs = possible_copies.into_values().map(|group| self.search_job(group));
+        self.pool.submit(thread_jobs.chain(fork_jobs).chain(pin_jobs).chain(search_jobs));
+    }
+
+    fn fork_job(&self, JitFork { parent, child, image }: JitFork) -> Job {
+        let registry = self.host.registry.clone();
+        // It has the key of the jobs for anonymous code, so that it runs before the child's.
+        self.job_if_in_target(FileId::default().queue_key(), child, move |_| {
+            registry.locate_inherited_code(child, parent, &image);
+        })
+    }
+
+    fn search_job(&self, PinGroup { task, queue, mappings }: PinGroup) -> Job {
+        let registry = self.host.registry.clone();
+        self.job_if_in_target(queue, task.pid, move |_| {
+            registry.find_newly_moved_text(task, &mappings);
+        })
+    }
+
+    fn pin_job(&self, PinGroup { task, queue, mappings }: PinGroup) -> Job {
+        let registry = self.host.registry.clone();
+        self.job_if_in_target(queue, task.pid, move |ancestors| {
+            registry.pin_new_mappings(task, ancestors, &mappings);
+        })
+    }
+
+    /// Returns a job that calls `work` with the ancestors of `pid`, if the target includes it.
+    fn job_if_in_target(
+        &self,
+        queue: QueueKey,
+        pid: Pid,
+        work: impl FnOnce(&[Pid]) + Send + 'static,
+    ) -> Job {
+        let ancestors: Vec<Pid> = self.descendants.ancestors(pid, MAX_ANCESTORS).collect();
+        let is_descendant = self.descendants.contains(pid);
+        let target = self.host.target.clone();
+        Job::with_key(queue, move || {
+            if is_descendant || target.includes(pid, &ancestors) {
+                work(&ancestors);
+            }
+        })
     }
 
     /// Adds to the new `groups` those earlier ones whose processes have turned out to be the
@@ -279,18 +367,6 @@ impl Prefetcher {
                 && let Some(info) = procfs.thread_info(&dir, detail)
             {
                 read.result.get_or_init(|| info);
-            }
-        })
-    }
-
-    fn pin_job(&self, group: PinGroup) -> Job {
-        let ancestors: Vec<Pid> =
-            self.descendants.ancestors(group.task.pid, MAX_ANCESTORS).collect();
-        let is_descendant = self.descendants.contains(group.task.pid);
-        let Host { registry, target, .. } = self.host.clone();
-        Job::with_key(group.filesystem, move || {
-            if is_descendant || target.includes(group.task.pid, &ancestors) {
-                registry.pin_new_mappings(group.task, &ancestors, &group.mappings);
             }
         })
     }

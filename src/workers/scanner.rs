@@ -204,10 +204,10 @@ impl HostScanner {
     /// Starts to compare processes' mappings with /proc.
     pub fn submit_maps_checks(&self, checks: Vec<MapsCheck>) {
         let to_job = |check: MapsCheck| {
-            let procfs = self.host.procfs.clone();
+            let host = self.host.clone();
             let results = self.results.clone();
             Job::with_key(QueueKey::Process(check.pid.0), move || {
-                for input in check_maps(&procfs, &check) {
+                for input in check_maps(&host, &check) {
                     send(&results, input);
                 }
             })

@@ -2,20 +2,22 @@
 //!
 //! The kernel reports neither `munmap` nor `mremap`. The first leaves the tracker with a mapping
 //! that no sample can hit. The second can move JIT code to where a library was, whose name its
-//! samples would then get.
+//! samples would then get. It can also put a copy of the library's own code there, which keeps it.
 
+use super::Host;
 use crate::binaries::{Image, ImageRef};
-use crate::host::{PidDir, Procfs};
+use crate::host::PidDir;
+use crate::model::Pid;
 use crate::pipeline::{Input, MapsCheck};
 use crate::sink::SampledMapping;
 use crate::sys::{self, clock};
 use crate::track::{MappedImage, Mapping, Maps, TimedEvent, TrackerEvent};
 
 /// Returns what corrects the tracker's mappings and the names that they have given, if anything.
-pub fn check_maps(procfs: &Procfs, check: &MapsCheck) -> Vec<Input> {
+pub fn check_maps(host: &Host, check: &MapsCheck) -> Vec<Input> {
     let MapsCheck { pid, maps, sampled } = check;
     let began = clock::now();
-    let Ok(dir) = procfs.open_pid_dir(pid.leader()) else { return Vec::new() };
+    let Ok(dir) = host.procfs.open_pid_dir(pid.leader()) else { return Vec::new() };
     // Looking for a few links costs far less than reading the `maps` of a large process.
     let has_link = |sampled: &SampledMapping| {
         sys::cached_stat(&dir, &*PidDir::map_files_link(sampled.range.start, sampled.range.end))
@@ -31,7 +33,20 @@ pub fn check_maps(procfs: &Procfs, check: &MapsCheck) -> Vec<Input> {
         return Vec::new();
     }
 
+    let moved_text = find_moved_text(host, *pid, &dir, maps, &listed);
+    // The memory of a process that has ended meanwhile equals no file.
+    if sys::cached_stat(&dir, "exe").is_err() {
+        return Vec::new();
+    }
     let mut inputs = Vec::new();
+    for text in moved_text {
+        let range = text.start..text.end;
+        listed.insert(text.clone());
+        if maps.overlapping(range.clone()).any(|tracked| tracked.image.may_hold_moved_text()) {
+            let event = TrackerEvent::Unmapped { pid: *pid, range, moved_in: vec![text] };
+            inputs.push(Input::Event(TimedEvent::new(began, event)));
+        }
+    }
     for mapping in sampled {
         inputs.extend(withdrawals(mapping, &listed, began));
     }
@@ -43,6 +58,27 @@ pub fn check_maps(procfs: &Procfs, check: &MapsCheck) -> Vec<Input> {
         )));
     }
     inputs
+}
+
+/// Returns the copies of files' code in `listed`, at the addresses where `tracked` has such code or
+/// has had it.
+fn find_moved_text(
+    host: &Host,
+    pid: Pid,
+    dir: &PidDir,
+    tracked: &Maps<ImageRef>,
+    listed: &Maps<ImageRef>,
+) -> Vec<Mapping<ImageRef>> {
+    let is_text = |mapping: &Mapping<ImageRef>| {
+        mapping.image.pinned_binary().is_some() || mapping.image.is_in_place_of_text()
+    };
+    let is_candidate = |mapping: &&Mapping<ImageRef>| {
+        mapping.image.may_hold_moved_text()
+            && tracked.overlapping(mapping.start..mapping.end).any(is_text)
+    };
+    let candidates: Vec<Mapping<ImageRef>> = listed.iter().filter(is_candidate).cloned().collect();
+    host.registry.find_moved_text(pid, dir, &candidates);
+    candidates.iter().flat_map(|mapping| mapping.image.moved_text()).cloned().collect()
 }
 
 /// Returns the ranges at which `tracked` has a file, and `listed` has none.
@@ -84,7 +120,6 @@ fn withdrawals(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::Pid;
     use crate::records::{FileId, RawMapping};
 
     fn maps_of(mappings: &[(u64, u64, &str)]) -> Maps<ImageRef> {

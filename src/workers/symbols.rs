@@ -140,6 +140,11 @@ impl SymbolWorkers {
                 let tables = self.unwind_tables.clone();
                 batch.add(binary.queue_key(), move || tables.load(&binary, kind, since));
             }
+            Prerequisite::Jitdump { dump, time } => {
+                let registry = self.registry.clone();
+                let process = QueueKey::Process(dump.code().pid().0);
+                batch.add(process, move || dump.read_ahead(&registry, time));
+            }
             Prerequisite::ElfLoader => {
                 let symbolizer = self.symbolizer.clone();
                 let elf_loader = self.elf_loader.clone();

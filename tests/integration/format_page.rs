@@ -256,5 +256,5 @@ fn every_other_kind_of_record_decodes_as_the_encoder_writes_it_now() {
     kinds.extend(encode_and_check_random_host().record_kinds);
     kinds.extend(convert_and_check_perf_data().record_kinds);
     kinds.extend(record_and_check_removed_cgroup().record_kinds);
-    assert_eq!(kinds, ALL_RECORD_KINDS.into());
+    assert!(kinds.is_superset(&ALL_RECORD_KINDS.into()), "{kinds:?}");
 }

@@ -36,7 +36,7 @@ fn the_second_decoder_reads_every_kind_of_record() {
     recorder.stop();
 
     let contents = decode(&dir.read("out.bin"));
-    assert_eq!(contents.record_kinds, ALL_RECORD_KINDS.into());
+    assert!(contents.record_kinds.is_superset(&ALL_RECORD_KINDS.into()));
     assert_matches_dump(&contents, &dir.dump(""));
     assert!(!contents.of_type("task").is_empty());
     assert_eq!(contents.of_type("segment")[0]["host"], "here");

@@ -73,7 +73,7 @@ impl Script {
         let slot = self.slots()[index];
         let path = PATHS[self.rng.random_range(0..PATHS.len())];
         match self.pick(0..=199) {
-            0..90 => matches!(slot, Slot::Library(_) | Slot::Jit).then(|| format!("call {index}")),
+            0..90 => (slot != Slot::Empty).then(|| format!("call {index}")),
             90..100 => Some("self".into()),
             100..116 => self.set_slot(index, Slot::Library(path), format!("load {index} {path}")),
             116..122 => self.set_slot(index, Slot::Empty, format!("unload {index}")),

@@ -15,6 +15,9 @@
 //   compile SLOT ID      put code in an anonymous slot, and append its line to the perf map
 //   hide SLOT ID         the same without a line
 //   dump                 write the perf map anew, with the current lines only
+//   jitdump              create a jitdump, and map it
+//   log SLOT             buffer a record of the code in a slot for the jitdump
+//   flush, spill         write what is buffered, or only its first bytes
 //   patch FROM TO        write one file over another, which keeps its inode and is not cut
 //   overwrite FROM TO    the same, as cp does it
 //   recreate FROM TO     delete TO, and make it anew
@@ -57,6 +60,7 @@ __attribute__((section("template"), noipa, no_stack_protector)) void OWN(ID)(lon
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #define SLOT_COUNT 8
@@ -69,6 +73,10 @@ extern const char __start_template[], __stop_template[];
 static long compiled_ids[SLOT_COUNT];
 // Where a library has its function. Anonymous code goes there too, so that addresses collide.
 static long entry_offset;
+
+static int jitdump;
+static char jitdump_buffer[4096];
+static long jitdump_buffered;
 
 static long check(long result, const char *what) {
     if (result < 0) {
@@ -115,6 +123,38 @@ static void put_code(int slot, long id) {
     compiled_ids[slot] = id;
 }
 
+static void open_jitdump(void) {
+    char path[64];
+    snprintf(path, sizeof path, "/jit-%d.dump", getpid());
+    jitdump = check(open(path, O_RDWR | O_CREAT | O_TRUNC, 0644), path);
+    unsigned header[10] = {0x4a695444, 1, sizeof header, 0, 0, getpid()};
+    check(write(jitdump, header, sizeof header), path);
+    check((long)mmap(0, 4096, PROT_READ | PROT_EXEC, MAP_PRIVATE, jitdump, 0), path);
+}
+
+static void log_code(int slot) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    long address = (long)address_of(slot) + entry_offset;
+    struct {
+        int kind, size;
+        long time;
+        int pid, tid;
+        long vma, address, code_size, index;
+        char name[16];
+    } record = {0, sizeof record, now.tv_sec * 1000000000 + now.tv_nsec, getpid(), getpid(),
+                address, address, __stop_template - __start_template, compiled_ids[slot]};
+    snprintf(record.name, sizeof record.name, "own_%ld", compiled_ids[slot]);
+    memcpy(jitdump_buffer + jitdump_buffered, &record, sizeof record);
+    jitdump_buffered += sizeof record;
+}
+
+static void write_jitdump(long size) {
+    check(write(jitdump, jitdump_buffer, size), "jitdump");
+    jitdump_buffered -= size;
+    memmove(jitdump_buffer, jitdump_buffer + size, jitdump_buffered);
+}
+
 static void move_code(int from, int to) {
     int flags = MREMAP_MAYMOVE | MREMAP_FIXED;
     check((long)mremap(address_of(from), SLOT_BYTES, SLOT_BYTES, flags, address_of(to)), "mremap");
@@ -156,6 +196,10 @@ int main(int count, char **next) {
         if (IS("self")) OWN(ID)(0);
         else if (IS("unload")) munmap(address_of(atoi(*next++)), SLOT_BYTES);
         else if (IS("dump")) write_lines(0, SLOT_COUNT - 1, O_TRUNC);
+        else if (IS("jitdump")) open_jitdump();
+        else if (IS("log")) log_code(atoi(*next++));
+        else if (IS("flush")) write_jitdump(jitdump_buffered);
+        else if (IS("spill")) write_jitdump(10);
         else if (IS("stop")) kill(atoi(getenv("RECORDER")), SIGSTOP);
         else if (IS("continue")) kill(atoi(getenv("RECORDER")), SIGCONT);
         else if (IS("sleep")) usleep(atol(*next++) * 1000);

@@ -8,17 +8,22 @@ use nix::unistd::{SysconfVar, sysconf};
 
 /// `PF_KTHREAD`.
 const KERNEL_THREAD_FLAG: u64 = 0x0020_0000;
+/// `PF_FORKNOEXEC`.
+const FORKED_WITHOUT_EXEC_FLAG: u64 = 0x40;
 /// The longest comm in a record. A kernel thread's name in /proc can be longer.
 const MAX_COMM_BYTES: usize = 15;
 
 /// Parses a line of `maps`, and returns it if it is executable.
 pub fn executable_mapping(line: &[u8]) -> Option<RawMapping<'_>> {
+    let permissions = line.split(|&byte| byte == b' ').nth(1)?;
+    if permissions.get(2) == Some(&b'x') { mapping(line) } else { None }
+}
+
+/// Parses a line of `maps`.
+pub fn mapping(line: &[u8]) -> Option<RawMapping<'_>> {
     let mut fields = line.strip_suffix(b"\n").unwrap_or(line).splitn(6, |&byte| byte == b' ');
     let range = fields.next()?;
-    let permissions = fields.next()?;
-    if permissions.get(2) != Some(&b'x') {
-        return None;
-    }
+    let _permissions = fields.next()?;
     let (start, end) = str::from_utf8(range).ok()?.split_once('-')?;
     let mut next_text = || str::from_utf8(fields.next()?).ok();
     let offset = next_text()?;
@@ -42,6 +47,8 @@ pub struct Stat {
     pub is_zombie: bool,
     pub parent_pid: Pid,
     pub is_kernel_thread: bool,
+    /// Whether it still runs the program that it was forked from.
+    pub is_forked_without_exec: bool,
     pub thread_count: u64,
     started_ticks: u64,
 }
@@ -62,6 +69,7 @@ impl Stat {
             is_zombie: matches!(field(3)?, "Z" | "X"),
             parent_pid: Pid(number(4)? as u32),
             is_kernel_thread: number(9)? & KERNEL_THREAD_FLAG != 0,
+            is_forked_without_exec: number(9)? & FORKED_WITHOUT_EXEC_FLAG != 0,
             thread_count: number(20)?,
             started_ticks: number(22)?,
         })
@@ -137,6 +145,7 @@ mod tests {
             is_zombie: false,
             parent_pid: Pid(3),
             is_kernel_thread: false,
+            is_forked_without_exec: false,
             thread_count: 4,
             started_ticks: 555,
         };

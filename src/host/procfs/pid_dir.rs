@@ -100,11 +100,43 @@ impl PidDir {
     }
 
     /// Visits the process's executable mappings. None is kept, so a huge process costs no memory.
-    pub fn for_each_mapping(&self, mut visit: impl FnMut(RawMapping<'_>)) -> io::Result<()> {
+    pub fn for_each_mapping(&self, visit: impl FnMut(RawMapping<'_>)) -> io::Result<()> {
+        self.visit_maps(parse::executable_mapping, visit)
+    }
+
+    /// Does what [`Self::for_each_mapping`] does, for those that are not executable too.
+    pub fn for_each_mapping_of_any_kind(
+        &self,
+        visit: impl FnMut(RawMapping<'_>),
+    ) -> io::Result<()> {
+        self.visit_maps(parse::mapping, visit)
+    }
+
+    /// Opens the process's memory for reading, with addresses as offsets.
+    pub fn open_memory(&self) -> io::Result<File> {
+        open_in(self, "mem")
+    }
+
+    /// Reads the auxiliary vector, which an exec makes and a fork copies.
+    pub fn auxiliary_vector(&self) -> Option<Vec<u8>> {
+        self.read_bounded("auxv", 4096)
+    }
+
+    /// Reads the nanoseconds that the process's time namespace adds to `CLOCK_MONOTONIC`.
+    pub fn monotonic_offset(&self) -> i64 {
+        let lines = self.read_bounded("timens_offsets", 4096).unwrap_or_default();
+        sys::clock::namespace_offset(&String::from_utf8_lossy(&lines), "monotonic")
+    }
+
+    fn visit_maps(
+        &self,
+        parse: fn(&[u8]) -> Option<RawMapping<'_>>,
+        mut visit: impl FnMut(RawMapping<'_>),
+    ) -> io::Result<()> {
         let mut lines = BufReader::new(open_in(self, "maps")?);
         let mut line = Vec::new();
         while lines.read_until(b'\n', &mut line)? > 0 {
-            if let Some(mapping) = parse::executable_mapping(&line) {
+            if let Some(mapping) = parse(&line) {
                 visit(mapping);
             }
             line.clear();

@@ -128,6 +128,7 @@ impl Definitions {
             24 => self.decode_locations(body),
             26 => self.decode_stacks(body),
             28 => self.decode_truncations(body),
+            30 => self.decode_unnamed_functions(body),
             _ => panic!("the page has no definition of kind {kind}"),
         }
     }
@@ -272,6 +273,21 @@ impl Definitions {
             self.functions.push(Function { binary, offsets: start..end, name });
         }
         assert_exhausted([ranges, names]);
+    }
+
+    fn decode_unnamed_functions(&mut self, body: &mut Input<'_>) {
+        let kind = self.binaries[&body.num()].kind;
+        let process = body.optional(Input::num);
+        assert_eq!(process.is_some(), kind == 2, "only JIT code has a process");
+        let count = body.num();
+        let [mut ranges] = body.columns();
+        let mut end = 0;
+        for _ in 0..count {
+            let start = ranges.zigzag_from(end);
+            end = start.wrapping_add(ranges.varint());
+            assert!(start < end, "a function without a name is empty");
+        }
+        assert_exhausted([ranges]);
     }
 
     fn decode_locations(&mut self, body: &mut Input<'_>) {
