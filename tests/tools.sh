@@ -6,7 +6,7 @@ PATH=$PATH:$tools/bin
 
 install_test_tools() {
     apt_install git linux-perf util-linux bsdutils procps xz-utils zstd tmux runc containerd docker.io podman \
-        binutils lld mold musl-tools python3 golang-go
+        binutils lld mold llvm g++ musl-tools python3 golang-go
     command -v node >/dev/null || apt_install nodejs
     # The VM lab downloads its kernels and QEMU by these lists.
     as_root apt-get -qq update

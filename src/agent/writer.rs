@@ -12,7 +12,7 @@ use crate::ring::TickGrid;
 use crate::sink::{IoThread, Output, RunHeader};
 use crate::sys::{self, Waker, clock};
 use crate::unwind::{ElfLoader, UnwindTables, Unwinder};
-use crate::workers::{Host, HostScanner, LiveTarget, Prefetcher, SymbolWorkers};
+use crate::workers::{Host, HostScanner, LineWorkers, LiveTarget, Prefetcher, SymbolWorkers};
 use std::sync::Arc;
 
 /// With more events than this waiting, the readers are asked to flush before their tick.
@@ -80,6 +80,7 @@ impl Writer {
                 unwind_tables.clone(),
                 elf_loader.clone(),
             ),
+            lines: LineWorkers::new(),
             prefetcher: Prefetcher::new(host, scanner.clone()),
             scanner,
             scan_results,

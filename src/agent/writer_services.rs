@@ -14,13 +14,13 @@ use crate::model::{Cause, MonotonicNs};
 use crate::pipeline::{Input, Lookup, PipelineStats, Services, Tick};
 use crate::records::SampleBatch;
 use crate::ring::{QueueBudget, ReaderMessage, WatermarkSource};
-use crate::sink::{FailedWrite, IoThread};
-use crate::symbols::{SymbolRequest, SymbolResponse};
+use crate::sink::{FailedWrite, IoThread, LineRequests};
+use crate::symbols::{LineResponse, SymbolRequest, SymbolResponse};
 use crate::sys::Waker;
 use crate::track::{TimedEvent, TrackerEvent};
 use crate::unwind::Prerequisite;
 use crate::util::QueueReceiver;
-use crate::workers::{BatchHandle, HostScanner, Prefetcher, SymbolWorkers};
+use crate::workers::{BatchHandle, HostScanner, LineWorkers, Prefetcher, SymbolWorkers};
 use foldhash::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -36,6 +36,7 @@ pub struct Workers {
     pub scanner: Arc<HostScanner>,
     pub scan_results: QueueReceiver<Input>,
     pub symbols: SymbolWorkers,
+    pub lines: LineWorkers,
     pub io_thread: IoThread,
 }
 
@@ -213,6 +214,7 @@ impl WriterServices {
                     },
                     default(time_left.min(STUCK_CHECK_INTERVAL)) => {
                         self.workers.symbols.replace_stuck_workers();
+                        self.workers.lines.replace_stuck_workers();
                     }
                 }
             }
@@ -251,6 +253,18 @@ impl Services for WriterServices {
         self.workers.symbols.take_responses()
     }
 
+    fn request_lines(&mut self, requests: LineRequests) {
+        self.workers.lines.submit(requests);
+    }
+
+    fn await_all_lines(&mut self, timeout: Duration) -> Duration {
+        self.wait_for(&self.workers.lines.open_batches(), timeout)
+    }
+
+    fn take_lines(&mut self) -> Vec<LineResponse> {
+        self.workers.lines.take_responses()
+    }
+
     fn load(&mut self, needed: Prerequisite, timeout: Duration) -> Duration {
         let batch = self.workers.symbols.load(needed);
         self.wait_for(&[batch], timeout)
@@ -267,6 +281,7 @@ impl Services for WriterServices {
             self.inbox.pool.shrink();
             self.inputs.shrink_to_fit();
         }
+        self.workers.lines.on_tick();
         let Workers { prefetcher, scanner, symbols, .. } = &mut self.workers;
         symbols.release_unused(should_shrink);
         if has_new_modules {

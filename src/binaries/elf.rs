@@ -61,6 +61,7 @@ pub struct Section {
     pub(super) name: Box<[u8]>,
     pub kind: elf::SectionType,
     pub is_code: bool,
+    pub is_compressed: bool,
     pub address: u64,
     pub offset: u64,
     pub size: u64,
@@ -73,7 +74,16 @@ impl Section {
     /// Creates an empty section.
     pub(super) fn named(name: &str, kind: elf::SectionType) -> Self {
         let name = name.as_bytes().into();
-        Self { name, kind, is_code: false, address: 0, offset: 0, size: 0, link: 0 }
+        Self {
+            name,
+            kind,
+            is_code: false,
+            address: 0,
+            offset: 0,
+            size: 0,
+            link: 0,
+            is_compressed: false,
+        }
     }
 
     /// Returns whether `address` is in it.
@@ -288,6 +298,7 @@ fn read_sections<H: FileHeader<Endian = Endianness>>(
             name: text::until_nul(&rest[..rest.len().min(MAX_SECTION_NAME_BYTES)]).into(),
             kind: section.sh_type(ENDIAN),
             is_code: section.sh_flags(ENDIAN).0 & elf::SHF_EXECINSTR.0 != 0,
+            is_compressed: section.sh_flags(ENDIAN).0 & elf::SHF_COMPRESSED.0 != 0,
             address: section.sh_addr(ENDIAN).into(),
             offset: section.sh_offset(ENDIAN).into(),
             size: section.sh_size(ENDIAN).into(),
@@ -307,6 +318,7 @@ mod tests {
             name: Box::default(),
             kind: elf::SHT_PROGBITS,
             is_code: true,
+            is_compressed: false,
             address: u64::MAX - 7,
             offset: 0,
             size: 64,

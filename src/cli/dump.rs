@@ -5,6 +5,7 @@ use super::stdout::with_stdout;
 use crate::error::Result;
 use crate::query::{self, TimedRecord};
 use crate::reader::Segment;
+use crate::symbols::DebugNeeds;
 use crate::view::dump;
 use std::io::Write;
 use std::process::ExitCode;
@@ -27,7 +28,8 @@ pub struct DumpArgs {
 impl DumpArgs {
     /// Runs the command.
     pub fn run(self) -> Result<ExitCode> {
-        let context = self.input.open()?;
+        let mut context = self.input.open()?;
+        context.inputs.set_debug_needs(DebugNeeds::Lines)?;
         let with_host = context.inputs.has_several_hosts(|host| context.filter.matches_host(host));
         let render = |out: &mut dyn Write, segment: &Segment, record: &TimedRecord| match self
             .format

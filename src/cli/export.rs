@@ -5,6 +5,7 @@ use crate::error::{Error, Result};
 use crate::export::{self, AtomicFile, Query};
 use crate::query::Key;
 use crate::reader::ScanSummary;
+use crate::symbols::DebugNeeds;
 use crate::util::units;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -48,8 +49,16 @@ impl ExportArgs {
     /// Runs the command.
     pub fn run(self) -> Result<ExitCode> {
         let roots = parse_roots(&self.roots)?;
-        let context = self.input.open()?;
+        let mut context = self.input.open()?;
         refuse_to_overwrite_input(&context, &self.output)?;
+        match self.format {
+            ExportFormat::Folded | ExportFormat::Flamegraph | ExportFormat::Pprof => {
+                context.inputs.set_debug_needs(DebugNeeds::Lines)?;
+            }
+            ExportFormat::Parquet => context.inputs.set_debug_needs(DebugNeeds::Names)?,
+            // It has no room for the names of a file's functions.
+            ExportFormat::Perf => {}
+        }
 
         let query = Query { inputs: &context.inputs, filter: &context.filter };
         let zone = &context.zone;

@@ -24,7 +24,8 @@ pub struct InfoArgs {
 impl InfoArgs {
     /// Runs the command.
     pub fn run(self) -> Result<ExitCode> {
-        let context = self.input.open()?;
+        let mut context = self.input.open()?;
+        context.inputs.use_local_lines();
         let mut coverage = SymbolCoverage::default();
         let summary = query::scan(&context.inputs, &context.filter, &mut coverage)?;
         context.warn_of_damage_or_no_match(&summary)?;

@@ -24,8 +24,8 @@ pub struct InputArgs {
     /// out.bin, else /var/lib/nsrecord]
     #[arg(short = 'i', long = "input", value_name = "PATH")]
     paths: Vec<PathBuf>,
-    /// A folder with unstripped binaries or debug files, which name what the recording could not,
-    /// by build id. Repeatable
+    /// A folder with unstripped binaries or debug files, which give the names and source lines
+    /// that the recording lacks, by build id. Repeatable
     #[arg(long, value_name = "DIR")]
     debug_dir: Vec<PathBuf>,
     /// From this time on: 14:02, '2026-12-25 14:02:30', RFC 3339, 'tuesday 14:02', @EPOCH, '10m

@@ -7,6 +7,7 @@ use crate::model::{TimeSpan, UnixNs};
 use crate::query::{
     self, Aggregated, Grouping, Key, RowOptions, StackDetail, TimeBuckets, TimeWindow,
 };
+use crate::symbols::DebugNeeds;
 use crate::view::Style;
 use crate::view::report::{self, Columns, Report};
 use std::process::ExitCode;
@@ -60,10 +61,15 @@ impl ReportArgs {
                 .with_remedy("Use --format json, or `export --format folded`."));
         }
 
-        let context = self.input.open()?;
+        let mut context = self.input.open()?;
         let style = Style::of_stdout();
         let buckets = self.timeline.then(|| timeline_buckets(&context, style));
         let needs_stacks = options.totals || options.call_trees;
+        if needs_stacks || columns.keys.iter().any(|key| key.is_source_key()) {
+            context.inputs.set_debug_needs(DebugNeeds::Lines)?;
+        } else if columns.keys.contains(&Key::Address) {
+            context.inputs.set_debug_needs(DebugNeeds::Names)?;
+        }
         let stack_detail = if needs_stacks { StackDetail::Functions } else { StackDetail::Leaf };
         let grouping = Grouping { keys: columns.keys.clone(), stack_detail, buckets };
         let Aggregated { profile, summary } =

@@ -4,12 +4,13 @@
 
 use super::functions::FunctionTable;
 use super::id_table::IdTable;
-use super::records::UnnamedBlock;
 use super::records::{
     Binary, BinaryDetails, Cgroup, CgroupBlock, CgroupRemoved, Comm, Container, EventInfo,
-    FunctionBlock, LocationBlock, NamespaceSet, NamespaceSetBlock, Record, SegmentHeader,
-    StackBlock, SymbolError, TaskContext, TruncationBlock,
+    FunctionBlock, LineBlock, LocationBlock, NamespaceSet, NamespaceSetBlock, Record,
+    SegmentHeader, SourceFrameBlock, SourceNameBlock, StackBlock, SymbolError, TaskContext,
+    TruncationBlock, UnnamedBlock,
 };
+use super::source_lines::SourceTable;
 use super::unnamed::UnnamedTable;
 use super::wire::{RawRecord, WireReader};
 use super::{
@@ -42,6 +43,7 @@ pub struct Dictionary {
     pub binary_details: HashMap<BinaryId, BinaryDetails>,
     pub functions: FunctionTable,
     pub unnamed: UnnamedTable,
+    pub sources: SourceTable,
     pub locations: IdTable<LocationId, Location>,
     pub stacks: IdTable<StackId, StackNode>,
     /// Why frames are missing, by the stack that consists of the outermost frame that is there.
@@ -65,6 +67,7 @@ impl Default for Dictionary {
             binary_details: HashMap::default(),
             functions: FunctionTable::default(),
             unnamed: UnnamedTable::default(),
+            sources: SourceTable::default(),
             locations: IdTable::new(MAX_STACKS),
             stacks: IdTable::new(MAX_STACKS),
             truncations: HashMap::default(),
@@ -148,6 +151,9 @@ impl Dictionary {
             }
             FunctionBlock::KIND => self.functions.read(body)?,
             UnnamedBlock::KIND => self.unnamed.read(body)?,
+            SourceNameBlock::KIND => self.sources.read_names(body)?,
+            SourceFrameBlock::KIND => self.sources.read_frames(body)?,
+            LineBlock::KIND => self.sources.read_lines(body)?,
             LocationBlock::KIND => stacks::read_locations(body, &mut self.locations)?,
             StackBlock::KIND => stacks::read_stacks(body, &mut self.stacks)?,
             TruncationBlock::KIND => {

@@ -5,10 +5,11 @@
 
 use super::chunk::{Compressor, EndPayload};
 use super::records::{
-    Binary, BinaryKind, Cgroup, CgroupRemoved, Comm, Container, EventInfo, NamespaceSet, Record,
-    SegmentHeader, TaskContext,
+    Binary, BinaryKind, Cgroup, CgroupRemoved, Comm, Container, EventInfo, LineError, NamespaceSet,
+    Record, SegmentHeader, TaskContext,
 };
 use super::samples::SampleWriter;
+use super::source_lines::{OffsetSource, SourceWriter};
 use super::stacks::StackTable;
 use super::wire::PayloadWriter;
 use super::{
@@ -165,6 +166,7 @@ pub struct Encoder {
     wall_offset: WallOffset,
     defined: Defined,
     stacks: StackTable,
+    sources: SourceWriter,
 
     // What has been added since the last seal.
     grouped: Grouped,
@@ -203,6 +205,7 @@ impl Encoder {
         self.segment = segment;
         self.defined.clear();
         self.stacks.clear();
+        self.sources = SourceWriter::default();
         self.grouped = Grouped::default();
         self.definitions.clear();
         self.samples.clear(StackId::LAST_EMPTY);
@@ -373,6 +376,22 @@ impl Encoder {
         for part in functions.chunks(FUNCTIONS_PER_RECORD) {
             functions::write(binary, part, &mut self.definitions);
             self.seal_definitions_if_full();
+        }
+    }
+
+    /// Defines the source frames at offsets of a binary. `error` says why others lack theirs.
+    pub fn define_lines(
+        &mut self,
+        binary: BinaryId,
+        mut sources: &[OffsetSource],
+        error: LineError,
+    ) {
+        loop {
+            sources = self.sources.write(binary, sources, error, &mut self.definitions);
+            self.seal_definitions_if_full();
+            if sources.is_empty() {
+                return;
+            }
         }
     }
 

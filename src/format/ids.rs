@@ -32,6 +32,12 @@ id_types! {
 
     /// A stack of a segment: one of the three empty ones, or a [`StackNode`](super::StackNode).
     StackId(u32);
+
+    /// A [`SourceName`](super::SourceName) of a segment.
+    SourceNameId(u32);
+
+    /// A [`SourceFrame`](super::SourceFrame) of a segment.
+    SourceFrameId(u32);
 }
 
 /// An id that an [`IdTable`](super::id_table::IdTable) can be indexed by.
@@ -52,6 +58,7 @@ macro_rules! impl_table_id {
 }
 
 impl_table_id!(EventId, CommId, NamespaceSetId, CgroupId, ContextId, BinaryId, LocationId, StackId);
+impl_table_id!(SourceNameId, SourceFrameId);
 
 impl CgroupId {
     /// The id of a cgroup that is not known.

@@ -23,6 +23,7 @@ mod namespace_sets;
 pub mod records;
 mod samples;
 mod scanner;
+mod source_lines;
 mod stacks;
 mod task_events;
 #[cfg(test)]
@@ -36,10 +37,12 @@ pub use dictionary::Dictionary;
 pub use encoder::{BinaryKey, ChunkStats, ContextKey, EncodedChunks, Encoder, SampleCount};
 pub use functions::{Function, FunctionIndex};
 pub use ids::{
-    BinaryId, CgroupId, CommId, ContextId, LocationId, NamespaceSetId, RunId, SegmentId, StackId,
+    BinaryId, CgroupId, CommId, ContextId, LocationId, NamespaceSetId, RunId, SegmentId,
+    SourceFrameId, SourceNameId, StackId,
 };
 pub use samples::{EncodedSample, SampleColumns};
 pub use scanner::{ChunkRef, Damage, Scanner, SegmentIndex, closed_segments};
+pub use source_lines::{MAX_SOURCE_DEPTH, OffsetSource, SourceFrame, SourceName};
 pub use stacks::{Location, StackNode};
 pub use task_events::{TaskEntry, TaskEvent};
 pub use unnamed::UnnamedCode;

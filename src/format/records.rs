@@ -20,7 +20,10 @@
 //! bincode does not describe its data, so `#[serde(default)]` would not read older records.
 
 pub use super::wire::Record;
-use super::{BinaryId, CgroupId, CommId, ContextId, LocationId, NamespaceSetId, RunId, StackId};
+use super::{
+    BinaryId, CgroupId, CommId, ContextId, LocationId, NamespaceSetId, RunId, SourceFrameId,
+    SourceNameId, StackId,
+};
 use crate::model::{
     ContainerMetadata, CpuId, EventId, Gap, Loss, MonotonicNs, Namespace, Pid, Tid, code_type,
 };
@@ -50,6 +53,9 @@ record_kinds! {
     FunctionBlock = 22,
     LocationBlock = 24,
     StackBlock = 26,
+    SourceNameBlock = 40,
+    SourceFrameBlock = 42,
+    LineBlock = 44,
     TruncationBlock = 28,
     UnnamedBlock = 30,
     // In data chunks.
@@ -321,6 +327,39 @@ pub struct StackBlock {
 /// The head of the columns of outermost frames' stack ids, and of why their callers are missing.
 #[derive(Serialize, Deserialize)]
 pub struct TruncationBlock {
+    pub count: u32,
+}
+
+/// The head of the column of [`SourceName`](super::SourceName)s, whose ids are consecutive.
+#[derive(Serialize, Deserialize)]
+pub struct SourceNameBlock {
+    pub first_id: SourceNameId,
+    pub count: u32,
+}
+
+/// The head of the columns of [`SourceFrame`](super::SourceFrame)s, whose ids are consecutive.
+#[derive(Serialize, Deserialize)]
+pub struct SourceFrameBlock {
+    pub first_id: SourceFrameId,
+    pub count: u32,
+}
+
+code_type! {
+    /// The reason why the recorder has left out some of a binary's source lines.
+    LineError {
+        NONE = 0, "none", "nothing was left out";
+        TOO_LARGE = 1, "too_large", "the debug information is too large for the recorder";
+        MALFORMED = 2, "malformed", "the debug information is malformed";
+        NOT_IN_TIME = 3, "not_in_time", "the recorder had no time to read the debug information";
+        SEGMENT_FULL = 4, "segment_full", "the segment had no room for more lines";
+    }
+}
+
+/// The head of the columns that give some offsets of a binary their innermost source frames.
+#[derive(Serialize, Deserialize)]
+pub struct LineBlock {
+    pub binary: BinaryId,
+    pub error: LineError,
     pub count: u32,
 }
 

@@ -8,8 +8,8 @@ use crate::host::CgroupEvent;
 use crate::model::{CgroupKey, CpuId, Gap, Loss, MonotonicNs, TimeSpan};
 use crate::records::SampleBatch;
 use crate::ring::WatermarkSource;
-use crate::sink::FailedWrite;
-use crate::symbols::{SymbolRequest, SymbolResponse};
+use crate::sink::{FailedWrite, LineRequests};
+use crate::symbols::{LineResponse, SymbolRequest, SymbolResponse};
 use crate::track::TimedEvent;
 use crate::unwind::Prerequisite;
 use std::time::Duration;
@@ -68,7 +68,7 @@ pub struct Tick {
 /// All that the pipeline needs of other threads. The recorder's writer thread implements it, and
 /// so does a fake in the tests.
 ///
-/// Three methods wait for workers. Each is given a timeout, and returns how long it has waited.
+/// Four methods wait for workers. Each is given a timeout, and returns how long it has waited.
 pub trait Services {
     /// Queues chunks for the output.
     fn write(&mut self, chunks: EncodedChunks, starts_file: bool);
@@ -90,6 +90,15 @@ pub trait Services {
 
     /// Returns the responses that have arrived since the last call.
     fn take_symbols(&mut self) -> Vec<SymbolResponse>;
+
+    /// Starts `requests`, without waiting for their responses.
+    fn request_lines(&mut self, requests: LineRequests);
+
+    /// Waits for the responses to all requests for lines.
+    fn await_all_lines(&mut self, timeout: Duration) -> Duration;
+
+    /// Returns the lines that have arrived since the last call.
+    fn take_lines(&mut self) -> Vec<LineResponse>;
 
     /// Starts to load what a sample needs, and waits for it.
     fn load(&mut self, needed: Prerequisite, timeout: Duration) -> Duration;

@@ -28,6 +28,9 @@ const WORKER_WAIT_BUDGET: Duration = Duration::from_millis(500);
 const FINAL_WAIT_BUDGET: Duration = Duration::from_secs(5);
 /// How long a chunk waits for its symbols. Those that come later go into the next chunk.
 const SYMBOLIZE_TIMEOUT: Duration = Duration::from_millis(200);
+/// How long the end of a segment waits for source lines, and how long that of the last one does.
+const LINES_TIMEOUT: Duration = Duration::from_millis(250);
+const FINAL_LINES_TIMEOUT: Duration = Duration::from_secs(2);
 /// After a stall, files that should have ended longer ago than this are not made, as most are
 /// empty.
 const MAX_ROTATION_BACKLOG: Duration = Duration::from_secs(2);
@@ -336,6 +339,9 @@ impl Pipeline {
 
     /// Has the new addresses symbolized, and writes the symbols that arrive in time.
     fn symbolize_pending(&mut self, ends_segment: bool, services: &mut impl Services) {
+        // Earlier responses may have offsets that are to be requested again.
+        self.collect_lines(false, services);
+        services.request_lines(self.stages.segments().line_requests());
         let requests = self.stages.take_symbol_requests(ends_segment);
         let waited =
             services.request_symbols(requests, SYMBOLIZE_TIMEOUT.min(self.wait_budget_left));
@@ -348,8 +354,22 @@ impl Pipeline {
         for response in services.take_symbols() {
             self.stages.add_symbols(response);
         }
+        self.collect_lines(ends_segment, services);
         if let Some(loss) = self.stages.take_unwind_fallbacks() {
             self.record_loss(loss);
+        }
+    }
+
+    /// Writes the source lines that have arrived. Only the end of a segment waits for them.
+    fn collect_lines(&mut self, ends_segment: bool, services: &mut impl Services) {
+        if ends_segment {
+            let is_last = self.state == State::Draining;
+            let timeout = if is_last { FINAL_LINES_TIMEOUT } else { LINES_TIMEOUT };
+            let waited = services.await_all_lines(timeout.min(self.wait_budget_left));
+            self.spend_wait_budget(waited);
+        }
+        for response in services.take_lines() {
+            self.stages.segments().add_lines(response);
         }
     }
 

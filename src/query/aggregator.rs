@@ -20,9 +20,12 @@ use crate::format::{ContextId, LocationId, StackId};
 use crate::model::{CpuId, EventId};
 #[cfg(feature = "export")]
 use crate::reader::EventIndex;
-use crate::reader::{IdCache, Inputs, MAX_STACK_DEPTH, ScanSummary, Segment, TaskOrCgroup};
+use crate::reader::{
+    IdCache, Inputs, MAX_STACK_DEPTH, ScanSummary, Segment, SourcePosition, TaskOrCgroup,
+};
 #[cfg(feature = "export")]
 use crate::util::text;
+use foldhash::HashMap;
 use std::sync::Arc;
 
 /// The name of the frame that stands for the missing outer frames of a stack.
@@ -92,6 +95,8 @@ struct FoundEntry {
 struct KnownStack {
     node: NodeIndex,
     depth: u16,
+    /// How many frames of inlined functions it has beside those.
+    inlined_depth: u16,
 }
 
 /// As much of one of the segment's stacks as the profile has room for.
@@ -115,6 +120,9 @@ pub struct Aggregator {
     /// For [`StackDetail::Leaf`]: the stack that consists of one location.
     leaves: IdCache<LocationId, NodeIndex>,
     frames: IdCache<LocationId, FrameIndex>,
+    /// For the locations that have inlined functions: all their frames, outermost first.
+    expanded_frames: HashMap<LocationId, Arc<[FrameIndex]>>,
+    has_inlined: IdCache<LocationId, bool>,
     stacks: IdCache<StackId, KnownStack>,
     /// The same stacks below the [`INCOMPLETE_MARKER`].
     marked_stacks: IdCache<StackId, KnownStack>,
@@ -138,6 +146,8 @@ impl Aggregator {
             tasks: IdCache::default(),
             leaves: IdCache::default(),
             frames: IdCache::default(),
+            expanded_frames: HashMap::default(),
+            has_inlined: IdCache::default(),
             stacks: IdCache::default(),
             marked_stacks: IdCache::default(),
             last_sample: None,
@@ -241,6 +251,24 @@ impl Aggregator {
         })
     }
 
+    /// Returns the frames at a location, outermost first, if inlined functions make them several.
+    fn expanded_frames(
+        &mut self,
+        segment: &Segment,
+        location: LocationId,
+    ) -> Option<Arc<[FrameIndex]>> {
+        if !segment.has_sources() || self.has_inlined.get(segment, location) == Some(false) {
+            return None;
+        }
+        if let Some(frames) = self.expanded_frames.get(&location) {
+            return Some(frames.clone());
+        }
+        let frames = intern_inlined_frames(&mut self.builder, segment, location);
+        self.has_inlined.insert(segment, location, frames.is_some());
+        self.expanded_frames.extend(frames.clone().map(|frames| (location, frames)));
+        frames
+    }
+
     #[inline]
     fn task(&mut self, segment: &Segment, context: ContextId) -> TaskIndex {
         self.tasks.get_or_insert_with(segment, context, || {
@@ -280,22 +308,33 @@ impl Aggregator {
                 }
                 _ if is_marked => {
                     let node = intern_marker(&mut self.builder, NodeIndex::ROOT, INCOMPLETE_MARKER);
-                    break KnownStack { node, depth: 0 };
+                    break KnownStack { node, depth: 0, inlined_depth: 0 };
                 }
-                _ => break KnownStack { node: NodeIndex::ROOT, depth: 0 },
+                _ => break KnownStack { node: NodeIndex::ROOT, depth: 0, inlined_depth: 0 },
             }
         };
 
         // Walk back inwards, and add a node for each frame.
         for &new_stack in new_stacks.iter().rev() {
-            let frame = self.frame(segment, segment.leaf(new_stack));
-            let node = Node { caller: caller.node, frame };
-            if self.builder.node_count() >= self.limits.nodes_for_whole_stacks
-                && self.builder.find_node(node).is_none()
-            {
-                return InternedStack::Outer(caller.node);
+            let location = segment.leaf(new_stack);
+            let has_room = usize::from(caller.inlined_depth) < MAX_STACK_DEPTH;
+            let expanded = if has_room { self.expanded_frames(segment, location) } else { None };
+            let frames = match &expanded {
+                Some(frames) => &**frames,
+                None => &[self.frame(segment, location)],
+            };
+            let mut inner = caller.node;
+            for &frame in frames {
+                let node = Node { caller: inner, frame };
+                if self.builder.node_count() >= self.limits.nodes_for_whole_stacks
+                    && self.builder.find_node(node).is_none()
+                {
+                    return InternedStack::Outer(caller.node);
+                }
+                inner = self.builder.node(node);
             }
-            caller = KnownStack { node: self.builder.node(node), depth: caller.depth + 1 };
+            let inlined_depth = caller.inlined_depth + (frames.len() - 1) as u16;
+            caller = KnownStack { node: inner, depth: caller.depth + 1, inlined_depth };
             self.known_stacks(is_marked).insert(segment, new_stack, caller);
         }
         InternedStack::Whole(caller.node)
@@ -313,6 +352,8 @@ impl Visitor for Aggregator {
         self.tasks.reset(segment);
         if self.builder.grouping().stack_detail != StackDetail::Leaf {
             self.frames.reset(segment);
+            self.expanded_frames.clear();
+            self.has_inlined.reset(segment);
             self.stacks.reset(segment);
             self.marked_stacks.reset(segment);
         } else if self.groups_by_stack {
@@ -358,8 +399,59 @@ fn intern_frame(
         let keys = builder.grouping().keys.iter();
         code = builder.code(keys.map(|key| key.frame_value(segment, location)).collect());
     }
-    let unnamed = Frame { code, name: None, location: None };
-    builder.frame(match builder.grouping().stack_detail {
+    builder.frame(describe_frame(builder.grouping().stack_detail, code, segment, location))
+}
+
+/// Returns the frames of a location's function and of those inlined into it, outermost first, or
+/// `None` if the location is one frame.
+///
+/// An inlined function has its own `sym`, and so its own total. But beside a source key it has that
+/// of the function that holds it, since the rows are then lines of that function.
+fn intern_inlined_frames(
+    builder: &mut ProfileBuilder,
+    segment: &Segment,
+    location: LocationId,
+) -> Option<Arc<[FrameIndex]>> {
+    let grouping = builder.grouping().clone();
+    #[cfg(feature = "export")]
+    if grouping.stack_detail == StackDetail::Locations {
+        return None;
+    }
+    let source = segment.source(location);
+    if source.inlined.is_empty() {
+        return None;
+    }
+    let counts_for_caller = !grouping.has_source_key();
+    let code_at =
+        |builder: &mut ProfileBuilder, position: &SourcePosition, name: Option<&Arc<str>>| {
+            let value_of = |&key: &Key| match key {
+                Key::Sym if name.is_some() => name.cloned(),
+                Key::Address if name.is_some() => None,
+                _ if key.is_source_key() => key.source_value(position),
+                _ => key.frame_value(segment, location),
+            };
+            builder.code(grouping.keys.iter().map(value_of).collect())
+        };
+    let code = code_at(builder, &source.outer, None);
+    let mut frames =
+        vec![builder.frame(describe_frame(grouping.stack_detail, code, segment, location))];
+    for inlined in source.inlined.iter().rev() {
+        let code = code_at(builder, &inlined.position, counts_for_caller.then_some(&inlined.name));
+        let name = Some(inlined.name.clone());
+        frames.push(builder.frame(Frame { code, name, location: None, counts_for_caller }));
+    }
+    Some(frames.into())
+}
+
+/// Returns the frame of the function at a location, with as much as `detail` keeps of it.
+fn describe_frame(
+    detail: StackDetail,
+    code: CodeIndex,
+    segment: &Segment,
+    location: LocationId,
+) -> Frame {
+    let unnamed = Frame { code, name: None, location: None, counts_for_caller: false };
+    match detail {
         StackDetail::Leaf => unnamed,
         StackDetail::Functions => Frame { name: Some(segment.frame_name(location)), ..unnamed },
         #[cfg(feature = "export")]
@@ -370,12 +462,13 @@ fn intern_frame(
             location: Some(Box::new(frame_location(segment, location))),
             ..unnamed
         },
-    })
+    }
 }
 
 /// Returns the stack that has a marker frame called `name` below `caller`.
 fn intern_marker(builder: &mut ProfileBuilder, caller: NodeIndex, name: &str) -> NodeIndex {
-    let marker = Frame { code: CodeIndex::UNKNOWN, name: Some(name.into()), location: None };
+    let name = Some(name.into());
+    let marker = Frame { code: CodeIndex::UNKNOWN, name, location: None, counts_for_caller: false };
     let frame = builder.frame(marker);
     builder.node(Node { caller, frame })
 }
@@ -408,5 +501,9 @@ fn frame_location(segment: &Segment, location: LocationId) -> FrameLocation {
             build_id: text::hex(build_id.unwrap_or_default()).into(),
         }
     });
-    FrameLocation { binary, offset: segment.offset(location).unwrap_or(0) }
+    FrameLocation {
+        binary,
+        offset: segment.offset(location).unwrap_or(0),
+        source: segment.source(location),
+    }
 }

@@ -14,7 +14,7 @@ use super::SampleRef;
 use crate::error::{Error, Result};
 use crate::format::LocationId;
 use crate::model::{Namespace, NamespaceKind};
-use crate::reader::{Segment, TaskOrCgroup};
+use crate::reader::{Segment, SourcePosition, TaskOrCgroup};
 use crate::util::text;
 use std::fmt::Display;
 use std::str::FromStr;
@@ -87,6 +87,8 @@ keys! {
     Sym, "sym", "The function that ran, demangled";
     Address, "address",
         "The binary and offset, where no function is known; `sym` brings it along";
+    SrcFile, "srcfile", "The source file of the instruction that ran";
+    SrcLine, "srcline", "Its source file and line, as FILE:LINE";
 }
 
 impl FromStr for Key {
@@ -111,7 +113,12 @@ impl FromStr for Key {
 impl Key {
     /// Returns whether its value comes from a stack frame, and not from the task or the CPU.
     pub(crate) fn is_frame_key(self) -> bool {
-        matches!(self, Self::Dso | Self::Sym | Self::Address)
+        matches!(self, Self::Dso | Self::Sym | Self::Address) || self.is_source_key()
+    }
+
+    /// Returns whether its value comes from debug information.
+    pub(crate) fn is_source_key(self) -> bool {
+        matches!(self, Self::SrcFile | Self::SrcLine)
     }
 
     /// Returns its value for one sample. The frame keys describe the innermost frame.
@@ -160,7 +167,9 @@ impl Key {
             Self::Pid => number_value(subject.task()?.pid),
             Self::Tid => number_value(subject.task()?.tid()),
             Self::Comm => segment.comm(subject.task()?.comm),
-            Self::Cpu | Self::Dso | Self::Sym | Self::Address => None,
+            Self::Cpu | Self::Dso | Self::Sym | Self::Address | Self::SrcFile | Self::SrcLine => {
+                None
+            }
         }
     }
 
@@ -170,6 +179,18 @@ impl Key {
             Self::Dso => segment.dso(location),
             Self::Sym => segment.function_name(location),
             Self::Address => segment.unnamed_address(location),
+            Self::SrcFile | Self::SrcLine => {
+                self.source_value(segment.source(location).innermost())
+            }
+            _ => None,
+        }
+    }
+
+    /// Returns its value for a place in the source. Only the source keys have one.
+    pub(crate) fn source_value(self, position: &SourcePosition) -> KeyValue {
+        match self {
+            Self::SrcFile => position.file.clone(),
+            Self::SrcLine => position.file_and_line(),
             _ => None,
         }
     }

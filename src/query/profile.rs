@@ -15,7 +15,7 @@
 use super::profile_builder::ProfileBuilder;
 use super::{Key, KeyValue, TimeBuckets};
 use crate::model::{CpuId, id_types};
-use crate::reader::{EventIndex, HostName, Notice};
+use crate::reader::{EventIndex, HostName, LocationSource, Notice};
 use std::iter::Sum;
 use std::ops::AddAssign;
 use std::sync::Arc;
@@ -54,7 +54,8 @@ pub enum StackDetail {
     /// function are one frame, and kernel and JIT frames end in `_[k]` and `_[j]`.
     #[cfg(feature = "export")]
     ByBinary,
-    /// All frames, each with its [`FrameLocation`], as pprof wants them.
+    /// All frames, each with its [`FrameLocation`], as pprof wants them. Only here, inlined
+    /// functions are not frames of their own.
     #[cfg(feature = "export")]
     Locations,
 }
@@ -77,6 +78,11 @@ impl Grouping {
     /// Returns whether one of the keys describes a frame.
     pub fn has_frame_key(&self) -> bool {
         self.keys.iter().any(|key| key.is_frame_key())
+    }
+
+    /// Returns whether one of the keys describes a place in the source.
+    pub fn has_source_key(&self) -> bool {
+        self.keys.iter().any(|key| key.is_source_key())
     }
 
     /// Returns the number of time buckets, which is zero without them.
@@ -133,6 +139,7 @@ pub struct FrameLocation {
     pub binary: Option<BinaryIdentity>,
     /// The offset in the binary's file, or the address if the binary is no file.
     pub offset: u64,
+    pub source: LocationSource,
 }
 
 /// One frame of a stack, or a marker such as `[incomplete]` that stands for missing frames.
@@ -144,6 +151,9 @@ pub struct Frame {
     pub name: Option<Arc<str>>,
     /// Only `StackDetail::Locations` keeps it.
     pub location: Option<Box<FrameLocation>>,
+    /// Whether samples that end in it count for its caller's row. That is so for an inlined
+    /// function, because `sym` is the function that holds it.
+    pub counts_for_caller: bool,
 }
 
 /// A stack, as its innermost frame and the stack of that frame's caller.
@@ -266,6 +276,14 @@ impl Profile {
     pub fn frames_of(&self, stack: NodeIndex) -> impl Iterator<Item = FrameIndex> {
         std::iter::successors(Some(stack), |&node| Some(self.caller_of(node)))
             .map_while(|node| self.leaf_of(node))
+    }
+
+    /// Returns a stack without those of its innermost frames that count for their callers.
+    pub fn without_inlined_leaves(&self, mut stack: NodeIndex) -> NodeIndex {
+        while self.leaf_of(stack).is_some_and(|leaf| self.frame(leaf).counts_for_caller) {
+            stack = self.caller_of(stack);
+        }
+        stack
     }
 
     /// Returns a stack without its innermost frame.

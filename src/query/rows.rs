@@ -2,8 +2,8 @@
 //! [`ReportRow`]s for each event.
 //!
 //! A row is one combination of the keys' values. Each entry of the profile counts for the row of
-//! its innermost frame. With [`RowOptions::totals`], it also counts towards the total of the row of
-//! every other frame of its stack, as in `perf report --children`.
+//! its innermost frame that is not inlined. With [`RowOptions::totals`], it also counts towards the
+//! total of the row of every other frame of its stack, as in `perf report --children`.
 
 use super::call_tree::{CallTreeBuilder, CallerPath};
 use super::keys::number_value;
@@ -154,7 +154,7 @@ impl TableBuilder<'_> {
         let table = &mut self.tables[entry.key.event.as_usize()];
         table.period = table.period.saturating_add(entry.weight.period);
         let host = self.profile.host(entry.key.host);
-        let code = self.leaf_code(entry.key.stack);
+        let code = self.leaf_code(self.profile.without_inlined_leaves(entry.key.stack));
         let row = self.row_mut(RowKey { group: RowGroup::of(entry), code });
         row.self_weight += entry.weight;
         row.total_weight += entry.weight;
@@ -252,9 +252,10 @@ impl TableBuilder<'_> {
     ) {
         let mut paths_by_code: HashMap<CodeIndex, Vec<CallerPath>> = HashMap::default();
         for entry in entries {
-            let code = self.leaf_code(entry.key.stack);
+            let own_stack = self.profile.without_inlined_leaves(entry.key.stack);
+            let code = self.leaf_code(own_stack);
             if !self.options.totals || code == CodeIndex::UNKNOWN {
-                let stack = self.profile.caller_of(entry.key.stack);
+                let stack = self.profile.caller_of(own_stack);
                 paths_by_code
                     .entry(code)
                     .or_default()

@@ -1,5 +1,6 @@
 //! [`SymbolCoverage`], the query of `nsrecord info`: which samples have no function, and why.
 
+use super::line_coverage::LineCoverage;
 use super::{SampleRef, Visitor};
 use crate::error::Result;
 use crate::format::records::SymbolError;
@@ -29,6 +30,7 @@ struct SegmentCount {
 /// A [`Visitor`] that counts the samples whose innermost frame has no function name.
 #[derive(Default)]
 pub struct SymbolCoverage {
+    pub lines: LineCoverage,
     unnamed: BTreeMap<SymbolError, SamplesByBinary>,
     in_segment: HashMap<UnnamedCode, SegmentCount>,
 }
@@ -51,6 +53,7 @@ impl Visitor for SymbolCoverage {
 
     fn on_sample(&mut self, segment: &Segment, sample: &SampleRef<'_>) -> Result<()> {
         let location = segment.leaf(sample.encoded.stack);
+        self.lines.add(location);
         if let Err(error) = segment.function_index(location) {
             let binary = segment.location(location).map_or(BinaryId::UNKNOWN, |leaf| leaf.binary);
             let count = self.in_segment.entry(UnnamedCode { error, binary });
@@ -60,6 +63,7 @@ impl Visitor for SymbolCoverage {
     }
 
     fn end_segment(&mut self, segment: &Segment) -> Result<()> {
+        self.lines.end_segment(segment);
         for (code, count) in self.in_segment.drain() {
             let by_binary = self.unnamed.entry(code.error).or_default();
             *by_binary.entry(segment.dso(count.location)).or_default() += count.samples;

@@ -9,7 +9,7 @@ use super::probe;
 use crate::error::{Error, ErrorKind, Result, ResultExt};
 use crate::format;
 use crate::model::{TimeSpan, UnixNs};
-use crate::symbols::DebugDirs;
+use crate::symbols::{DebugDirs, DebugNeeds};
 use crate::util::ReadAt;
 use crate::{perf_data, store};
 use foldhash::HashMap;
@@ -124,6 +124,7 @@ impl Input {
 pub struct Inputs {
     files: Vec<Input>,
     debug_dirs: Option<Arc<DebugDirs>>,
+    needs_lines: bool,
     /// The recording that each distinct perf.data was converted to.
     imports: HashMap<Fingerprint, InputReader>,
     namespace_ordinals: OnceLock<Arc<NamespaceOrdinals>>,
@@ -157,6 +158,31 @@ impl Inputs {
     /// Sets where to look for the function names that the files lack.
     pub fn set_debug_dirs(&mut self, debug_dirs: DebugDirs) {
         self.debug_dirs = Some(Arc::new(debug_dirs));
+    }
+
+    /// Says what the command shows, and allows debug files to be downloaded for that.
+    ///
+    /// Without this call, only names are looked for, and only in the reader's own files.
+    pub fn set_debug_needs(&mut self, needs: DebugNeeds) -> Result<()> {
+        self.needs_lines = needs == DebugNeeds::Lines;
+        let debug_dirs = match &self.debug_dirs {
+            Some(debug_dirs) => debug_dirs.clone(),
+            None => Arc::new(DebugDirs::new(Vec::new())?),
+        };
+        if debug_dirs.enable_downloads() {
+            self.debug_dirs = Some(debug_dirs);
+        }
+        Ok(())
+    }
+
+    /// Has lines looked for in the reader's own files, without any download.
+    pub fn use_local_lines(&mut self) {
+        self.needs_lines = true;
+    }
+
+    /// Returns whether the lines that the files lack are to be looked for.
+    pub fn needs_lines(&self) -> bool {
+        self.needs_lines
     }
 
     /// Takes the files of `newer` in place of its own. The debug directories and their cache stay,

@@ -5,6 +5,7 @@
 
 use super::id_cache::IndexedId;
 use super::namespace_ordinals::NamespaceOrdinals;
+use super::source_lines::{LocationSource, SourceTextCache};
 use super::symbols::{self, SymbolCache};
 use super::tracepoint::{TracepointFields, TracepointFormat};
 use super::{HostName, WorkloadLabels};
@@ -13,7 +14,7 @@ use crate::format::Function;
 #[cfg(feature = "export")]
 use crate::format::records::BinaryDetails;
 use crate::format::records::{
-    Binary, BinaryKind, Cgroup, EventInfo, SegmentHeader, SymbolError, TaskContext,
+    Binary, BinaryKind, Cgroup, EventInfo, LineError, SegmentHeader, SymbolError, TaskContext,
 };
 use crate::format::{
     BinaryId, CgroupId, CommId, ContextId, Dictionary, FunctionIndex, Location, LocationId,
@@ -82,6 +83,7 @@ pub struct Segment {
     cgroup_labels: Vec<OnceCell<Arc<WorkloadLabels>>>,
     tracepoint_formats: OnceCell<HashMap<EventId, TracepointFormat>>,
     symbols: SymbolCache,
+    source_text: SourceTextCache,
 }
 
 // The segment itself, and its events.
@@ -106,6 +108,7 @@ impl Segment {
             cgroup_labels: vec![OnceCell::new(); dictionary.cgroups.entries().len()],
             tracepoint_formats: OnceCell::new(),
             symbols: SymbolCache::new(&dictionary),
+            source_text: SourceTextCache::default(),
             header,
             dictionary,
         }
@@ -396,6 +399,30 @@ impl Segment {
         self.function_name(location)
             .or_else(|| self.unnamed_address(location))
             .unwrap_or_else(|| "[unknown]".into())
+    }
+}
+
+// Source lines and inlined functions.
+impl Segment {
+    /// Returns whether any of its locations has a source line.
+    #[inline]
+    pub fn has_sources(&self) -> bool {
+        !self.dictionary.sources.is_empty()
+    }
+
+    /// Returns the source line and the inlined functions at a location.
+    pub fn source(&self, location: LocationId) -> LocationSource {
+        match self.location(location) {
+            Some(location) => self.source_text.source_at(&self.dictionary, location),
+            None => LocationSource::default(),
+        }
+    }
+
+    /// Returns why the recorder may have left out the line of a location that has none.
+    pub fn line_error(&self, location: LocationId) -> Option<LineError> {
+        let location = self.location(location)?;
+        let sources = &self.dictionary.sources;
+        sources.error(location.binary).filter(|_| !sources.has(location))
     }
 }
 

@@ -137,6 +137,9 @@ impl<'a> SegmentReader<'a> {
         dictionary.sort_functions();
         let inputs = self.chunks.inputs;
         if let Some(debug_dirs) = inputs.debug_dirs() {
+            if inputs.needs_lines() {
+                super::source_lines::add_from_debug_files(&mut dictionary, debug_dirs);
+            }
             symbols::add_from_debug_files(&mut dictionary, debug_dirs);
         }
         Ok(Some(Segment::new(index, dictionary, inputs.namespace_ordinals())))

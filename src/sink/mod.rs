@@ -14,6 +14,7 @@ mod backpressure;
 mod file;
 mod io_thread;
 mod jitdump_epochs;
+mod line_requests;
 #[cfg(feature = "top")]
 mod memory;
 mod output;
@@ -25,6 +26,7 @@ mod symbol_requests;
 pub use backpressure::{Backpressure, FailedWrites, Transition};
 pub use file::FileOutput;
 pub use io_thread::{IoThread, OutputStats};
+pub use line_requests::LineRequests;
 #[cfg(feature = "top")]
 pub use memory::MemoryStore;
 pub use output::{DiskUsage, FailedWrite, Output, Rotation};

@@ -4,6 +4,7 @@
 //! values, and never see a segment's ids. Whatever a record refers to is defined on first use.
 
 use super::FillLevel;
+use super::line_requests::{LineRequests, PendingLines};
 use super::stack_interner::{InternedStack, SampledMapping, StackInterner};
 use super::symbol_requests::{PendingSymbols, SymbolCounts};
 use crate::attributed::{AttributedSample, Attribution};
@@ -14,7 +15,7 @@ use crate::format::{
     Function, NamespaceSetId, SegmentId, TaskEntry, TaskEvent,
 };
 use crate::model::{AddressSpaceId, CgroupKey, Gap, Loss, MonotonicNs, Pid, Tid, WallOffset};
-use crate::symbols::{SegmentBinary, SymbolRequest, SymbolResponse};
+use crate::symbols::{LineResponse, SegmentBinary, SymbolRequest, SymbolResponse};
 use crate::track::{Cgroups, TaskState, TaskTransition, Tracker};
 use crate::unwind::{Prerequisite, Stack};
 use std::ops::Range;
@@ -41,6 +42,7 @@ pub struct SegmentWriter {
     next_segment: SegmentId,
     stacks: StackInterner,
     symbols: PendingSymbols,
+    lines: PendingLines,
 }
 
 /// The writer of consecutive samples with one [`Attribution`].
@@ -62,6 +64,7 @@ impl SegmentWriter {
             next_segment: run.first_segment,
             stacks: StackInterner::new(),
             symbols: PendingSymbols::default(),
+            lines: PendingLines::default(),
         }
     }
 
@@ -71,6 +74,7 @@ impl SegmentWriter {
         self.next_segment = SegmentId(segment.0.wrapping_add(1));
         self.stacks.begin_segment();
         self.symbols.begin_segment();
+        self.lines.begin_segment();
         self.encoder.begin_segment(segment, time, &self.header, &self.events)
     }
 
@@ -98,6 +102,7 @@ impl SegmentWriter {
     /// Returns the segment's last chunks. Symbols that have not come by now stay missing.
     pub fn close_segment(&mut self, time: MonotonicNs) -> EncodedChunks {
         self.symbols.mark_timed_out(&mut self.encoder);
+        self.lines.mark_timed_out(&mut self.encoder);
         self.encoder.close_segment(time)
     }
 
@@ -212,6 +217,20 @@ impl SegmentWriter {
         tracker: &Tracker<ImageRef>,
     ) -> Vec<SymbolRequest> {
         self.symbols.take_requests(&self.encoder, ends_segment, tracker)
+    }
+
+    /// Returns the requests for the lines of the addresses that [`Self::take_symbol_requests`]
+    /// takes next. It must be called once before that.
+    pub fn line_requests(&mut self) -> LineRequests {
+        self.symbols.copy_queue_to(&mut self.lines);
+        self.lines.take_requests(self.encoder.segment())
+    }
+
+    /// Writes the lines of a response, unless its segment has ended.
+    pub fn add_lines(&mut self, LineResponse { target, answer }: LineResponse) {
+        if target.segment == self.segment() {
+            self.lines.apply_response(&mut self.encoder, target.binary, answer);
+        }
     }
 
     /// See [`PendingSymbols::end_jit_code`].

@@ -5,6 +5,7 @@
 //! to the segment. No name can be added to a segment that has ended.
 
 use super::jitdump_epochs::JitdumpEpochs;
+use super::line_requests::PendingLines;
 use crate::binaries::{ImageKind, ImageRef, PinResult};
 use crate::format::records::{BinaryDetails, BinaryKind, SymbolError};
 use crate::format::{BinaryId, BinaryKey, Encoder, Location, LocationId};
@@ -286,6 +287,13 @@ impl PendingSymbols {
             for jit in self.jits.values() {
                 jit.code.on_exec(time);
             }
+        }
+    }
+
+    /// Passes the queued offsets on to `lines`. They stay in the queue.
+    pub fn copy_queue_to(&self, lines: &mut PendingLines) {
+        for (&binary, queued) in &self.queued {
+            lines.add(binary, &queued.source, &queued.offsets, queued.since);
         }
     }
 

@@ -150,6 +150,18 @@ pub struct GoFunction {
     pub flags: u8,
 }
 
+/// The offsets in the file of a [`GoTable`] and of its parts. All are within the file.
+pub struct GoParts {
+    pub is_before_go_1_20: bool,
+    pub table: u64,
+    /// `funcnametab`, `cutab`, `filetab`, `pctab` and `functab`.
+    pub names: u64,
+    pub units: u64,
+    pub files: u64,
+    pub values: u64,
+    pub functions: u64,
+}
+
 /// The list of functions of a Go binary, and where the rest of its table is.
 pub struct GoTable {
     /// The table's offset in the file.
@@ -180,6 +192,27 @@ impl GoTable {
     /// Reads `pctab`, which holds the tables of values of all functions. It needs Go 1.18 or later.
     pub fn read_value_tables(&self, file: &dyn ReadAt) -> Option<Vec<u8>> {
         self.read_part(file, HEADER_VALUES_WORD)
+    }
+
+    /// Returns where its parts are. It needs 64-bit Go 1.18 or later.
+    pub fn parts(&self, file: &dyn ReadAt) -> Option<GoParts> {
+        if self.header.version < Version::Go1_18 || self.header.pointer_size != 8 {
+            return None;
+        }
+        let mut header = BufferedReader::new(file, self.offset.checked_add(MAGIC_BYTES)?);
+        let mut part = |index: u64| {
+            let distance = header.number((HEADER_NAMES_WORD + index) * 8, 8)?;
+            self.offset.checked_add(distance).filter(|&offset| offset <= file.size())
+        };
+        Some(GoParts {
+            is_before_go_1_20: self.header.version == Version::Go1_18,
+            table: self.offset,
+            names: part(0)?,
+            units: part(1)?,
+            files: part(2)?,
+            values: part(3)?,
+            functions: part(4)?,
+        })
     }
 
     /// Reads the part whose offset is the header's word `index`. The next word has its end.
@@ -320,7 +353,7 @@ fn find_text_start(
 /// Returns the pointer of `size` bytes at `offset` in the file, as it is with a load bias of zero.
 ///
 /// In a position-independent file lld leaves zero there, and only its relocation has the value.
-fn read_pointer(elf: &Elf, file: &dyn ReadAt, offset: u64, size: u64) -> Option<u64> {
+pub fn read_pointer(elf: &Elf, file: &dyn ReadAt, offset: u64, size: u64) -> Option<u64> {
     let stored = BufferedReader::new(file, offset).number(0, size)?;
     if stored != 0 || !elf.is_64_bit {
         return Some(stored);

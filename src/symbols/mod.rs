@@ -8,12 +8,16 @@
 //! - [`JitCode`]: a process's perf map, and those of its ancestors.
 //! - [`JitdumpCode`]: a process's jitdump.
 //!
+//! The [`LineResolver`] finds source lines and inlined functions, on workers of its own.
+//!
 //! When a recording is read, [`DebugDirs`] adds names from the reader's debug files, and
 //! [`demangle`] makes them readable. Any read of a file here can hang, so none runs on the writer.
 
 mod bpf;
 mod debug_dirs;
 mod debug_link;
+#[cfg(feature = "debuginfod")]
+mod debuginfod;
 mod demangle;
 mod elf_symbols;
 mod extent;
@@ -25,6 +29,7 @@ mod jitdump;
 mod jitdump_code;
 mod kallsyms;
 mod kernel;
+mod lines;
 mod perf_map;
 mod plt;
 mod request;
@@ -32,7 +37,7 @@ mod sizeless;
 mod symbolizer;
 mod table;
 
-pub use debug_dirs::DebugDirs;
+pub use debug_dirs::{DebugDirs, DebugNeeds};
 pub use debug_link::ElfFile;
 pub use demangle::demangle;
 pub use elf_symbols::ElfSymbols;
@@ -43,6 +48,10 @@ pub use jitdump::CodeChange;
 pub use jitdump::{DumpClock, DumpedCode, Jitdump};
 pub use jitdump_code::{AddressSamples, JitdumpCode, JitdumpRequest};
 pub use kernel::{ExecCode, KernelSymbols, list_kernel_code};
+#[cfg(feature = "testing")]
+pub use lines::{DwarfLimits, LineTables};
+pub use lines::{LineAnswer, LineRequest, LineResolver, LineResponse};
+#[cfg(feature = "testing")]
 pub use perf_map::PerfMap;
 pub use request::{ResolvedSymbols, SegmentBinary, SymbolRequest, SymbolResponse, SymbolSource};
 pub use symbolizer::Symbolizer;

@@ -44,6 +44,11 @@ pub fn now() -> MonotonicNs {
     MonotonicNs((read_nanos(ClockId::CLOCK_MONOTONIC) - OFFSETS.monotonic) as u64)
 }
 
+/// Returns the CPU time that the calling thread has used.
+pub fn thread_cpu_time() -> Duration {
+    Duration::from_nanos(read_nanos(ClockId::CLOCK_THREAD_CPUTIME_ID) as u64)
+}
+
 /// Returns the time on the wall clock.
 pub fn unix_now() -> UnixNs {
     UnixNs(read_nanos(ClockId::CLOCK_REALTIME))

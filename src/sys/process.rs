@@ -64,6 +64,27 @@ pub fn reset_thread_priority() {
     }
 }
 
+/// Makes the calling thread give way to ordinary tasks. It still gets a quarter of a CPU that it
+/// shares with one.
+pub fn lower_thread_priority() {
+    const NICE: i32 = 5;
+    let tid = gettid().as_raw() as libc::id_t;
+    // SAFETY: neither call takes a pointer.
+    unsafe {
+        if libc::getpriority(libc::PRIO_PROCESS, tid) < NICE {
+            libc::setpriority(libc::PRIO_PROCESS, tid, NICE);
+        }
+    }
+}
+
+/// Returns how much of this process's own memory is resident, or zero if /proc does not say.
+pub fn resident_bytes() -> usize {
+    let statm = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
+    let pages = |index: usize| statm.split(' ').nth(index)?.parse::<usize>().ok();
+    // The second number is all resident pages, and the third those of files.
+    pages(1).unwrap_or(0).saturating_sub(pages(2).unwrap_or(0)) * page_size()
+}
+
 /// Returns whether this process ignores `signal`, as it does SIGHUP under `nohup`.
 pub fn is_signal_ignored(signal: Signal) -> bool {
     // SAFETY: all zeroes are a valid `sigaction`, and with no new action the call only writes the

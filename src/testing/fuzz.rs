@@ -5,7 +5,8 @@
 use super::stages::{Decoded, Encoding, MemoryRing};
 use crate::binaries::Elf;
 use crate::error::Result;
-use crate::format::{ChunkHeader, ChunkKind, Function, SegmentId};
+use crate::format::records::LineError;
+use crate::format::{ChunkHeader, ChunkKind, Function, MAX_SOURCE_DEPTH, SegmentId};
 use crate::model::{MonotonicNs, TimeSpan, WallOffset};
 use crate::perf_data;
 use crate::query::{
@@ -14,7 +15,8 @@ use crate::query::{
 use crate::reader::{Inputs, ScanSummary, Segment};
 use crate::records::{Cursor, Header, SampleFields, SampleFormat, kind};
 use crate::symbols::{
-    DumpClock, DumpedCode, ElfSymbols, Jitdump, KernelSymbols, PerfMap, demangle,
+    DumpClock, DumpedCode, DwarfLimits, ElfSymbols, Jitdump, KernelSymbols, LineTables, PerfMap,
+    demangle,
 };
 use crate::unwind::{InferredRules, UnwindTable};
 use crate::view::{Zone, dump, losses};
@@ -147,6 +149,7 @@ pub fn elf(data: &[u8]) {
     const MAX_SECTIONS: usize = 40;
     let file = data.to_vec();
     let Ok(elf) = Elf::parse(&file) else { return };
+    look_up_lines(&elf, &file);
     let symbols = ElfSymbols::load(&elf, &file);
     let table = UnwindTable::load(&elf, &file);
     let inferred = InferredRules::load(&elf, &file, &table);
@@ -165,7 +168,26 @@ pub fn elf(data: &[u8]) {
     }
 }
 
-/// Parses the input as a perf map and a jitdump that grow, as `/proc/kallsyms` and as a mangled name.
+/// Looks up source lines in a file's code, from DWARF and from Go's table.
+fn look_up_lines(elf: &Elf, file: &[u8]) {
+    const MAX_CHECKS: u32 = 20_000;
+    let limits = DwarfLimits { unpacked_bytes: 1 << 20, ..DwarfLimits::RECORDING };
+    let offsets: Vec<u64> = (elf.loads.iter())
+        .flat_map(|load| (0..32).map(|part| load.offset.wrapping_add(load.size / 32 * part)))
+        .collect();
+    let mut checks = 0;
+    let check = Box::new(move || {
+        checks += 1;
+        if checks < MAX_CHECKS { Ok(()) } else { Err(LineError::NOT_IN_TIME) }
+    });
+    let found =
+        LineTables::new(limits).find(elf, Arc::new(file.to_vec()), &elf.loads, &offsets, check);
+    for source in found.sources {
+        assert!((1..=MAX_SOURCE_DEPTH).contains(&source.frames.len()), "{source:?}");
+    }
+}
+
+/// Parses the input as a growing perf map and jitdump, as `/proc/kallsyms` and as a mangled name.
 pub fn symbol_lists(data: &[u8]) {
     const MODULES: &str = "m 8192 0 - Live 0x2000\n";
     let mut perf_map = PerfMap::default();

@@ -4,7 +4,7 @@ use super::losses::{self, EventCountsJson, SummaryJson};
 use super::{ABSENT, Zone, json};
 use crate::format::records::{CallGraphKind, SegmentHeader, SymbolError};
 use crate::model::{CpuId, TimeSpan, UnixNs};
-use crate::query::SymbolCoverage;
+use crate::query::{SamplesByBinary, SymbolCoverage};
 use crate::reader::{EventSummary, ScanSummary};
 use crate::util::{text, units};
 use indexmap::IndexMap;
@@ -29,13 +29,19 @@ struct Unnamed<'a> {
 fn list_unnamed(coverage: &SymbolCoverage) -> Vec<Unnamed<'_>> {
     let mut list = Vec::new();
     for (&error, samples_by_binary) in coverage.unnamed() {
-        let mut binaries = BTreeMap::new();
-        for (binary, samples) in samples_by_binary {
-            *binaries.entry(binary.as_deref().unwrap_or(ABSENT)).or_default() += samples;
-        }
+        let binaries = by_binary_name(samples_by_binary);
         list.push(Unnamed { error, samples: binaries.values().sum(), binaries });
     }
     list
+}
+
+/// Returns samples by the file name of their binary, or by [`ABSENT`] if that is unknown.
+fn by_binary_name(samples_by_binary: &SamplesByBinary) -> BTreeMap<&str, u64> {
+    let mut binaries = BTreeMap::new();
+    for (binary, samples) in samples_by_binary {
+        *binaries.entry(binary.as_deref().unwrap_or(ABSENT)).or_default() += samples;
+    }
+    binaries
 }
 
 /// Returns the value of `--call-graph` that records such stacks.
@@ -150,6 +156,21 @@ fn symbol_lines(summary: &ScanSummary, coverage: &SymbolCoverage) -> Vec<String>
         let examples = busiest_binaries(&binaries);
         lines.push(format!("unknown: {} because {}{examples}", share(samples), error.describe()));
     }
+    if coverage.lines.with_lines > 0 {
+        lines.push(format!(
+            "{} of the samples have a source line",
+            share(coverage.lines.with_lines)
+        ));
+    }
+    for (error, samples_by_binary) in &coverage.lines.left_out {
+        let binaries = by_binary_name(samples_by_binary);
+        lines.push(format!(
+            "no source line: {} because {}{} (use --debug-dir)",
+            share(binaries.values().sum()),
+            error.describe(),
+            busiest_binaries(&binaries)
+        ));
+    }
     lines.extend(summary.events.iter().find_map(crate::view::stacks_hint));
     lines
 }
@@ -176,6 +197,8 @@ struct InfoJson<'a> {
     runs: Vec<RunJson<'a>>,
     events: Vec<EventJson<'a>>,
     symbols: SymbolsJson<'a>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lines: Option<SymbolsJson<'a>>,
     files: u64,
     segments: u64,
     bytes: u64,
@@ -204,7 +227,7 @@ struct EventJson<'a> {
     incomplete_causes: IndexMap<&'static str, u64>,
 }
 
-/// How many samples have a function name, and why the others have none.
+/// How many samples have a function name or a source line, and why others have none.
 #[derive(Serialize)]
 struct SymbolsJson<'a> {
     resolved: u64,
@@ -217,6 +240,19 @@ struct UnnamedJson<'a> {
     reason: &'static str,
     samples: u64,
     binaries: BTreeMap<&'a str, u64>,
+}
+
+/// Returns how many samples have a source line, unless none has one or lacks one for a reason.
+fn lines_json<'a>(summary: &ScanSummary, coverage: &'a SymbolCoverage) -> Option<SymbolsJson<'a>> {
+    let mut unknown = Vec::new();
+    for (error, samples_by_binary) in &coverage.lines.left_out {
+        let binaries = by_binary_name(samples_by_binary);
+        let samples = binaries.values().sum();
+        unknown.push(UnnamedJson { reason: error.label(), samples, binaries });
+    }
+    let resolved = coverage.lines.with_lines;
+    let percent = units::percent(resolved, summary.samples());
+    (resolved > 0 || !unknown.is_empty()).then_some(SymbolsJson { resolved, percent, unknown })
 }
 
 /// Writes the same facts as one line of JSON.
@@ -260,6 +296,7 @@ pub fn write_json(
             percent: units::percent(resolved, summary.samples()),
             unknown: unknown.collect(),
         },
+        lines: lines_json(summary, coverage),
         files: summary.files,
         segments: summary.segments,
         bytes: summary.bytes,

@@ -39,6 +39,11 @@ impl BatchHandle {
         self.done.try_recv() == Err(TryRecvError::Disconnected)
     }
 
+    /// Returns whether it is neither done, nor so old that it may never be.
+    pub fn is_worth_waiting_for(&self) -> bool {
+        !self.is_done() && self.submitted.elapsed() < STALE_REQUEST_AGE
+    }
+
     /// Returns a channel that becomes ready when [`Self::is_done`] becomes true.
     pub fn done(&self) -> &Receiver<()> {
         &self.done
@@ -46,19 +51,21 @@ impl BatchHandle {
 }
 
 /// Jobs that are being put together for one [`BatchHandle`].
-struct Batch {
+pub(super) struct Batch {
     jobs: Vec<Job>,
     running: Sender<()>,
     done: Receiver<()>,
 }
 
 impl Batch {
-    fn new() -> Self {
+    /// Creates a batch without jobs.
+    pub fn new() -> Self {
         let (running, done) = bounded(0);
         Self { jobs: Vec::new(), running, done }
     }
 
-    fn add(&mut self, queue_key: QueueKey, work: impl FnOnce() + Send + 'static) {
+    /// Adds a job.
+    pub fn add(&mut self, queue_key: QueueKey, work: impl FnOnce() + Send + 'static) {
         let running = self.running.clone();
         self.jobs.push(Job::with_key(queue_key, move || {
             work();
@@ -66,7 +73,8 @@ impl Batch {
         }));
     }
 
-    fn submit(self, pool: &WorkerPool) -> BatchHandle {
+    /// Starts its jobs.
+    pub fn submit(self, pool: &WorkerPool) -> BatchHandle {
         drop(self.running);
         pool.submit(self.jobs);
         BatchHandle { done: self.done, submitted: Instant::now() }
@@ -121,8 +129,7 @@ impl SymbolWorkers {
             });
         }
         let handle = batch.submit(&self.pool);
-        self.open_batches
-            .retain(|open| !open.is_done() && open.submitted.elapsed() < STALE_REQUEST_AGE);
+        self.open_batches.retain(BatchHandle::is_worth_waiting_for);
         self.open_batches.push(handle.clone());
         handle
     }

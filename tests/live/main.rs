@@ -17,6 +17,8 @@ mod bad_binaries;
 mod changing_code;
 mod containers;
 mod daemon_set;
+#[cfg(feature = "debuginfod")]
+mod debuginfod;
 mod exports;
 mod format_page;
 mod host_safety;
@@ -32,6 +34,7 @@ mod perf;
 mod perf_data_names;
 mod runtimes;
 mod service;
+mod source_lines;
 mod stacks;
 mod start;
 mod store;

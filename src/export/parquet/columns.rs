@@ -40,9 +40,10 @@ pub struct SampleRow {
 }
 
 /// Returns the keys that have a column. The host is in the name of the directory, and query engines
-/// refuse a column that is in both places.
+/// refuse a column that is in both places. The source keys have none, since an export
+/// adds files to a directory whose older files must have the same schema.
 fn column_keys() -> impl Iterator<Item = Key> {
-    Key::ALL.iter().copied().filter(|&key| key != Key::Host)
+    Key::ALL.iter().copied().filter(|&key| key != Key::Host && !key.is_source_key())
 }
 
 /// Starts a Parquet file with the schema of samples.

@@ -5,7 +5,7 @@
 use super::proto::{self, ProfileField, ProfilePart};
 use crate::model::nanos;
 use crate::query::{Entry, Frame, FrameIndex, Profile, TaskIndex};
-use crate::reader::{EventSummary, ScanSummary};
+use crate::reader::{EventSummary, LocationSource, ScanSummary, SourcePosition};
 use crate::util::text;
 use flate2::Compression;
 use flate2::write::GzEncoder;
@@ -22,11 +22,11 @@ const MAX_PENDING_BYTES: usize = 64 << 10;
 const GZIP_LEVEL: u32 = 3;
 
 /// The contents of a message that has an id, which tell whether it has been written already.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 enum Definition {
     Mapping { filename: u64, build_id: u64 },
-    Function { name: u64 },
-    Location { mapping_id: u64, address: u64, function_id: Option<u64> },
+    Function { name: u64, filename: u64 },
+    Location { mapping_id: u64, address: u64, lines: Vec<proto::Line> },
 }
 
 impl Definition {
@@ -40,9 +40,10 @@ impl Definition {
                 build_id,
                 has_functions: true,
             }),
-            Self::Function { name } => ProfileField::Function(proto::Function { id, name }),
-            Self::Location { mapping_id, address, function_id } => {
-                let line = function_id.map(|function_id| proto::Line { function_id });
+            Self::Function { name, filename } => {
+                ProfileField::Function(proto::Function { id, name, filename })
+            }
+            Self::Location { mapping_id, address, lines: line } => {
                 ProfileField::Location(proto::Location { id, mapping_id, address, line })
             }
         }
@@ -168,7 +169,7 @@ impl<'a> PprofEncoder<'a> {
         }
         // A sample without a location would be in no row of pprof's.
         if ids.is_empty() {
-            let unknown = Definition::Location { mapping_id: 0, address: 0, function_id: None };
+            let unknown = Definition::Location { mapping_id: 0, address: 0, lines: Vec::new() };
             ids.push(self.define(unknown));
         }
         ids
@@ -183,13 +184,26 @@ impl<'a> PprofEncoder<'a> {
             let build_id = self.string(&binary.build_id);
             mapping_id = self.define(Definition::Mapping { filename, build_id });
         }
-        let mut function_id = None;
-        if let Some(name) = &frame.name {
-            let name = self.string(name);
-            function_id = Some(self.define(Definition::Function { name }));
+        let no_source = LocationSource::default();
+        let source = location.map_or(&no_source, |location| &location.source);
+        let mut lines = Vec::new();
+        for inlined in &source.inlined {
+            lines.push(self.line(&inlined.name, &inlined.position));
+        }
+        // pprof takes the last line for the function that holds the others.
+        if frame.name.is_some() || *source != no_source {
+            lines.push(self.line(frame.name.as_deref().unwrap_or("[unknown]"), &source.outer));
         }
         let address = location.map_or(0, |location| location.offset);
-        self.define(Definition::Location { mapping_id, address, function_id })
+        self.define(Definition::Location { mapping_id, address, lines })
+    }
+
+    /// Returns the line at `position` in the function `name`.
+    fn line(&mut self, name: &str, position: &SourcePosition) -> proto::Line {
+        let name = self.string(name);
+        let filename = self.string(position.file.as_deref().unwrap_or_default());
+        let function_id = self.define(Definition::Function { name, filename });
+        proto::Line { function_id, line: position.line.unwrap_or(0).into() }
     }
 
     /// Returns the id of `definition`, and writes it first if it is new.
@@ -204,7 +218,7 @@ impl<'a> PprofEncoder<'a> {
         };
         *last_id += 1;
         let id = *last_id;
-        self.ids.insert(definition, id);
+        self.ids.insert(definition.clone(), id);
         self.add(definition.with_id(id));
         id
     }

@@ -92,7 +92,7 @@ pub struct Mapping {
 }
 
 /// An instruction.
-#[derive(Clone, Copy, PartialEq, Message)]
+#[derive(Clone, PartialEq, Message)]
 pub struct Location {
     #[prost(uint64, tag = "1")]
     pub id: u64,
@@ -101,22 +101,28 @@ pub struct Location {
     pub mapping_id: u64,
     #[prost(uint64, tag = "3")]
     pub address: u64,
-    #[prost(message, optional, tag = "4")]
-    pub line: Option<Line>,
+    /// The inlined functions from the innermost on, and then the function that holds them.
+    #[prost(message, repeated, tag = "4")]
+    pub line: Vec<Line>,
 }
 
-/// The source of an instruction, of which only the function is known here.
-#[derive(Clone, Copy, PartialEq, Message)]
+/// A function that is active at an instruction, and its line there.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Message)]
 pub struct Line {
     #[prost(uint64, tag = "1")]
     pub function_id: u64,
+    /// Zero if it is unknown.
+    #[prost(uint64, tag = "2")]
+    pub line: u64,
 }
 
-/// A function's name.
+/// A function's name and source file.
 #[derive(Clone, Copy, PartialEq, Message)]
 pub struct Function {
     #[prost(uint64, tag = "1")]
     pub id: u64,
     #[prost(uint64, tag = "2")]
     pub name: u64,
+    #[prost(uint64, tag = "4")]
+    pub filename: u64,
 }

@@ -6,8 +6,8 @@ use crate::model::{CgroupKey, CpuId, EventId, Gap, Loss, MonotonicNs, Pid, TaskI
 use crate::pipeline::{Input, Pipeline, Services, Stages, Tick};
 use crate::records::{RawSample, SampleBatch, misc};
 use crate::ring::{TickGrid, WatermarkSource};
-use crate::sink::{FailedWrite, Rotation};
-use crate::symbols::{ResolvedSymbols, SymbolRequest, SymbolResponse};
+use crate::sink::{FailedWrite, LineRequests, Rotation};
+use crate::symbols::{LineResponse, ResolvedSymbols, SymbolRequest, SymbolResponse};
 use crate::testing::stages::{attributor_config, run_header};
 use crate::unwind::{Prerequisite, Unwinder};
 use std::collections::VecDeque;
@@ -132,6 +132,16 @@ impl Services for FakeServices {
 
     fn take_symbols(&mut self) -> Vec<SymbolResponse> {
         std::mem::take(&mut self.responses)
+    }
+
+    fn request_lines(&mut self, _requests: LineRequests) {}
+
+    fn await_all_lines(&mut self, timeout: Duration) -> Duration {
+        self.wait(timeout)
+    }
+
+    fn take_lines(&mut self) -> Vec<LineResponse> {
+        Vec::new()
     }
 
     /// Nothing is ever loaded.

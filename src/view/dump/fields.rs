@@ -3,7 +3,7 @@
 use crate::format::{CgroupId, LocationId, NamespaceSetId, TaskEntry, TaskEvent, TimelineEvent};
 use crate::model::{CpuId, MonotonicNs, Pid, TaskId, Tid};
 use crate::query::{Key, KeyValue, OwnedSample, Record, TimedRecord};
-use crate::reader::{Segment, TaskOrCgroup, TracepointFields};
+use crate::reader::{LocationSource, Segment, SourcePosition, TaskOrCgroup, TracepointFields};
 use crate::util::text;
 use crate::view::times::rfc3339;
 use indexmap::IndexMap;
@@ -120,6 +120,35 @@ pub struct FrameFields {
     pub sym: KeyValue,
     pub dso: KeyValue,
     pub offset: Option<String>,
+    /// The place in the function `sym`. With inlined functions, it is the call of the outermost.
+    #[serde(flatten)]
+    pub source: SourceFields,
+    /// The functions that are inlined into it here, innermost first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub inlined: Vec<InlinedFields>,
+}
+
+/// The fields of a place in the source. Each is left out where it is unknown.
+#[derive(Serialize)]
+pub struct SourceFields {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub file: KeyValue,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub line: Option<u32>,
+}
+
+impl From<SourcePosition> for SourceFields {
+    fn from(SourcePosition { file, line }: SourcePosition) -> Self {
+        Self { file, line }
+    }
+}
+
+/// The fields of an inlined function in a frame.
+#[derive(Serialize)]
+pub struct InlinedFields {
+    pub sym: Arc<str>,
+    #[serde(flatten)]
+    pub source: SourceFields,
 }
 
 impl<'a> Fields<'a> {
@@ -244,7 +273,13 @@ impl<'a> SampleFields<'a> {
 
 impl FrameFields {
     fn new(segment: &Segment, location: LocationId) -> Self {
+        let LocationSource { inlined, outer } = segment.source(location);
+        let inlined = inlined
+            .into_iter()
+            .map(|frame| InlinedFields { sym: frame.name, source: frame.position.into() });
         Self {
+            source: outer.into(),
+            inlined: inlined.collect(),
             sym: segment.function_name(location),
             dso: segment.dso(location),
             offset: segment.offset(location).map(|offset| format!("{offset:#x}")),

@@ -2,7 +2,7 @@
 //!
 //! Each value is one [`Word`], so that a line can be split at its spaces.
 
-use super::fields::{CgroupFields, Fields, FrameFields, SampleFields};
+use super::fields::{CgroupFields, Fields, FrameFields, SampleFields, SourceFields};
 use crate::model::{CpuId, Pid, Tid};
 use crate::reader::FieldValue;
 use crate::util::text;
@@ -28,7 +28,12 @@ pub fn write(
     writeln!(out, "{time} {} {}", fields.type_name(), text::printable(&assignments))?;
     if let Fields::Sample(sample) = fields {
         for frame in &sample.stack {
-            writeln!(out, "    {}", text::printable(&frame_line(frame)))?;
+            for inlined in &frame.inlined {
+                let line = format!("{} (inlined){}", inlined.sym, source_suffix(&inlined.source));
+                writeln!(out, "    {}", text::printable(&line))?;
+            }
+            let line = frame_line(frame) + &source_suffix(&frame.source);
+            writeln!(out, "    {}", text::printable(&line))?;
         }
         if sample.stack_complete == Some(false) {
             writeln!(out, "    [incomplete]")?;
@@ -42,6 +47,15 @@ fn frame_line(frame: &FrameFields) -> String {
     match &frame.sym {
         Some(function) => format!("{function} ({address})"),
         None => address,
+    }
+}
+
+/// Returns ` at FILE:LINE`, or as much of that as is known.
+fn source_suffix(source: &SourceFields) -> String {
+    match source {
+        SourceFields { file: Some(file), line: Some(line) } => format!(" at {file}:{line}"),
+        SourceFields { file: Some(file), line: None } => format!(" at {file}"),
+        SourceFields { file: None, .. } => String::new(),
     }
 }
 

@@ -55,6 +55,7 @@ impl TestDir {
             .stdin(Stdio::null())
             .env("PATH", format!("{program_dir}:{workload_dir}:{inherited}:/usr/sbin:/sbin"))
             .env("PROJECT", PROJECT_DIR)
+            .env_remove("DEBUGINFOD_URLS")
             .env("TZ", "UTC");
         command
     }

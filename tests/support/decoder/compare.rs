@@ -42,7 +42,12 @@ fn comparable_field(record: &Value, field: &str) -> Value {
             sorted.into()
         }
         ("stack", _) => {
-            let location = |frame: &Value| format!("{}+{}", frame["dso"], frame["offset"]);
+            let place = |frame: &Value| format!(" {}:{}", frame["file"], frame["line"]);
+            let location = |frame: &Value| {
+                let inlined = frame["inlined"].as_array().into_iter().flatten();
+                let places: String = inlined.chain([frame]).map(place).collect();
+                format!("{}+{}{places}", frame["dso"], frame["offset"])
+            };
             frames(record).iter().map(location).collect()
         }
         (_, value) => value.clone(),

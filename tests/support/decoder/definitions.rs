@@ -1,6 +1,7 @@
 //! The records that give a segment's ids their meaning.
 
 use super::input::{Input, add_zigzag, assert_exhausted, hex, rising_id};
+use super::source_lines::SourceLines;
 use serde_json::{Map, Value, json};
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
@@ -100,6 +101,7 @@ pub struct Definitions {
     binaries: HashMap<u64, Binary>,
     binary_details: BTreeMap<u64, Value>,
     functions: Vec<Function>,
+    source_lines: SourceLines,
     locations: HashMap<u64, Location>,
     stacks: HashMap<u64, StackNode>,
 }
@@ -129,6 +131,9 @@ impl Definitions {
             26 => self.decode_stacks(body),
             28 => self.decode_truncations(body),
             30 => self.decode_unnamed_functions(body),
+            40 => self.source_lines.decode_names(body),
+            42 => self.source_lines.decode_frames(body),
+            44 => self.source_lines.decode_lines(body),
             _ => panic!("the page has no definition of kind {kind}"),
         }
     }
@@ -397,6 +402,11 @@ impl Definitions {
                 "dso": binary.and_then(|binary| binary.path.rsplit('/').next()),
                 "offset": format!("{offset:#x}"),
             }));
+            self.source_lines.describe(
+                location.binary,
+                location.offset,
+                frames.last_mut().unwrap(),
+            );
             stack = node.caller;
         }
         frames

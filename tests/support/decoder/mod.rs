@@ -11,6 +11,7 @@ mod chunks;
 mod compare;
 mod definitions;
 mod input;
+mod source_lines;
 mod timeline;
 
 pub use compare::assert_matches_dump;
