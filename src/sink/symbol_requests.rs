@@ -11,7 +11,7 @@ use crate::format::records::{BinaryDetails, BinaryKind, SymbolError};
 use crate::format::{BinaryId, BinaryKey, Encoder, Location, LocationId};
 use crate::model::{AddressSpaceId, MonotonicNs, Pid};
 use crate::symbols::{
-    JitCode, JitdumpCode, ResolvedSymbols, SegmentBinary, SymbolRequest, SymbolSource,
+    Inheritance, JitCode, JitdumpCode, ResolvedSymbols, SegmentBinary, SymbolRequest, SymbolSource,
 };
 use crate::track::{AddressSpace, Tracker};
 use crate::unwind::Prerequisite;
@@ -105,9 +105,13 @@ impl JitState {
     fn new(pid: Pid, space: &AddressSpace<ImageRef>, image: &ImageRef) -> Self {
         let mut images = space.inherited_jit.iter().chain([image]);
         let location = images.find_map(|image| image.perf_map_of(pid)).cloned();
-        let may_inherit = space.exec_time.is_none() && !space.has_ancestor_with_stale_lines;
+        let inheritance = match space.exec_time {
+            Some(_) => Inheritance::None,
+            None if space.has_ancestor_with_stale_lines => Inheritance::Unnamed,
+            None => Inheritance::Named { is_fork_recorded: space.has_inherited_anonymous_code },
+        };
         Self {
-            code: JitCode::new(pid, location, space.replaced_anonymous_code_at, may_inherit).into(),
+            code: JitCode::new(pid, location, space.replaced_anonymous_code_at, inheritance).into(),
             epoch: 0,
             epoch_start: MonotonicNs::ZERO,
             has_changed: false,
@@ -229,10 +233,13 @@ impl PendingSymbols {
         space: &AddressSpace<ImageRef>,
         time: MonotonicNs,
     ) -> Result<BinaryRef<'a>, Prerequisite> {
-        if !matches!(image.kind, ImageKind::Jit { .. }) {
+        let ImageKind::Jit { pid: mapped_by, .. } = image.kind else {
             return Ok(Self::binary(encoder, image, time));
-        }
+        };
         let jit = self.jits.entry(space.id).or_insert_with(|| JitState::new(pid, space, image));
+        if mapped_by != pid {
+            jit.code.on_inherited_sample();
+        }
         let id = jit.binary_at(encoder, space, &image.path, time)?;
         // Even without new offsets its map is read again, to learn whether known ones have changed.
         let queued = self.queued.entry(id).or_insert_with(|| jit.empty_queue_entry());

@@ -51,6 +51,8 @@ pub struct InheritedLines {
     given: HashMap<u64, GivenName>,
     /// When the process had replaced inherited code with a function of its own, by start.
     replaced_by: HashMap<u64, MonotonicNs>,
+    /// Whether a sample in memory that the process has mapped itself may be from before that.
+    distrusts_own_mappings: bool,
 }
 
 /// One round of lookups in [`InheritedLines`], with the ancestors' files open.
@@ -107,6 +109,16 @@ impl InheritedLines {
         }
     }
 
+    /// Returns lines of which nothing is known, since no ancestor's map can be trusted.
+    pub fn unknown() -> Self {
+        Self { maps: Some(Vec::new()), ..Self::default() }
+    }
+
+    /// Notes that the process has run inherited code, where it may have mapped its own since.
+    pub fn distrust_own_mappings(&mut self) {
+        self.distrusts_own_mappings = true;
+    }
+
     /// Opens the maps of the ancestors of the process of `location`.
     pub fn open<'a>(&'a mut self, location: &'a PerfMapLocation) -> Lookup<'a> {
         let open = |ancestor: &PerfMapLocation| OpenFile::new(ancestor.find_map()?).ok();
@@ -137,6 +149,22 @@ impl Lookup<'_> {
         None
     }
 
+    /// Returns whether `address` is known to hold no function of an ancestor's.
+    fn lacks_inherited_code(&mut self, address: u64) -> bool {
+        let mut maps = self.lines.maps.iter_mut().flatten();
+        for (generation, child) in lineage(self.location).enumerate() {
+            let is_first_ancestor = generation > 0 && child.fork().is_none();
+            let is_trusted = generation > 0 || !self.lines.distrusts_own_mappings;
+            if is_first_ancestor || (is_trusted && child.has_mapped_anew(address)) {
+                break;
+            }
+            if maps.next().is_none_or(|map| map.has_line_at(address)) {
+                return false;
+            }
+        }
+        true
+    }
+
     /// Adds the inherited function at `address` to `symbols`, and returns whether there is one.
     pub fn name(&mut self, address: u64, own_map: &PerfMap, symbols: &mut ResolvedSymbols) -> bool {
         let Some(function) = self.function_at(address) else { return false };
@@ -162,7 +190,11 @@ impl Lookup<'_> {
         since: MonotonicNs,
         written_at: MonotonicNs,
     ) -> bool {
-        if self.function_at(address).is_none_or(|inherited| inherited.name == own.name) {
+        let may_differ = match self.function_at(address) {
+            Some(inherited) => inherited.name != own.name,
+            None => !self.lacks_inherited_code(address),
+        };
+        if !may_differ {
             return false;
         }
         let replaced_by = &mut self.lines.replaced_by;

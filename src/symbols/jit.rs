@@ -21,6 +21,7 @@ use crate::sys::{FileStat, clock};
 use crate::util::{ReadAt, lock};
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -90,14 +91,26 @@ impl NewLines {
     }
 }
 
+/// What a program can have from the processes that it was forked from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Inheritance {
+    /// Nothing, since it has exec'd.
+    None,
+    /// Code that their perf maps name. Unless a record has shown the fork, /proc must tell of it.
+    Named { is_fork_recorded: bool },
+    /// Code that nothing names, since their maps also have lines of earlier programs.
+    Unnamed,
+}
+
 /// The JIT code of one process, from its fork or exec to its next exec or its exit.
 #[derive(Debug)]
 pub struct JitCode {
     pid: Pid,
     /// The exec that started it, if an earlier program of the process may have written the map.
     not_before: Option<MonotonicNs>,
-    /// Whether it may be named by the perf maps of the processes that it was forked from.
-    may_inherit: bool,
+    inheritance: Inheritance,
+    /// Whether it has been sampled in a mapping of an ancestor's, which it may have replaced since.
+    has_run_inherited_code: AtomicBool,
     /// The exec that has ended it.
     not_after: OnceLock<MonotonicNs>,
     location: OnceLock<Arc<PerfMapLocation>>,
@@ -112,22 +125,32 @@ impl JitCode {
         pid: Pid,
         location: Option<Arc<PerfMapLocation>>,
         not_before: Option<MonotonicNs>,
-        may_inherit: bool,
+        inheritance: Inheritance,
     ) -> Self {
+        let mut state = PerfMapState::default();
+        if inheritance == Inheritance::Unnamed {
+            state.inherited = InheritedLines::unknown();
+        }
         let location = location.map_or_else(OnceLock::new, OnceLock::from);
         Self {
             pid,
             not_before,
-            may_inherit,
+            inheritance,
+            has_run_inherited_code: AtomicBool::new(false),
             not_after: OnceLock::new(),
             location,
-            state: Mutex::default(),
+            state: Mutex::new(state),
         }
     }
 
     /// Returns its process.
     pub fn pid(&self) -> Pid {
         self.pid
+    }
+
+    /// Notes a sample in a mapping that it has inherited.
+    pub fn on_inherited_sample(&self) {
+        self.has_run_inherited_code.store(true, Relaxed);
     }
 
     /// Notes that its process has exec'd at `time`, so that later lines are another program's.
@@ -146,12 +169,25 @@ impl JitCode {
         since: MonotonicNs,
     ) -> ResolvedSymbols {
         let state = &mut *lock(&self.state);
+        let has_inherited = |location: &PerfMapLocation| match self.inheritance {
+            Inheritance::None => false,
+            Inheritance::Named { is_fork_recorded } => {
+                is_fork_recorded || location.fork().is_some()
+            }
+            Inheritance::Unnamed => true,
+        };
+        let may_have_inherited = self.location.get().is_none_or(|it| has_inherited(it));
+        let mut sampled = Vec::new();
+        if may_have_inherited && self.inheritance != Inheritance::None {
+            sampled.extend(state.unresolved.iter().filter(|_| state.unresolved_in == target));
+            sampled.extend(addresses.iter().map(|&address| Unresolved { address, since }));
+        }
         let mut symbols = self.symbolize_own(state, registry, target, addresses, since);
-        if let Some(location) = self.location.get()
-            && self.may_inherit
-            && location.fork().is_some()
-        {
-            state.add_inherited(location, addresses, since, &mut symbols);
+        if let Some(location) = self.location.get().filter(|it| has_inherited(it)) {
+            if self.has_run_inherited_code.load(Relaxed) {
+                state.inherited.distrust_own_mappings();
+            }
+            state.add_inherited(location, addresses, sampled, &mut symbols);
         }
         symbols
     }
@@ -325,27 +361,29 @@ impl PerfMapState {
     }
 
     /// Corrects the `symbols` that the process's own map has given for the sorted `addresses`, by
-    /// the code that the process has inherited.
+    /// the code that the process has inherited. `sampled` also has the earlier unresolved ones.
     fn add_inherited(
         &mut self,
         location: &PerfMapLocation,
         addresses: &[u64],
-        since: MonotonicNs,
+        mut sampled: Vec<Unresolved>,
         symbols: &mut ResolvedSymbols,
     ) {
         let is_own_map_known =
             [SymbolError::NO_FUNCTION, SymbolError::NO_PERF_MAP].contains(&symbols.details.error);
         let own_functions = symbols.functions.clone();
         self.inherited.withdraw_replaced(location, is_own_map_known.then_some(&self.map), symbols);
-        if !is_own_map_known || addresses.is_empty() {
+        if !is_own_map_known || (addresses.is_empty() && own_functions.is_empty()) {
             return;
         }
         let mut inherited = self.inherited.open(location);
         if let Some(stat) = self.file_stat {
-            let written_at = stat.mtime.to_monotonic(clock::wall_offset());
+            sampled.sort_unstable_by_key(|sample| sample.address);
+            let written_at = clock::latest_time_of_file_stamp(stat.mtime);
             for own in own_functions.iter().filter(|function| !function.name.is_empty()) {
-                let first = addresses.partition_point(|&address| address < own.start);
-                if let Some(&address) = addresses.get(first).filter(|&&found| own.contains(found))
+                let first = sampled.partition_point(|sample| sample.address < own.start);
+                let inside = sampled[first..].iter().take_while(|it| own.contains(it.address));
+                if let Some(&Unresolved { address, since }) = inside.min_by_key(|it| it.since)
                     && inherited.may_precede(address, own, since, written_at)
                 {
                     symbols.has_code_changed = true;

@@ -42,7 +42,7 @@ pub use debug_link::ElfFile;
 pub use demangle::demangle;
 pub use elf_symbols::ElfSymbols;
 pub use go::{GoFunction, GoTable, go_value_runs};
-pub use jit::JitCode;
+pub use jit::{Inheritance, JitCode};
 pub use jitdump::CodeChange;
 #[cfg(feature = "testing")]
 pub use jitdump::{DumpClock, DumpedCode, Jitdump};
@@ -51,7 +51,6 @@ pub use kernel::{ExecCode, KernelSymbols, list_kernel_code};
 #[cfg(feature = "testing")]
 pub use lines::{DwarfLimits, LineTables};
 pub use lines::{LineAnswer, LineRequest, LineResolver, LineResponse};
-#[cfg(feature = "testing")]
 pub use perf_map::PerfMap;
 pub use request::{ResolvedSymbols, SegmentBinary, SymbolRequest, SymbolResponse, SymbolSource};
 pub use symbolizer::Symbolizer;

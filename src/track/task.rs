@@ -76,6 +76,8 @@ pub struct AddressSpace<I> {
     pub maps: Maps<I>,
     /// Whether it has ever had executable memory that belongs to no file.
     pub has_anonymous_code: bool,
+    /// Whether it was forked from one that had such memory.
+    pub has_inherited_anonymous_code: bool,
     /// The time of the exec that made it, if that was seen.
     pub exec_time: Option<MonotonicNs>,
     /// The time of its exec, if an earlier program of the process had such memory.
@@ -95,6 +97,7 @@ impl<I: super::MappedImage> AddressSpace<I> {
             id,
             maps: Maps::default(),
             has_anonymous_code: false,
+            has_inherited_anonymous_code: false,
             exec_time: None,
             replaced_anonymous_code_at: None,
             has_ancestor_with_stale_lines: false,
@@ -107,6 +110,7 @@ impl<I: super::MappedImage> AddressSpace<I> {
     pub fn inherit(&mut self, parent: &Self) {
         self.maps = parent.maps.clone();
         self.has_anonymous_code = parent.has_anonymous_code;
+        self.has_inherited_anonymous_code = parent.has_anonymous_code;
         self.has_ancestor_with_stale_lines =
             parent.has_ancestor_with_stale_lines || parent.replaced_anonymous_code_at.is_some();
         self.jitdump = parent.jitdump.clone();

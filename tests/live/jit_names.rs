@@ -12,6 +12,7 @@ live_tests! {
     node_is_named_by_its_jitdump: [Root, Program("node")],
     a_child_has_the_names_of_the_code_that_it_inherits: [Root],
     a_child_that_replaces_inherited_code_does_not_keep_its_name: [Root],
+    a_childs_own_line_does_not_name_the_code_that_it_has_just_replaced: [Root],
     a_child_that_is_older_than_the_recording_has_inherited_names: [Root],
     a_child_has_the_names_of_its_parents_jitdump: [Root],
     jit_code_without_names_is_one_row_for_each_process: [Root],
@@ -77,6 +78,14 @@ fn a_child_that_replaces_inherited_code_does_not_keep_its_name() {
          fork call 3 sleep 100 exit compile 3 113"
     ));
     assert_eq!([namings[&112], namings[&103]], [UNKNOWN, UNKNOWN]);
+}
+
+fn a_childs_own_line_does_not_name_the_code_that_it_has_just_replaced() {
+    let child = "allocate 0 compile 0 101 sleep 100 fork call 0 compile 0 102 sleep 100 exit";
+    // After an exec, the parent's map also has the earlier program's lines, and names nothing.
+    for before in ["", "allocate 0 compile 0 100 sleep 100 exec program8 sleep 100"] {
+        assert_eq!(CodeLab::new().record(&format!("{before} {child}"))[&101], UNKNOWN);
+    }
 }
 
 fn a_child_that_is_older_than_the_recording_has_inherited_names() {

@@ -130,8 +130,9 @@ fn no_sequence_of_changes_leads_to_a_wrong_name() {
     let mut totals = [Naming::default(); 3];
     let mut lost_records = 0;
     for seed in 0..seed_count {
-        println!("seed {seed}");
-        for (id, naming) in lab.record(&Script::generate(seed)) {
+        let script = Script::generate(seed);
+        println!("seed {seed}: {script}");
+        for (id, naming) in lab.record(&script) {
             let kind = usize::from(id >= *PROGRAM_IDS.start()) + usize::from(id >= FIRST_JIT_ID);
             totals[kind].right += naming.right;
             totals[kind].unknown += naming.unknown;

@@ -293,7 +293,13 @@ fn what_is_left_out_is_named() {
 
     dir.run("perf record -q -z -e cpu-clock,cpu-clock -o twice -- workload burn 20");
     let report = dir.run("nsrecord report -i twice").stdout;
-    assert_contains(&report, &["cpu-clock#2", "--buildid-mmap"]);
+    assert_contains(&report, &["cpu-clock#2", "without a recorded build id", "burn_cycles"]);
+
+    dir.run(
+        "cp $(command -v workload) gone; perf record -q -z -e cpu-clock:u -o ids -- ./gone burn 20",
+    );
+    let report = dir.run("rm gone; nsrecord report -i ids").stdout;
+    assert_contains(&report, &["--buildid-mmap"]);
 }
 
 fn a_cut_file_is_unfinished_or_refused() {

@@ -245,7 +245,10 @@ fn a_store_outlives_a_full_disk() {
     let gaps = array(&report["gaps"]);
     assert!(gaps.iter().all(|gap| gap["cause"] == "disk"), "{gaps:?}");
     let gap_seconds = (unix_nanos(&gaps[0]["to"]) - unix_nanos(&gaps[0]["from"])) as f64 / 1e9;
-    assert!(gap_seconds > 2.9, "the disk was full for all 30 rounds: {gaps:?}");
+    // A chunk can still fit into the last block of its file, or into the room of an expired one.
+    let lost_rounds = number(&event["losses"]["disk"]) / 2000;
+    assert!(lost_rounds >= 10, "{event}");
+    assert!(gap_seconds > 0.1 * (lost_rounds - 1) as f64, "{lost_rounds} rounds lost: {gaps:?}");
     let (_, after_gaps_of) = summary.split_once("Gaps of ").unwrap();
     let summary_seconds: f64 = after_gaps_of.split(' ').next().unwrap().parse().unwrap();
     assert!((summary_seconds - gap_seconds).abs() < 2.5, "{summary}");

@@ -143,7 +143,7 @@ static void log_code(int slot) {
         long vma, address, code_size, index;
         char name[16];
     } record = {0, sizeof record, now.tv_sec * 1000000000 + now.tv_nsec, getpid(), getpid(),
-                address, address, __stop_template - __start_template, compiled_ids[slot]};
+                address, address, __stop_template - __start_template, compiled_ids[slot], ""};
     snprintf(record.name, sizeof record.name, "own_%ld", compiled_ids[slot]);
     memcpy(jitdump_buffer + jitdump_buffered, &record, sizeof record);
     jitdump_buffered += sizeof record;

@@ -248,7 +248,7 @@ impl LineResolver {
         if has_lines(&elf) {
             return Some(LineSource { elf, file: Arc::new(file), key: cache_key });
         }
-        let path = text::strip_deleted(path);
+        let path = binary.path_in_root(text::strip_deleted(path));
         let debug =
             binary.search_root(target.segment, |root| find_debug_file(root, path, &elf, &file))?;
         // It is only as trustworthy as its container, so no other container shares its answers.

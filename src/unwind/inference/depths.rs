@@ -88,6 +88,11 @@ impl Depths {
         for index in 0..count {
             depths.add_certain_facts(code, index);
         }
+        for index in 1..count {
+            if depths.get(index).is_none() && depths.starts_with_prologue(code, index) {
+                depths.set_depth(index, 0);
+            }
+        }
         let mut is_taken = vec![false; count];
         for index in code.taken_addresses.iter().filter_map(|&address| code.index_of(address)) {
             is_taken[index] = true;
@@ -176,6 +181,16 @@ impl Depths {
                 }
             }
         }
+    }
+
+    /// Returns whether an instruction begins `push %rbp; mov %rsp, %rbp`, and no code leads to it.
+    ///
+    /// Such a function ends in `leave`, so its return says nothing about the depths before that.
+    fn starts_with_prologue(&self, code: &Code, index: usize) -> bool {
+        let effect = |index: usize| code.instructions[index].frame_pointer;
+        effect(index) == FramePointerEffect::Push
+            && (!self.is_reached[index] || code.instructions[index - 1].is_padding)
+            && code.next(index).map(effect) == Some(FramePointerEffect::SetToStackPointer)
     }
 
     /// Notes that `to` runs after `from`, with a stack that is deeper by `bytes`.

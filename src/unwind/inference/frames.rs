@@ -167,13 +167,16 @@ impl Analysis<'_> {
     }
 
     /// Marks the cases of a `switch`, to which no known jump leads. They have a frame pointer if
-    /// they lead to code that has one, and do not change it.
+    /// they lead to a `leave` or to code that has one, and do not change it.
     fn mark_frame_pointer_before_others(&mut self) {
         for index in (0..self.frames.len()).rev() {
             let has_frame_pointer =
                 |next: usize| self.frames[next] == Some(InferredFrame::FramePointer);
-            if self.frames[index].is_none()
-                && self.code.instructions[index].frame_pointer == FramePointerEffect::None
+            let effect = self.code.instructions[index].frame_pointer;
+            if self.frames[index].is_none() && effect == FramePointerEffect::Leave {
+                self.frames[index] = Some(InferredFrame::FramePointer);
+            } else if self.frames[index].is_none()
+                && effect == FramePointerEffect::None
                 && self.successors(index).any(has_frame_pointer)
             {
                 self.frames[index] = Some(InferredFrame::FramePointer);
