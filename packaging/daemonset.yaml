@@ -34,7 +34,7 @@ spec:
         - name: nsrecord
           image: localhost/nsrecord:0.1.0
           imagePullPolicy: IfNotPresent
-          args: ["-a", "-F", "49", "--call-graph", "dwarf", "--dir", "/var/lib/nsrecord", "--max-size", "1G",
+          args: ["-a", "-F", "49", "--call-graph", "dwarf", "--waits", "--dir", "/var/lib/nsrecord", "--max-size", "1G",
                  "--max-age", "30d", "--host-root", "/host", "--hostname", "$(NODE_NAME)"]
           env:
             - name: NODE_NAME

@@ -104,6 +104,8 @@ pub struct AttributedSample<'a> {
     pub callchain: Callchain<'a>,
     /// The user registers, followed by the copy of the user stack. Empty if there is no copy.
     pub regs_and_stack: &'a [u8],
+    /// Whether of the registers only `sp` and `pc` are known, as for a blocked thread.
+    pub has_only_sp_and_pc: bool,
     /// A tracepoint's raw data.
     pub payload: &'a [u8],
     /// The samples right after it that differ only in their time. A storm is mostly these.
@@ -161,6 +163,7 @@ impl AttributedRun {
                 period: sample.period,
                 callchain: Callchain(batch.bytes(sample.callchain)),
                 regs_and_stack: batch.bytes(sample.regs_and_stack),
+                has_only_sp_and_pc: false,
                 payload: batch.bytes(sample.payload),
                 repeats: &times[1..],
                 has_previous_stack,

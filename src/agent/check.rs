@@ -9,6 +9,7 @@ use crate::error::{Error, Result};
 use crate::events::{self, CallGraph, Sampling};
 use crate::host::{CgroupSource, Hierarchy, PidDir, Procfs, RuntimeDirs, Runtimes};
 use crate::model::Pid;
+use crate::observers::{Controllers, ObserverOptions, Observers, Scope, probe_oom_kills};
 use crate::symbols::KernelSymbols;
 use crate::sys;
 use crate::util::units;
@@ -134,7 +135,41 @@ fn check_recording(runtime_dirs: &RuntimeDirs) -> Vec<Check> {
     });
     let cycles = Setup::open(&RecordOptions::default().event("cycles"));
     checks.push(Check::from_result("counters", cycles, "cycles can be sampled"));
+    checks.extend(check_observers(&setup.scope()));
     checks
+}
+
+/// Returns the checks of what `stats`, `why` and `--waits` need.
+fn check_observers(scope: &Scope) -> [Check; 4] {
+    let controllers = Controllers::find(&scope.procfs, &scope.hierarchy);
+    let stats = match controllers.missing().join(", ") {
+        missing if missing.is_empty() => Check::ok("stats", "CPU limits, memory, I/O and pids"),
+        missing => Check::limited(
+            "stats",
+            format!("no cgroup has the counters of {missing}"),
+            "Enable these controllers in /sys/fs/cgroup/cgroup.subtree_control, or mount them. A \
+             memory controller that is off needs cgroup_enable=memory on the kernel's command line.",
+        ),
+    };
+    let pressure = if fs::read(scope.procfs.path("pressure/cpu")).is_err() {
+        let remedy = "Boot with psi=1, on a kernel with CONFIG_PSI.";
+        Check::limited("pressure", "the kernel does not measure it", remedy)
+    } else if controllers.has_v2() {
+        Check::ok("pressure", "for the host and for each cgroup")
+    } else {
+        let remedy = "Use cgroup v2, or mount it beside v1.";
+        Check::limited("pressure", "only for the host, since cgroup v1 has none", remedy)
+    };
+    let oom = Check::from_result("oom", probe_oom_kills(scope), "kills have a victim and a stack");
+    let options = ObserverOptions { stats_interval: None, waits: true };
+    let waits = match Observers::open(scope, options) {
+        Ok((observers, _)) => observers.waits_error().map_or_else(
+            || Check::ok("waits", "the scheduler can be traced"),
+            |error| Check::from_error("waits", Verdict::Limited, error),
+        ),
+        Err(error) => Check::from_error("waits", Verdict::Limited, &error),
+    };
+    [stats, pressure, oom, waits]
 }
 
 fn check_cgroups(hierarchy: &Hierarchy) -> Check {

@@ -6,6 +6,7 @@
 //! 2. The `Supervisor` starts a reader for each CPU, and later watches for new CPUs.
 //! 3. The [`Writer`] thread drives the [pipeline](crate::pipeline), with its workers and the I/O
 //!    thread.
+//! 4. The [observers](crate::observers) start to read counters, and to trace waits.
 //!
 //! The writer and the I/O thread publish to the [`SharedStats`], which the [`MetricsFile`] and the
 //! command line read. [`check_host`] tries the same steps without recording.

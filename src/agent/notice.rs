@@ -33,6 +33,10 @@ pub enum Notice {
     CoreKindsSummed {
         event: String,
     },
+    /// `--waits` was given, and cannot work for this reason.
+    NoWaits {
+        reason: String,
+    },
     /// An event's PMU has demanded `exclude_guest`.
     GuestsExcluded {
         event: String,
@@ -88,6 +92,7 @@ impl Notice {
             Self::CoreKindsSummed { event } => {
                 format!("{event} is the sum over cores of different kinds")
             }
+            Self::NoWaits { reason } => format!("waits are not recorded: {reason}"),
             Self::GuestsExcluded { event } => {
                 format!("{event} leaves out KVM guests, as its PMU demands")
             }
@@ -106,6 +111,7 @@ impl Notice {
             Self::ShortTasksUncounted => "-a and -G sample them",
             Self::CpusSkipped { .. } => "each kind of core has its own events",
             Self::CoreKindsSummed { .. } => "-s cpu or an event like cpu_core/cycles/ parts them",
+            Self::NoWaits { .. } => "`nsrecord check` says what would help",
             Self::GuestsExcluded { .. } => "cpu-clock includes them",
         }
     }

@@ -6,6 +6,7 @@ use crate::error::Result;
 use crate::events::{CallGraph, Sampling};
 use crate::host::RuntimeDirs;
 use crate::model::{CpuId, Pid};
+use crate::observers::ObserverOptions;
 use crate::sink::FileOutput;
 use std::path::Path;
 
@@ -31,6 +32,7 @@ pub struct RecordOptions {
     pub(crate) from_exec: bool,
     /// The size of each CPU's sample ring, or `None` to choose it by the events.
     pub(crate) ring_bytes: Option<usize>,
+    pub(crate) observers: ObserverOptions,
     pub(crate) runtime_dirs: RuntimeDirs,
     pub(crate) host_name: Option<String>,
     /// Whether to act as on a kernel before 6.0, so that tests can reach that path on any kernel.

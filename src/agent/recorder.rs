@@ -10,8 +10,9 @@ use crate::error::{Error, Result, ResultExt};
 use crate::events::describe_open_error;
 use crate::host::Runtimes;
 use crate::model::Pid;
+use crate::observers::{Observers, RunningObservers};
 use crate::ring::{ReaderControl, TickGrid};
-use crate::sink::Output;
+use crate::sink::{Output, RunHeader};
 use crate::sys::{Waker, clock};
 use crate::util;
 use std::sync::Arc;
@@ -29,11 +30,12 @@ pub struct Summary {
     pub bytes: u64,
 }
 
-/// The two threads that are joined at the end. The supervisor joins the readers.
+/// The threads that are joined at the end. The supervisor joins the readers.
 #[derive(Debug)]
 struct Threads {
     supervisor: JoinHandle<Result<()>>,
     writer: JoinHandle<Result<()>>,
+    observers: RunningObservers,
 }
 
 /// A recording in progress, from [`RecordOptions::start`]. Dropping it stops it.
@@ -86,15 +88,20 @@ impl Recorder {
         let began = clock::now();
         let runtimes = Runtimes::new(&options.runtime_dirs)
             .context("cannot open the folder given as --host-root")?;
-        let (setup, cpus) = Setup::open(options)?;
+        let (mut setup, cpus) = Setup::open(options)?;
         let stats = Arc::new(SharedStats::new(began));
         let stop_signal = Arc::new(StopSignal::new()?);
         let failure_waker = new_waker()?;
         let (link, inbox) = writer_channel(cpus.len(), setup.sample_ring_bytes())
             .map_err(|errno| describe_open_error(errno, None))?;
 
+        let (observers, observer_port) = Observers::open(&setup.scope(), options.observers)?;
+        if let Some(error) = observers.waits_error() {
+            setup.add_notice(Notice::NoWaits { reason: error.message().into() });
+        }
+
         let ticks = TickGrid::new(clock::now());
-        let run = setup.run_header(options);
+        let run = RunHeader { observing: observers.observing(), ..setup.run_header(options) };
         let attribution = setup.attributor_config();
         let cgroup_source = attribution.cgroup_source;
         let procfs = setup.procfs().clone();
@@ -115,6 +122,7 @@ impl Recorder {
                 procfs,
                 hierarchy,
                 runtimes,
+                observers: Some(observer_port),
                 output: open_output(&stats)?,
                 stats: stats.clone(),
                 failure_waker: failure_waker.clone(),
@@ -125,10 +133,10 @@ impl Recorder {
             // The kernel replays nothing. So sideband records flow first, then the host is scanned,
             // and only then does sampling begin.
             scanner.scan_blocking(cgroup_source);
-            Ok(thread)
+            Ok((thread, observers.start()?))
         };
-        let writer = match start_readers_and_writer() {
-            Ok(thread) => thread,
+        let (writer, observers) = match start_readers_and_writer() {
+            Ok(threads) => threads,
             Err(error) => {
                 supervisor.stop();
                 return Err(error);
@@ -149,7 +157,7 @@ impl Recorder {
             failure_waker,
             notices,
             pids,
-            threads: Some(Threads { supervisor, writer }),
+            threads: Some(Threads { supervisor, writer, observers }),
         })
     }
 
@@ -194,10 +202,14 @@ impl Recorder {
 
     /// Like [`Self::stop`], and keeps the counts for [`Self::stats`]. A second call does nothing.
     pub(crate) fn finish(&mut self) -> Result<()> {
-        let Some(Threads { supervisor, writer }) = self.threads.take() else { return Ok(()) };
+        let Some(Threads { supervisor, writer, mut observers }) = self.threads.take() else {
+            return Ok(());
+        };
+        observers.stop();
         self.stop_signal.set();
         let supervisor_result = supervisor.join().unwrap_or_else(|_| Err(crash_error()));
         writer.join().unwrap_or_else(|_| Err(crash_error()))?;
+        observers.join();
         supervisor_result?;
         self.stats().output.failure.map_or(Ok(()), Err)
     }

@@ -10,6 +10,7 @@ use crate::format::records::SegmentHeader;
 use crate::format::{RunId, SegmentId};
 use crate::host::{self, Hierarchy, OpenCgroup, Procfs};
 use crate::model::{CpuId, Pid, is_at_or_below};
+use crate::observers::Scope;
 use crate::pipeline::{AttributorConfig, TargetFilter};
 use crate::ring::{CpuEvents, OpenCpu, OpenError, RecordTarget, RingSizes};
 use crate::sink::RunHeader;
@@ -118,6 +119,22 @@ impl Setup {
         self.filter.pids()
     }
 
+    /// Adds something that the recording will not be able to see.
+    pub fn add_notice(&mut self, notice: Notice) {
+        self.notices.push(notice);
+    }
+
+    /// Returns the host and the target, for the observers.
+    pub fn scope(&self) -> Scope {
+        Scope {
+            procfs: self.procfs.clone(),
+            hierarchy: self.hierarchy.clone(),
+            target: self.target.clone(),
+            filter: self.filter.clone(),
+            call_graph: self.plan.sampling.call_graph,
+        }
+    }
+
     /// Returns the settings for attributing this recording's samples.
     pub fn attributor_config(&self) -> AttributorConfig {
         AttributorConfig {
@@ -160,6 +177,7 @@ impl Setup {
         RunHeader {
             segment_header,
             events: self.plan.event_infos(),
+            observing: Default::default(),
             first_segment: SegmentId(util::random()),
             wall_offset: clock::wall_offset(),
         }

@@ -7,6 +7,7 @@ use crate::binaries::{BinaryRegistry, Vdso};
 use crate::error::Result;
 use crate::format::records::CallGraphKind;
 use crate::host::{Hierarchy, Procfs, Runtimes};
+use crate::observers::ObserverPort;
 use crate::pipeline::{AttributorConfig, Pipeline, REORDER_WINDOW, Stages};
 use crate::ring::TickGrid;
 use crate::sink::{IoThread, Output, RunHeader};
@@ -28,6 +29,7 @@ pub struct WriterConfig {
     pub procfs: Arc<Procfs>,
     pub hierarchy: Arc<Hierarchy>,
     pub runtimes: Runtimes,
+    pub observers: Option<ObserverPort>,
     pub output: Box<dyn Output>,
     pub stats: Arc<SharedStats>,
     /// Woken when the output has failed for good.
@@ -51,6 +53,7 @@ impl Writer {
             procfs,
             hierarchy,
             runtimes,
+            observers,
             output,
             stats,
             failure_waker,
@@ -84,10 +87,12 @@ impl Writer {
             prefetcher: Prefetcher::new(host, scanner.clone()),
             scanner,
             scan_results,
+            observers,
             io_thread,
         };
 
-        let copies_stacks = run.events.iter().any(|event| event.call_graph == CallGraphKind::DWARF);
+        let copies_stacks = run.observing.has_waits
+            || run.events.iter().any(|event| event.call_graph == CallGraphKind::DWARF);
         let vdso = if copies_stacks { Vdso::get() } else { None };
         let services = WriterServices::new(inbox, workers, stats, attribution.cgroup_source);
         let stages = Stages::new(

@@ -11,6 +11,7 @@ use crate::error::Result;
 use crate::format::EncodedChunks;
 use crate::host::CgroupSource;
 use crate::model::{Cause, MonotonicNs};
+use crate::observers::ObserverPort;
 use crate::pipeline::{Input, Lookup, PipelineStats, Services, Tick};
 use crate::records::SampleBatch;
 use crate::ring::{QueueBudget, ReaderMessage, WatermarkSource};
@@ -35,6 +36,7 @@ pub struct Workers {
     pub prefetcher: Prefetcher,
     pub scanner: Arc<HostScanner>,
     pub scan_results: QueueReceiver<Input>,
+    pub observers: Option<ObserverPort>,
     pub symbols: SymbolWorkers,
     pub lines: LineWorkers,
     pub io_thread: IoThread,
@@ -117,9 +119,10 @@ impl WriterServices {
         true
     }
 
-    /// Removes and returns what has been received, followed by the scanner's results.
+    /// Removes and returns what has been received, followed by the workers' and observers' results.
     pub fn take_inputs(&mut self) -> impl Iterator<Item = Input> {
-        self.inputs.drain(..).chain(self.workers.scan_results.try_iter())
+        let observations = self.workers.observers.iter().flat_map(ObserverPort::take_inputs);
+        self.inputs.drain(..).chain(self.workers.scan_results.try_iter()).chain(observations)
     }
 
     /// Waits until the reads for all received records are done, or for `timeout`.
@@ -176,7 +179,15 @@ impl WriterServices {
     fn receive_from_reader(&mut self, message: ReaderMessage) {
         let input = match message {
             ReaderMessage::Sideband(batch) => {
+                let first_new = self.inputs.len();
                 self.workers.prefetcher.receive(&batch, self.cgroup_source, &mut self.inputs);
+                for input in &self.inputs[first_new..] {
+                    if let Input::CgroupCreated { key, path, time } = input
+                        && let Some(observers) = &self.workers.observers
+                    {
+                        observers.report_cgroup(*key, path, *time);
+                    }
+                }
                 self.inbox.budget.remove_batch(batch.size());
                 self.inbox.pool.put_sideband(batch);
                 return;

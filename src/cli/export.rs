@@ -1,10 +1,10 @@
 //! `nsrecord export`: writes the selected samples in another tool's format.
 
-use super::input::{InputArgs, QueryContext};
+use super::input::{InputArgs, QueryContext, check_wait_keys};
 use crate::error::{Error, Result};
 use crate::export::{self, AtomicFile, Query};
 use crate::query::Key;
-use crate::reader::ScanSummary;
+use crate::reader::{Idleness, ScanSummary};
 use crate::symbols::DebugNeeds;
 use crate::util::units;
 use std::path::{Path, PathBuf};
@@ -40,7 +40,14 @@ pub struct ExportArgs {
         value_delimiter = ',',
         default_value = "workload,comm"
     )]
+    #[arg(default_value_if("waits", "true", "workload,comm,state"))]
     roots: Vec<String>,
+    /// Write where threads waited, instead of where they ran. This also roots stacks at the state
+    #[arg(long, visible_alias = "off-cpu")]
+    waits: bool,
+    /// Also draw the threads that waited for work, which a flame graph of waits leaves out
+    #[arg(long, requires = "waits")]
+    idle: bool,
     #[command(flatten)]
     input: InputArgs,
 }
@@ -49,7 +56,19 @@ impl ExportArgs {
     /// Runs the command.
     pub fn run(self) -> Result<ExitCode> {
         let roots = parse_roots(&self.roots)?;
+        check_wait_keys(&roots, self.waits)?;
         let mut context = self.input.open()?;
+        match self.format {
+            _ if !self.waits => {}
+            ExportFormat::Perf => {
+                return Err(Error::usage("a perf.data cannot hold waits")
+                    .with_remedy("Export them as folded, flamegraph, pprof or parquet."));
+            }
+            // It always has a table of them.
+            ExportFormat::Parquet => {}
+            ExportFormat::Flamegraph if !self.idle => context.take_waits(Idleness::Sleep)?,
+            _ => context.take_waits(Idleness::Idle)?,
+        }
         refuse_to_overwrite_input(&context, &self.output)?;
         match self.format {
             ExportFormat::Folded | ExportFormat::Flamegraph | ExportFormat::Pprof => {
@@ -136,7 +155,8 @@ impl FileExport<'_> {
 }
 
 fn export_parquet(context: &QueryContext, query: Query<'_>, dir: &Path) -> Result<()> {
-    let export::ParquetOutcome { summary, added_rows } = export::write_parquet(query, dir)?;
+    let export::ParquetOutcome { summary, added_rows, added_waits, added_counters } =
+        export::write_parquet(query, dir)?;
     // Segments that the directory has already are not read, which is not a filter's fault.
     if summary.segments > 0 && context.filter.is_selective() {
         context.warn_of_damage_or_no_match(&summary)?;
@@ -145,5 +165,9 @@ fn export_parquet(context: &QueryContext, query: Query<'_>, dir: &Path) -> Resul
     }
     context.warn_of_losses(&summary);
     log::info!("added {} to {}", units::counted(added_rows, "sample"), dir.display());
+    if added_waits + added_counters > 0 {
+        let waits = units::counted(added_waits, "wait");
+        log::info!("added {waits} and {} of counters", units::counted(added_counters, "row"));
+    }
     Ok(())
 }

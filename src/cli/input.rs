@@ -7,8 +7,8 @@ use super::sampling::{CpuList, parse_cpus};
 use super::time_range::TimeParser;
 use crate::error::{Error, Result};
 use crate::model::{CpuId, TimeSpan, UnixNs};
-use crate::query::{Filter, Key, NameFilter, NamespacePattern, TimeWindow};
-use crate::reader::{Inputs, ScanSummary};
+use crate::query::{Filter, Key, NameFilter, NamespacePattern, Source, TimeWindow};
+use crate::reader::{Idleness, Inputs, ScanSummary};
 use crate::symbols::DebugDirs;
 use crate::sys::clock;
 use crate::view::{Zone, losses};
@@ -84,7 +84,6 @@ pub struct InputArgs {
 
 impl InputArgs {
     /// Returns the paths of `-i`, without a default.
-    #[cfg(feature = "top")]
     pub fn paths(&self) -> &[PathBuf] {
         &self.paths
     }
@@ -146,6 +145,7 @@ impl InputArgs {
         names.retain(|filter| !filter.patterns.is_empty());
         let cpus: Vec<CpuId> = self.cpu.iter().flat_map(|list| list.0.clone()).collect();
         Filter {
+            source: Source::Samples,
             window: TimeWindow::default(),
             events: self.event.clone(),
             cpus: (!cpus.is_empty()).then_some(cpus),
@@ -164,11 +164,26 @@ pub struct QueryContext {
 }
 
 impl QueryContext {
+    /// Makes the filter take the waits that are no more idle than `up_to`, instead of samples.
+    pub fn take_waits(&mut self, up_to: Idleness) -> Result<()> {
+        if self.filter.cpus.is_some() {
+            return Err(Error::usage("a wait belongs to no CPU").with_remedy("Leave out --cpu."));
+        }
+        self.filter.source = Source::Waits { up_to };
+        Ok(())
+    }
+
     /// Warns of damage, and explains it if filters were given and no sample matched them.
     pub fn warn_of_damage_or_no_match(&self, summary: &ScanSummary) -> Result<()> {
         self.warn_of_damage(summary);
         let has_filter = self.filter.is_selective() || self.filter.window.is_bounded();
-        if has_filter && summary.samples() == 0 {
+        if self.filter.takes_waits()
+            && summary.events.is_empty()
+            && summary.segments > 0
+            && self.filter.events.is_empty()
+        {
+            log::warn!("this recording has no waits; record with --waits");
+        } else if has_filter && summary.samples() == 0 {
             log::warn!("{}", no_match::explain(self, "no sample matches", None)?);
         }
         Ok(())
@@ -192,5 +207,14 @@ impl QueryContext {
         for warning in losses::warnings(summary, &self.zone) {
             log::warn!("{warning}");
         }
+    }
+}
+
+/// Fails if one of `keys` is for waits, unless the command `has_waits`.
+pub fn check_wait_keys(keys: &[Key], has_waits: bool) -> Result<()> {
+    match keys.iter().find(|key| key.is_wait_key() && !has_waits) {
+        Some(key) => Err(Error::usage(format!("only waits have the key '{}'", key.name()))
+            .with_remedy("Add --waits.")),
+        None => Ok(()),
     }
 }

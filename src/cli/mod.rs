@@ -19,12 +19,14 @@ mod report;
 mod runtime_dirs;
 mod sampling;
 mod signals;
+mod stats;
 mod status;
 mod stdout;
 mod systemd;
 mod time_range;
 #[cfg(feature = "top")]
 mod top;
+mod why;
 
 use crate::error::{ErrorKind, Result};
 use clap::{Parser, Subcommand};
@@ -37,6 +39,7 @@ Examples:
   nsrecord -a -o out.bin               Record the whole host until Ctrl-C
   nsrecord -G system.slice -F 999      Record a cgroup and its descendants
   nsrecord -a -e kmem:kmalloc -- make  Record a tracepoint while a command runs
+  nsrecord why web --time 14:02,14:05  Say what slowed a container then
   nsrecord report --time 14:02,14:03   Show who used the CPU in that minute
   nsrecord report --container web -g   Show one container's functions with their callers
 
@@ -60,6 +63,10 @@ enum Command {
     Record(Box<record::RecordArgs>),
     /// Show where the samples fell, as one table for each event
     Report(report::ReportArgs),
+    /// Say what slowed a workload: throttling, a neighbour, a lock, the disk, memory or an OOM kill
+    Why(why::WhyArgs),
+    /// Show each workload's CPU use, throttling, pressure, memory and I/O
+    Stats(stats::StatsArgs),
     /// Print every record in time order
     Dump(dump::DumpArgs),
     /// Show a recording's host, events, time span, losses, gaps and damage
@@ -86,6 +93,8 @@ impl Command {
         match self {
             Self::Record(args) => args.run(),
             Self::Report(args) => args.run(),
+            Self::Why(args) => args.run(),
+            Self::Stats(args) => args.run(),
             Self::Dump(args) => args.run(),
             Self::Info(args) => args.run(),
             Self::Containers(args) => args.run(),

@@ -14,7 +14,7 @@ const MAX_LISTED_VALUES: usize = 12;
 pub fn explain(context: &QueryContext, complaint: &str, extra_key: Option<Key>) -> Result<String> {
     let QueryContext { inputs, filter, zone } = context;
     let keys = tested_keys(filter, extra_key);
-    let window_only = Filter { window: filter.window, ..Filter::default() };
+    let window_only = Filter { source: filter.source, window: filter.window, ..Filter::default() };
     let Aggregated { profile, summary } =
         query::aggregate(inputs, &window_only, Grouping::new(&keys, StackDetail::Leaf))?;
 
@@ -64,7 +64,7 @@ fn tested_keys(filter: &Filter, extra_key: Option<Key>) -> Vec<Key> {
 }
 
 /// Returns the first few distinct `values` with commas between them, and how many more there are.
-fn list_distinct<'a>(values: impl Iterator<Item = &'a str>) -> String {
+pub fn list_distinct<'a>(values: impl Iterator<Item = &'a str>) -> String {
     let distinct: IndexSet<&str> = values.collect();
     if distinct.is_empty() {
         return "none".into();

@@ -1,12 +1,13 @@
 //! `nsrecord report`: adds the samples up by some keys, and prints one table for each event.
 
-use super::input::{InputArgs, QueryContext};
+use super::input::{InputArgs, QueryContext, check_wait_keys};
 use super::stdout::{TableFormat, with_stdout};
 use crate::error::{Error, Result};
-use crate::model::{TimeSpan, UnixNs};
+use crate::model::{TimeSpan, UnixNs, WaitState};
 use crate::query::{
-    self, Aggregated, Grouping, Key, RowOptions, StackDetail, TimeBuckets, TimeWindow,
+    self, Aggregated, BusyWaits, Grouping, Key, RowOptions, StackDetail, TimeBuckets, TimeWindow,
 };
+use crate::reader::Idleness;
 use crate::symbols::DebugNeeds;
 use crate::view::Style;
 use crate::view::report::{self, Columns, Report};
@@ -22,7 +23,11 @@ const MAX_TIMELINE_BUCKETS: usize = 60;
 pub struct ReportArgs {
     /// The keys to group by, with commas
     #[arg(short = 's', long = "sort", value_name = "KEYS", default_value = "workload,comm,sym")]
+    #[arg(default_value_if("waits", "true", "workload,comm,state,sym"))]
     keys: Vec<String>,
+    /// Show where threads waited, instead of where they ran. This also sorts by state
+    #[arg(long, visible_alias = "off-cpu")]
+    waits: bool,
     #[arg(long, value_enum, default_value = "text")]
     format: TableFormat,
     /// Add the column of sample counts, as the key `sample` does
@@ -52,7 +57,9 @@ impl ReportArgs {
     pub fn run(self) -> Result<ExitCode> {
         let columns = parse_columns(&self.keys)?;
         let columns = Columns { samples: columns.samples || self.show_nr_samples, ..columns };
-        let options = RowOptions {
+        check_wait_keys(&columns.keys, self.waits)?;
+        let mut options = RowOptions {
+            tree_base: None,
             totals: self.children || (self.call_graph && !self.no_children),
             call_trees: self.call_graph,
         };
@@ -62,6 +69,9 @@ impl ReportArgs {
         }
 
         let mut context = self.input.open()?;
+        if self.waits {
+            context.take_waits(Idleness::Idle)?;
+        }
         let style = Style::of_stdout();
         let buckets = self.timeline.then(|| timeline_buckets(&context, style));
         let needs_stacks = options.totals || options.call_trees;
@@ -72,17 +82,29 @@ impl ReportArgs {
         }
         let stack_detail = if needs_stacks { StackDetail::Functions } else { StackDetail::Leaf };
         let grouping = Grouping { keys: columns.keys.clone(), stack_detail, buckets };
-        let Aggregated { profile, summary } =
-            query::aggregate(&context.inputs, &context.filter, grouping)?;
+        let scan_busy = || BusyWaits::scan(&context.inputs, &context.filter, &grouping, options);
+        let busy_waits = self.waits.then(scan_busy).transpose()?;
+        options.tree_base = busy_waits.as_ref().map(|busy| busy.total).filter(|&total| total > 0);
+        let (Aggregated { profile, summary }, _) =
+            query::aggregate_with_counters(&context.inputs, &context.filter, grouping)?;
         context.warn_of_damage_or_no_match(&summary)?;
         if self.format == TableFormat::Csv {
             context.warn_of_losses(&summary);
         }
 
-        let tables = query::tabulate(&profile, options);
+        let mut tables = query::tabulate(&profile, options);
+        if let (Some(busy), Some(table)) = (&busy_waits, tables.first_mut()) {
+            busy.sort(table);
+        }
         drop(profile);
-        let report =
-            Report { columns: &columns, options, buckets, summary: &summary, tables: &tables };
+        let report = Report {
+            columns: &columns,
+            options,
+            buckets,
+            summary: &summary,
+            tables: &tables,
+            busy_waits: busy_waits.as_ref(),
+        };
         with_stdout(|out| match self.format {
             TableFormat::Text => Ok(report::write_text(out, &report, &context.zone, style)?),
             TableFormat::Json => Ok(report::write_json(out, &report)?),
@@ -101,6 +123,10 @@ fn keys_help() -> String {
     }
     help += &line("sample", "Adds the column of sample counts");
     help += &line("period", "Adds the column of summed periods");
+    help += "\n\nWhat a thread waits for in each state:";
+    for state in (WaitState::RUNNABLE.0..=WaitState::SLEEP.0).map(WaitState) {
+        help += &line(state.label(), state.describe());
+    }
     help
 }
 
@@ -135,7 +161,7 @@ fn parse_columns(lists: &[String]) -> Result<Columns> {
 
 /// Returns the time axis for `--timeline`. If nothing was recorded in the window, it has one step,
 /// at an end of the window.
-fn timeline_buckets(context: &QueryContext, style: Style) -> TimeBuckets {
+pub fn timeline_buckets(context: &QueryContext, style: Style) -> TimeBuckets {
     let window = context.filter.window;
     let recorded = context.filter.span_of(&context.inputs).and_then(|span| window.clip(span));
     let span = recorded.unwrap_or(TimeSpan::at(match window {

@@ -4,8 +4,10 @@ use super::runtime_dirs::RuntimeDirArgs;
 use crate::agent::RecordOptions;
 use crate::events::{CallGraph, Sampling};
 use crate::model::{CpuId, Pid};
+use crate::observers::{MAX_STATS_INTERVAL, ObserverOptions};
 use crate::sys;
 use crate::util::units;
+use std::time::Duration;
 
 /// The CPUs in one flag's value. A bare `Vec` would make clap expect one value for each.
 #[derive(Clone, Debug)]
@@ -36,6 +38,23 @@ fn parse_ring_size(size: &str) -> Result<usize, String> {
         Err(_) => units::parse_size(size)?,
     };
     if bytes == 0 { Err("a ring cannot be empty".into()) } else { Ok(bytes as usize) }
+}
+
+/// The value of `--stats`, which is `None` for `off`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct StatsInterval(Option<Duration>);
+
+fn parse_stats_interval(text: &str) -> Result<StatsInterval, String> {
+    const MIN_INTERVAL: Duration = Duration::from_millis(100);
+    if ["off", "none", "no", "0"].contains(&text.trim().to_lowercase().as_str()) {
+        return Ok(StatsInterval(None));
+    }
+    match units::parse_duration(text)? {
+        interval if (MIN_INTERVAL..=MAX_STATS_INTERVAL).contains(&interval) => {
+            Ok(StatsInterval(Some(interval)))
+        }
+        _ => Err("write off, or a time from 100ms to 5m".into()),
+    }
 }
 
 /// The flags that become [`RecordOptions`].
@@ -78,6 +97,16 @@ pub struct SamplingArgs {
     /// Keep the idle task's cpu-clock samples, which include the interrupts on idle CPUs
     #[arg(long)]
     idle: bool,
+    /// How often to read each cgroup's counters, or off for neither counters nor OOM kills
+    /// [default: 10s]
+    #[arg(long, value_name = "INTERVAL|off", value_parser = parse_stats_interval)]
+    stats: Option<StatsInterval>,
+    /// Also record where threads wait, and for whom. This copies stacks, as dwarf does
+    #[arg(long, visible_alias = "off-cpu", overrides_with = "no_waits")]
+    waits: bool,
+    /// Undo an earlier --waits, such as the service's
+    #[arg(long)]
+    no_waits: bool,
     /// The size of each CPU's sample ring, in pages or like 4M
     #[arg(short = 'm', long = "mmap-pages", value_name = "PAGES|SIZE")]
     #[arg(value_parser = parse_ring_size)]
@@ -95,8 +124,15 @@ impl SamplingArgs {
         self.all || self.cpus.is_some() || !self.cgroups.is_empty() || !self.pids.is_empty()
     }
 
+    /// Sets the interval of the counters, unless `--stats` has.
+    #[cfg(feature = "top")]
+    pub fn with_default_stats(self, interval: Duration) -> Self {
+        Self { stats: self.stats.or(Some(StatsInterval(Some(interval)))), ..self }
+    }
+
     /// Returns the options that the flags stand for.
     pub fn options(self) -> RecordOptions {
+        let default_interval = ObserverOptions::default().stats_interval;
         RecordOptions {
             events: self.events,
             sampling: Sampling {
@@ -108,6 +144,10 @@ impl SamplingArgs {
             cpus: self.cpus.map(|list| list.0),
             cgroups: self.cgroups,
             pids: self.pids.into_iter().map(Pid).collect(),
+            observers: ObserverOptions {
+                stats_interval: self.stats.map_or(default_interval, |interval| interval.0),
+                waits: self.waits,
+            },
             ring_bytes: self.ring_size,
             runtime_dirs: self.runtime_dirs.into(),
             host_name: self.hostname,

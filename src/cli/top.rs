@@ -83,7 +83,8 @@ enum SampleSource {
 impl SampleSource {
     fn start_recorder(sampling: SamplingArgs) -> Result<Self> {
         let store = MemoryStore::new(Duration::from_secs(HISTORY_SECONDS as u64));
-        let recorder = Recorder::start(&sampling.options(), |_| Ok(Box::new(store.clone())))?;
+        let options = sampling.with_default_stats(Duration::from_secs(2)).options();
+        let recorder = Recorder::start(&options, |_| Ok(Box::new(store.clone())))?;
         Ok(Self::Live { recorder, store })
     }
 

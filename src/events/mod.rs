@@ -27,3 +27,4 @@ pub use open::{PerfEvent, Target};
 pub use plan::EventPlan;
 pub use pmu::core_pmus;
 pub use spec::{CallGraph, EventSpec, Rate, Sampling, parse_events};
+pub use tracefs::Tracefs;

@@ -36,7 +36,21 @@ pub struct Counts {
 
 impl PerfEvent {
     /// Opens an event with attributes from [`attr`](super::attr).
-    pub fn open(mut attr: perf_event_attr, target: Target<'_>, cpu: CpuId) -> nix::Result<Self> {
+    pub fn open(attr: perf_event_attr, target: Target<'_>, cpu: CpuId) -> nix::Result<Self> {
+        Self::open_in_group(attr, target, cpu, None)
+    }
+
+    /// Opens an event for all tasks that runs whenever this one, its group's leader, does.
+    pub fn open_member(&self, attr: perf_event_attr, cpu: CpuId) -> nix::Result<Self> {
+        Self::open_in_group(attr, Target::AllTasks, cpu, Some(self))
+    }
+
+    fn open_in_group(
+        mut attr: perf_event_attr,
+        target: Target<'_>,
+        cpu: CpuId,
+        leader: Option<&Self>,
+    ) -> nix::Result<Self> {
         let mut flags = bindings::PERF_FLAG_FD_CLOEXEC;
         let pid = match target {
             Target::AllTasks => -1,
@@ -46,12 +60,12 @@ impl PerfEvent {
                 dir.as_raw_fd()
             }
         };
-        let no_group = -1;
+        let group = leader.map_or(-1, |leader| leader.0.as_raw_fd());
         // SAFETY: `attr` is a complete struct with its size set, and outlives the call. The result
         // is a new descriptor.
         let fd = unsafe {
             sys::own_new_fd(
-                perf_event_open(&mut attr, pid, cpu.0 as i32, no_group, flags.into()).into(),
+                perf_event_open(&mut attr, pid, cpu.0 as i32, group, flags.into()).into(),
             )
         }?;
         Ok(Self(fd))
@@ -62,6 +76,14 @@ impl PerfEvent {
         let request = if enabled { ioctls::ENABLE } else { ioctls::DISABLE };
         // SAFETY: the descriptor is an open event, and neither request takes a pointer.
         Errno::result(unsafe { request(self.0.as_raw_fd(), 0) }).map(drop)
+    }
+
+    /// Sets how many occurrences there are from one sample to the next.
+    pub fn set_period(&self, period: u64) -> nix::Result<()> {
+        let request = bindings::PERIOD as _;
+        // SAFETY: the request reads one u64, and `period` is one.
+        Errno::result(unsafe { libc::ioctl(self.0.as_raw_fd(), request, &raw const period) })
+            .map(drop)
     }
 
     /// Sends its records to the ring that `owner` has mapped.

@@ -64,7 +64,7 @@ enum Width {
     /// Counts of samples, if all samples of each event have the same period.
     Samples,
     /// Sums of periods, if only one event has samples.
-    Periods { is_clock: bool },
+    Periods { is_time: bool },
     /// Periods, scaled so that each event is as wide as its count of samples. Otherwise the one
     /// with the largest periods would hide the others. It has the total of each event.
     ScaledPeriods(Vec<Weight>),
@@ -73,11 +73,11 @@ enum Width {
 impl Width {
     fn choose(profile: &Profile, summary: &ScanSummary) -> Self {
         let sampled: Vec<_> = summary.events.iter().filter(|event| event.samples > 0).collect();
-        if !sampled.iter().any(|event| event.periods.varies()) {
+        if !sampled.iter().any(|event| event.has_unequal_samples()) {
             return Self::Samples;
         }
         if let [event] = sampled[..] {
-            return Self::Periods { is_clock: event.is_clock };
+            return Self::Periods { is_time: event.counts_time() };
         }
         let mut totals = vec![Weight::default(); summary.events.len()];
         for entry in profile.entries() {
@@ -102,8 +102,8 @@ impl Width {
     fn set_unit(&self, options: &mut Options<'_>) {
         match self {
             Self::Samples => {}
-            Self::Periods { is_clock: true } => options.count_name = "ns".into(),
-            Self::Periods { is_clock: false } => options.count_name = "events".into(),
+            Self::Periods { is_time: true } => options.count_name = "ns".into(),
+            Self::Periods { is_time: false } => options.count_name = "events".into(),
             Self::ScaledPeriods(_) => {
                 options.count_name = "weighted samples".into();
                 options.factor = 1.0 / UNITS_PER_SAMPLE as f64;

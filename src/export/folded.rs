@@ -47,7 +47,7 @@ struct Layout {
 
 impl Layout {
     fn of(summary: &ScanSummary) -> Self {
-        let varying = summary.events.iter().filter(|event| event.periods.varies());
+        let varying = summary.events.iter().filter(|event| event.has_unequal_samples());
         Self {
             has_several_events: summary.events.len() > 1,
             events_by_period: varying.map(|event| event.name.clone()).collect(),

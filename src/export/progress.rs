@@ -2,7 +2,7 @@
 
 use super::Query;
 use crate::error::{Result, ResultExt};
-use crate::format::{ChunkHeader, SegmentIndex, TimelineEvent};
+use crate::format::{ChunkHeader, Observations, SegmentIndex, TimelineEvent};
 use crate::model::MonotonicNs;
 use crate::query::{SampleRef, Visitor};
 use crate::reader::Segment;
@@ -62,6 +62,7 @@ impl<V> Drop for WithProgress<'_, V> {
 
 impl<V: Visitor> Visitor for WithProgress<'_, V> {
     const WANTS_TASK_EVENTS: bool = V::WANTS_TASK_EVENTS;
+    const WANTS_SAMPLES: bool = V::WANTS_SAMPLES;
 
     fn wants_segment(&mut self, index: &SegmentIndex) -> bool {
         self.inner.wants_segment(index)
@@ -84,6 +85,15 @@ impl<V: Visitor> Visitor for WithProgress<'_, V> {
 
     fn on_event(&mut self, event: &TimelineEvent) {
         self.inner.on_event(event);
+    }
+
+    fn on_observations(
+        &mut self,
+        segment: &Segment,
+        header: &ChunkHeader,
+        observations: &Observations,
+    ) -> Result<()> {
+        self.inner.on_observations(segment, header, observations)
     }
 
     #[inline]

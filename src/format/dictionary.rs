@@ -5,17 +5,18 @@
 use super::functions::FunctionTable;
 use super::id_table::IdTable;
 use super::records::{
-    Binary, BinaryDetails, Cgroup, CgroupBlock, CgroupRemoved, Comm, Container, EventInfo,
-    FunctionBlock, LineBlock, LocationBlock, NamespaceSet, NamespaceSetBlock, Record,
-    SegmentHeader, SourceFrameBlock, SourceNameBlock, StackBlock, SymbolError, TaskContext,
-    TruncationBlock, UnnamedBlock,
+    Binary, BinaryDetails, Cgroup, CgroupBlock, CgroupRemoved, Comm, Container, ContainerExit,
+    EventInfo, FunctionBlock, LineBlock, LocationBlock, NamespaceSet, NamespaceSetBlock, Observing,
+    Record, SegmentHeader, SourceFrameBlock, SourceNameBlock, StackBlock, SymbolError, TaskContext,
+    TruncationBlock, UnnamedBlock, WaitContextBlock,
 };
 use super::source_lines::SourceTable;
 use super::unnamed::UnnamedTable;
 use super::wire::{RawRecord, WireReader};
 use super::{
     BinaryId, CgroupId, CommId, ContextId, DecodeError, Function, FunctionIndex, Location,
-    LocationId, NamespaceSetId, StackId, StackNode, cgroups, namespace_sets, stacks,
+    LocationId, NamespaceSetId, StackId, StackNode, WaitContext, WaitContextId, cgroups,
+    namespace_sets, stacks, waits,
 };
 use crate::model::{ContainerMetadata, EventId, MonotonicNs, Truncation};
 use foldhash::HashMap;
@@ -38,7 +39,11 @@ pub struct Dictionary {
     pub cgroups: IdTable<CgroupId, Cgroup>,
     pub containers: HashMap<CgroupId, ContainerMetadata>,
     pub removal_times: HashMap<CgroupId, MonotonicNs>,
+    pub exit_statuses: HashMap<CgroupId, u8>,
+    pub observing: Observing,
     pub contexts: IdTable<ContextId, TaskContext>,
+    pub wait_contexts: IdTable<WaitContextId, WaitContext>,
+    wait_context_ids: Vec<WaitContextId>,
     pub binaries: IdTable<BinaryId, Binary>,
     pub binary_details: HashMap<BinaryId, BinaryDetails>,
     pub functions: FunctionTable,
@@ -62,7 +67,11 @@ impl Default for Dictionary {
             cgroups: IdTable::new(MAX_ENTRIES),
             containers: HashMap::default(),
             removal_times: HashMap::default(),
+            exit_statuses: HashMap::default(),
+            observing: Observing::default(),
             contexts: IdTable::new(MAX_ENTRIES),
+            wait_contexts: IdTable::new(MAX_ENTRIES),
+            wait_context_ids: Vec::new(),
             binaries: IdTable::new(MAX_ENTRIES),
             binary_details: HashMap::default(),
             functions: FunctionTable::default(),
@@ -138,6 +147,19 @@ impl Dictionary {
                 let context: TaskContext = body.fields()?;
                 self.contexts.define(context.id, context)?;
             }
+            Observing::KIND => self.observing = body.fields()?,
+            ContainerExit::KIND => {
+                let ContainerExit { cgroup, status } = body.fields()?;
+                // It can precede its cgroup's definition, which is held back with others.
+                self.list_items += 1;
+                self.exit_statuses.insert(cgroup, status);
+            }
+            WaitContextBlock::KIND => waits::read_contexts(body, |id, context| {
+                self.list_items += 1;
+                self.wait_context_ids.push(id);
+                self.check_limits()?;
+                self.wait_contexts.define(id, context)
+            })?,
             Binary::KIND => {
                 let binary: Binary = body.fields()?;
                 self.binaries.define(binary.id, binary)?;
@@ -181,6 +203,18 @@ impl Dictionary {
         }
         for function in functions {
             self.functions.add(binary, function);
+        }
+    }
+
+    /// Gives each wait context a copy of its task's context. It must follow the last definition.
+    pub fn add_contexts_of_waits(&mut self) {
+        for wait_id in std::mem::take(&mut self.wait_context_ids) {
+            let task =
+                self.wait_contexts.get(wait_id).and_then(|wait| self.contexts.get(wait.task));
+            let context =
+                TaskContext { id: wait_id.as_context(), ..task.copied().unwrap_or_default() };
+            // Only a forged file has too many. Those waits then have no task.
+            let _ = self.contexts.define(context.id, context);
         }
     }
 

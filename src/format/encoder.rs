@@ -6,16 +6,17 @@
 use super::chunk::{Compressor, EndPayload};
 use super::records::{
     Binary, BinaryKind, Cgroup, CgroupRemoved, Comm, Container, EventInfo, LineError, NamespaceSet,
-    Record, SegmentHeader, TaskContext,
+    OomKill, Record, SegmentHeader, TaskContext,
 };
 use super::samples::SampleWriter;
 use super::source_lines::{OffsetSource, SourceWriter};
 use super::stacks::StackTable;
 use super::wire::PayloadWriter;
 use super::{
-    BinaryId, CgroupId, ChunkHeader, ChunkKind, CommId, ContextId, EncodedSample, Function,
-    Location, LocationId, NamespaceSetId, SegmentId, StackId, StackNode, TaskEntry, cgroups,
-    functions, namespace_sets, task_events, unnamed,
+    BinaryId, CgroupId, ChunkHeader, ChunkKind, CommId, ContextId, CounterRow, EncodedSample,
+    EncodedWait, Function, Location, LocationId, NamespaceSetId, Observations, SegmentId, StackId,
+    StackNode, TaskEntry, WaitContext, WaitContextId, cgroups, functions, namespace_sets,
+    task_events, unnamed, waits,
 };
 use crate::model::{
     AddressSpaceId, CgroupKey, ContainerMetadata, CpuId, EventId, Gap, Loss, MonotonicNs,
@@ -23,6 +24,7 @@ use crate::model::{
 };
 use foldhash::{HashMap, HashSet};
 use std::ops::Range;
+use std::time::Duration;
 
 // A segment is full at any of these sizes, which bounds the memory of the writer and of readers.
 // The counts are just below those at which a hash table doubles.
@@ -36,6 +38,7 @@ const MAX_SEGMENT_CHUNKS: u32 = 20_000;
 const NAMESPACE_BYTES: usize = 16;
 const CGROUP_BYTES: usize = 16;
 const CONTEXT_BYTES: usize = 24;
+const WAIT_CONTEXT_BYTES: usize = 6;
 const TASK_EVENT_BYTES: usize = 16;
 
 /// Beyond this many unsealed gaps, a new one is joined to one of its kind even if they do not
@@ -114,6 +117,7 @@ struct Defined {
     namespace_sets: HashMap<NamespaceSetKey, NamespaceSetId>,
     cgroups: HashMap<CgroupKey, CgroupId>,
     contexts: HashMap<ContextKey, ContextId>,
+    wait_contexts: HashMap<WaitContext, WaitContextId>,
     binaries: HashMap<BinaryKey, BinaryId>,
     functions: HashSet<FunctionKey>,
     /// The starts of the functions without names.
@@ -126,18 +130,20 @@ impl Defined {
         self.namespace_sets.clear();
         self.cgroups.clear();
         self.contexts.clear();
+        self.wait_contexts.clear();
         self.binaries.clear();
         self.functions.clear();
         self.unnamed.clear();
     }
 
     fn largest_table(&self) -> usize {
-        let Self { comms, namespace_sets, cgroups, contexts, binaries, .. } = self;
+        let Self { comms, namespace_sets, cgroups, contexts, wait_contexts, binaries, .. } = self;
         comms
             .len()
             .max(namespace_sets.len())
             .max(cgroups.len())
             .max(contexts.len())
+            .max(wait_contexts.len())
             .max(binaries.len())
     }
 }
@@ -155,6 +161,8 @@ struct Grouped {
     containers: Vec<Container>,
     removals: Vec<CgroupRemoved>,
     contexts: Vec<TaskContext>,
+    /// The last ones that were defined.
+    wait_contexts: Vec<WaitContext>,
     /// About how many bytes they will take.
     size: usize,
 }
@@ -173,6 +181,7 @@ pub struct Encoder {
     definitions: PayloadWriter,
     samples: SampleWriter,
     task_events: Vec<TaskEntry>,
+    observations: Observations,
     /// The losses and gaps, and the time that everything covers.
     unsealed: ChunkStats,
     /// Definitions chunks that became full before the seal.
@@ -210,6 +219,7 @@ impl Encoder {
         self.definitions.clear();
         self.samples.clear(StackId::LAST_EMPTY);
         self.task_events.clear();
+        self.observations.clear();
         self.early_chunks = Vec::new();
         self.chunk_count = 0;
         self.segment_bytes = 0;
@@ -313,6 +323,17 @@ impl Encoder {
         self.defined.contexts.insert(key, id);
         self.grouped.contexts.push(TaskContext { id, ..context });
         self.grow_grouped(CONTEXT_BYTES);
+        id
+    }
+
+    /// Returns the id of a wait context, and defines it if it is new.
+    pub fn wait_context(&mut self, context: WaitContext) -> WaitContextId {
+        let unused_id = WaitContextId(next_id(&self.defined.wait_contexts));
+        let id = *self.defined.wait_contexts.entry(context).or_insert(unused_id);
+        if id == unused_id {
+            self.grouped.wait_contexts.push(context);
+            self.grow_grouped(WAIT_CONTEXT_BYTES);
+        }
         id
     }
 
@@ -420,6 +441,29 @@ impl Encoder {
         self.task_events.push(entry);
     }
 
+    /// Adds a cgroup's counters at `time`. The chunk need not cover the time that they are of.
+    pub fn add_counters(&mut self, time: MonotonicNs, row: CounterRow) {
+        self.cover(TimeSpan::at(time));
+        self.observations.counters.push(row);
+    }
+
+    /// Adds an OOM kill.
+    pub fn add_oom_kill(&mut self, kill: OomKill) {
+        self.cover(TimeSpan::at(kill.time));
+        self.observations.oom_kills.push(kill);
+    }
+
+    /// Adds a wait.
+    pub fn add_wait(&mut self, wait: EncodedWait) {
+        self.cover(TimeSpan::at(wait.time));
+        self.observations.waits.rows.push(wait);
+    }
+
+    /// Adds time in which no waits were looked for.
+    pub fn add_missed_waits(&mut self, duration: Duration) {
+        self.observations.waits.missed += duration;
+    }
+
     /// Adds a loss. It is joined to an unsealed one of the same cause, CPU and event, so that a
     /// long stall takes no more memory than a short one.
     pub fn add_loss(&mut self, loss: Loss) {
@@ -456,6 +500,7 @@ impl Encoder {
     pub fn unsealed_size(&self) -> usize {
         self.samples.size()
             + self.task_events.len() * TASK_EVENT_BYTES
+            + self.observations.size()
             + self.stacks.unwritten_size()
             + self.grouped.size
             + self.definitions.bytes().len()
@@ -496,6 +541,7 @@ impl Encoder {
             self.data_payload.record(gap);
         }
         task_events::write(&self.task_events, start, &mut self.data_payload);
+        self.observations.write(start, &mut self.data_payload);
         self.samples.write(start, &mut self.data_payload);
         let header = self.next_header(ChunkKind::DATA);
         let mut bytes = std::mem::take(&mut self.early_chunks);
@@ -503,6 +549,7 @@ impl Encoder {
 
         let stats = self.take_unsealed_stats(time);
         self.task_events.clear();
+        self.observations.clear();
         self.samples.clear(self.stacks.highest_stack());
         self.segment_bytes += bytes.len() as u64;
         EncodedChunks { bytes, segment: self.segment, stats }
@@ -543,6 +590,12 @@ impl Encoder {
         for context in &grouped.contexts {
             self.definitions.record(context);
         }
+        let first_id = next_id(&self.defined.wait_contexts) - grouped.wait_contexts.len() as u32;
+        waits::write_contexts(
+            WaitContextId(first_id),
+            &grouped.wait_contexts,
+            &mut self.definitions,
+        );
         // Readers count namespaces against a limit, however few bytes they take.
         for set in &grouped.namespace_sets {
             self.definition_bytes += NAMESPACE_BYTES * set.members.len();

@@ -38,6 +38,9 @@ id_types! {
 
     /// A [`SourceFrame`](super::SourceFrame) of a segment.
     SourceFrameId(u32);
+
+    /// A [`WaitContext`](super::WaitContext) of a segment.
+    WaitContextId(u32);
 }
 
 /// An id that an [`IdTable`](super::id_table::IdTable) can be indexed by.
@@ -57,7 +60,17 @@ macro_rules! impl_table_id {
     )*};
 }
 
-impl_table_id!(EventId, CommId, NamespaceSetId, CgroupId, ContextId, BinaryId, LocationId, StackId);
+impl_table_id!(
+    EventId,
+    CommId,
+    NamespaceSetId,
+    CgroupId,
+    ContextId,
+    BinaryId,
+    LocationId,
+    StackId,
+    WaitContextId
+);
 impl_table_id!(SourceNameId, SourceFrameId);
 
 impl CgroupId {

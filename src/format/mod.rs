@@ -13,6 +13,7 @@
 
 mod cgroups;
 mod chunk;
+mod counters;
 mod data_chunk;
 mod dictionary;
 mod encoder;
@@ -20,6 +21,7 @@ mod functions;
 mod id_table;
 mod ids;
 mod namespace_sets;
+mod observations;
 pub mod records;
 mod samples;
 mod scanner;
@@ -29,23 +31,27 @@ mod task_events;
 #[cfg(test)]
 mod tests;
 mod unnamed;
+mod waits;
 mod wire;
 
 pub use chunk::{ChunkHeader, ChunkKind, Decompressor, MAGIC, MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES};
-pub use data_chunk::{DataChunk, TimelineEvent};
+pub use counters::CounterRow;
+pub use data_chunk::{ChunkParts, DataChunk, TimelineEvent};
 pub use dictionary::Dictionary;
 pub use encoder::{BinaryKey, ChunkStats, ContextKey, EncodedChunks, Encoder, SampleCount};
 pub use functions::{Function, FunctionIndex};
 pub use ids::{
     BinaryId, CgroupId, CommId, ContextId, LocationId, NamespaceSetId, RunId, SegmentId,
-    SourceFrameId, SourceNameId, StackId,
+    SourceFrameId, SourceNameId, StackId, WaitContextId,
 };
+pub use observations::Observations;
 pub use samples::{EncodedSample, SampleColumns};
 pub use scanner::{ChunkRef, Damage, Scanner, SegmentIndex, closed_segments};
 pub use source_lines::{MAX_SOURCE_DEPTH, OffsetSource, SourceFrame, SourceName};
 pub use stacks::{Location, StackNode};
 pub use task_events::{TaskEntry, TaskEvent};
 pub use unnamed::UnnamedCode;
+pub use waits::{EncodedWait, WAITS_EVENT, WaitContext, Waits};
 
 /// The reason why a chunk cannot be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -22,7 +22,7 @@
 pub use super::wire::Record;
 use super::{
     BinaryId, CgroupId, CommId, ContextId, LocationId, NamespaceSetId, RunId, SourceFrameId,
-    SourceNameId, StackId,
+    SourceNameId, StackId, WaitContextId,
 };
 use crate::model::{
     ContainerMetadata, CpuId, EventId, Gap, Loss, MonotonicNs, Namespace, Pid, Tid, code_type,
@@ -58,11 +58,17 @@ record_kinds! {
     LineBlock = 44,
     TruncationBlock = 28,
     UnnamedBlock = 30,
+    Observing = 46,
+    WaitContextBlock = 48,
+    ContainerExit = 50,
     // In data chunks.
     SampleBlock = 32,
     TaskEventBlock = 34,
     Loss = 36,
     Gap = 38,
+    CounterBlock = 52,
+    OomKill = 54,
+    WaitBlock = 56,
 }
 
 /// The first record of a segment: the host and the run that it is from.
@@ -390,4 +396,51 @@ pub struct SampleSeries {
 #[derive(Serialize, Deserialize)]
 pub struct TaskEventBlock {
     pub count: u32,
+}
+
+/// What the recorder observed beside samples. A segment without this record has none of it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Observing {
+    /// The time between two readings of the counters, or zero if none were read.
+    pub stats_interval_ns: u64,
+    pub has_waits: bool,
+}
+
+/// The head of the columns of [`WaitContext`](super::WaitContext)s, whose ids are consecutive.
+#[derive(Serialize, Deserialize)]
+pub struct WaitContextBlock {
+    pub first_id: WaitContextId,
+    pub count: u32,
+}
+
+/// The exit status of the first process in a container's cgroup.
+#[derive(Serialize, Deserialize)]
+pub struct ContainerExit {
+    pub cgroup: CgroupId,
+    /// Its exit code, or 128 and the number of the signal that killed it.
+    pub status: u8,
+}
+
+/// The head of the columns of [`CounterRow`](super::CounterRow)s.
+#[derive(Serialize, Deserialize)]
+pub struct CounterBlock {
+    pub count: u32,
+}
+
+/// A process that the kernel killed for lack of memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OomKill {
+    pub time: MonotonicNs,
+    pub victim: ContextId,
+    /// The thread whose allocation could not be met, and its stack.
+    pub allocator: ContextId,
+    pub stack: StackId,
+}
+
+/// The head of the columns of [`EncodedWait`](super::EncodedWait)s.
+#[derive(Serialize, Deserialize)]
+pub struct WaitBlock {
+    pub count: u32,
+    /// The time in which no waits were looked for, because the recorder did not get to run.
+    pub missed_ms: u64,
 }

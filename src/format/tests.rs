@@ -45,7 +45,9 @@ fn decode(bytes: Vec<u8>) -> Decoded {
         let mut data = DataChunk::default();
         match chunk.header.kind {
             ChunkKind::DEFINITIONS => decoded.dictionary.decode_definitions(payload).unwrap(),
-            ChunkKind::DATA => data.decode(payload, chunk.header.span.from, true).unwrap(),
+            ChunkKind::DATA => {
+                data.decode(payload, chunk.header.span.from, ChunkParts::ALL).unwrap()
+            }
             _ => {}
         }
         for series in data.series() {

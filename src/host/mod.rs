@@ -13,7 +13,7 @@ mod procfs;
 
 pub use cgroup::{CgroupEvent, CgroupSource, CgroupWatcher, Hierarchy, OpenCgroup, WatcherRequest};
 pub use containers::{BUNDLE_WATCH_PERIOD, RuntimeDirs, Runtimes};
-pub use procfs::{InfoDetail, PidDir, Procfs};
+pub use procfs::{InfoDetail, PidDir, Procfs, ThreadStatus};
 
 use crate::error::{Error, Result, ResultExt};
 use crate::model::CpuId;

@@ -91,6 +91,11 @@ impl TaskVersion {
     pub fn untracked(task: TaskId) -> Self {
         Self(1 << 63 | u64::from(task.pid.0) << 32 | u64::from(task.tid.0))
     }
+
+    /// Returns the version that stands for any thread with these namespaces. No real one has it.
+    pub fn anonymous(namespaces: Option<NamespaceSetKey>) -> Self {
+        Self(1 << 62 | namespaces.map_or(0, |key| key.0.wrapping_add(1) & (u64::MAX >> 2)))
+    }
 }
 
 impl CgroupKey {

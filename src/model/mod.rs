@@ -5,12 +5,15 @@
 //! - [`Pid`], [`Tid`], [`CpuId`], [`EventId`] and [`CgroupKey`] are numbers that must not be mixed.
 //! - A [`Loss`] and a [`Gap`] say what a recording lacks, and a [`Cause`] says why.
 //! - [`Namespace`], [`ContainerMetadata`] and [`ParsedCgroupPath`] say where a task runs.
+//! - An [`Observation`] has a cgroup's [`Counters`], an OOM kill, or a wait with its [`WaitState`].
 
 mod cgroup_path;
 mod container;
+mod counters;
 mod ids;
 mod loss;
 mod namespace;
+mod observation;
 mod stack_end;
 mod time;
 
@@ -18,6 +21,7 @@ pub use cgroup_path::{
     ParsedCgroupPath, WorkloadKind, container_root_of, is_at_or_below, is_engine_id,
 };
 pub use container::{ContainerMetadata, Label};
+pub use counters::{Counter, CounterKind, CounterUnit, Counters, IO_UNIT_BYTES, MEMORY_UNIT_BYTES};
 pub(crate) use ids::id_types;
 pub use ids::{
     AddressSpaceId, CgroupKey, CpuId, EventId, NamespaceSetKey, Pid, TaskId, TaskVersion, Tid,
@@ -25,5 +29,8 @@ pub use ids::{
 pub(crate) use loss::code_type;
 pub use loss::{Cause, Gap, Loss};
 pub use namespace::{Namespace, NamespaceKind};
+pub use observation::{
+    CapturedStack, CgroupInterval, Observation, ObservedKill, ObservedWait, TaskInCgroup, WaitState,
+};
 pub use stack_end::{StackEnd, Truncation};
 pub use time::{MonotonicNs, TimeSpan, UnixNs, WallOffset, nanos};

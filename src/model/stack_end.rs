@@ -30,6 +30,7 @@ code_type! {
         JIT_CODE = 10, "jit_code", "JIT code keeps no frame pointers";
         OTHER_STACK = 11, "other_stack", "the callers are on another stack, which was not copied";
         BAD_ADDRESS = 12, "bad_address", "a return address is in no known code";
+        NO_REGISTERS = 13, "no_registers", "/proc lacks a register that a blocked thread's frame needs";
     }
 }
 

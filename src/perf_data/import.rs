@@ -135,6 +135,7 @@ fn run_header(header: &PerfHeader, first_pass: &FirstPass, local_files: &LocalFi
         notices: notices.map(String::from).collect(),
     };
     RunHeader {
+        observing: Default::default(),
         segment_header,
         events: header.events.sampling().map(|event| event.info.clone()).collect(),
         first_segment: SegmentId(run.0.wrapping_add(1)),

@@ -9,7 +9,9 @@ use super::target::{DetachedTargets, TargetFilter};
 use crate::attributed::{AttributedRun, Attribution, SampleRun};
 use crate::binaries::ImageRef;
 use crate::host::CgroupSource;
-use crate::model::{CgroupKey, ContainerMetadata, Gap, MonotonicNs, Namespace, Pid, TaskId, Tid};
+use crate::model::{
+    CgroupKey, ContainerMetadata, Gap, MonotonicNs, Namespace, Pid, TaskId, TaskInCgroup, Tid,
+};
 use crate::sink::SampledMapping;
 use crate::track::{
     Cgroups, TaskState, TaskTransition, TimedEvent, Tracker, TrackerConfig, TrackerEvent,
@@ -259,6 +261,66 @@ impl Attributor {
             run: AttributedRun::new(attribution, run),
             joined_target_at: has_joined.then_some(time),
         })
+    }
+
+    /// Like [`Self::attribute_observed`], for a thread of the target. /proc is read for it if that
+    /// could add to what is known, as for a sample.
+    pub fn attribute_waiter(&mut self, thread: TaskInCgroup, time: MonotonicNs) -> Attribution {
+        let attribution = self.attribute_observed(thread, time);
+        let TaskId { pid, tid } = attribution.task.id;
+        let may_refresh = self.tracker.on_wait(tid, time);
+        if may_refresh && self.cgroup_source.reads_procfs() {
+            self.request(Lookup::ThreadCgroup(tid));
+        }
+        if may_refresh && self.tracker.process(pid).is_some_and(|it| !it.has_all_mappings) {
+            self.request(Lookup::Process(pid));
+        }
+        attribution
+    }
+
+    /// Returns what a thread was that an observer has seen at `time`.
+    ///
+    /// An observation can arrive after later events. It has no mappings if those may have changed.
+    pub fn attribute_observed(&mut self, thread: TaskInCgroup, time: MonotonicNs) -> Attribution {
+        let TaskInCgroup { task: id, mut cgroup } = thread;
+        let task = self.tracker.task(id.tid);
+        let task = task.filter(|task| id.pid == Pid::NONE || task.state.id.pid == id.pid);
+        let state = task.map_or_else(|| TaskState::untracked(id), |task| task.state.clone());
+        let process = self.tracker.process(state.id.pid);
+        let is_kernel_thread = process.is_some_and(|process| process.is_kernel_thread);
+        let address_space = process
+            .filter(|process| process.last_event <= time)
+            .map(|process| process.address_space.clone());
+
+        if cgroup == CgroupKey::NONE {
+            cgroup = task.map_or(cgroup, |task| task.last_cgroup);
+        }
+        let proc_cgroup = task.and_then(|task| task.proc_cgroup.clone());
+        if cgroup <= CgroupKey::ROOT
+            && self.cgroup_source.reads_procfs()
+            && let Some(path) = proc_cgroup.filter(|path| **path != *b"/")
+        {
+            cgroup = self.cgroups.key_for_proc_path(&path, time);
+        } else if cgroup != CgroupKey::NONE && self.cgroups.upsert(cgroup, None, None) {
+            self.request(Lookup::CgroupPath(cgroup));
+        }
+        let kernel_maps = self.tracker.kernel_maps().clone();
+        Attribution { task: state, is_kernel_thread, cgroup, address_space, kernel_maps }
+    }
+
+    /// Returns the key of a cgroup whose counters were read at `time`, and adds it if it is unknown.
+    pub fn find_observed_cgroup(
+        &mut self,
+        key: Option<CgroupKey>,
+        path: &[u8],
+        time: MonotonicNs,
+    ) -> CgroupKey {
+        let Some(key) = key else { return self.cgroups.key_for_proc_path(path, time) };
+        if self.cgroups.upsert(key, Some(path), None) {
+            // The watcher then finds its container, or says that it has gone.
+            self.request(Lookup::CgroupPath(key));
+        }
+        key
     }
 
     /// Returns the cgroup that /proc last showed for a thread, or else the root.

@@ -205,6 +205,7 @@ impl Pipeline {
             CgroupEvent::Found { key, path } => self.stages.add_cgroup(key, &path, None),
             CgroupEvent::Removed { key, time } => self.stages.remove_cgroup(key, time),
             CgroupEvent::Container { key, metadata } => self.stages.set_container(key, metadata),
+            CgroupEvent::Exited { key, status } => self.stages.set_exit_status(key, status),
             CgroupEvent::Member { key, pid, time } => {
                 self.sorter.add_event(TimedEvent::new(
                     time,
@@ -273,6 +274,13 @@ impl Pipeline {
     }
 
     fn process_event(&mut self, event: TimedEvent<ImageRef>, services: &mut impl Services) {
+        if let TrackerEvent::Observed(observation) = &event.event {
+            while let Err(needs) = self.stages.write_observation(event.time, observation) {
+                let waited = services.load(needs, self.wait_budget_left);
+                self.spend_wait_budget(waited);
+            }
+            return;
+        }
         let TrackerEvent::WallClockSet(wall_offset) = event.event else {
             return self.stages.apply_event(event, self.sorter.later_events());
         };

@@ -16,6 +16,7 @@ mod attribute;
 mod io;
 mod machine;
 mod maps_checks;
+mod observations;
 mod sideband;
 mod sorter;
 mod stages;

@@ -29,18 +29,18 @@ pub struct BlockedRun {
 
 /// The attributor, the unwinder and the segment writer of one recording. It does no I/O.
 pub struct Stages {
-    attributor: Attributor,
-    unwinder: Unwinder,
-    segments: SegmentWriter,
+    pub(super) attributor: Attributor,
+    pub(super) unwinder: Unwinder,
+    pub(super) segments: SegmentWriter,
     /// The frames of the current sample.
-    stack: Stack,
+    pub(super) stack: Stack,
     /// While this is set, tracking goes on, and nothing about tasks or cgroups is written.
     encoding_paused: bool,
     /// The samples that have kept the kernel's callchain because a table was late.
     unwind_fallbacks: Option<Loss>,
     /// It waits until the records from before its time have been applied.
     moved_code: Vec<MovedCode>,
-    time: MonotonicNs,
+    pub(super) time: MonotonicNs,
 }
 
 /// Adds `count` times `sample` to the count of those that were not unwound.
@@ -141,14 +141,19 @@ impl Stages {
     #[inline]
     pub fn attribute(&mut self, samples: &mut SampleRun) -> Option<AttributedRun> {
         let Attributed { run, joined_target_at } = self.attributor.attribute(samples)?;
-        let cgroup = run.attribution().cgroup;
-        if cgroup.kernel_id().is_none() && !self.segments.has_cgroup(cgroup) {
-            self.attributor.request_container(cgroup);
-        }
+        self.request_container_if_new(run.attribution().cgroup);
         if let Some(time) = joined_target_at {
             self.segments.add_transition(time, &run.attribution().task, TaskTransition::Found);
         }
         Some(run)
+    }
+
+    /// Has the container of a cgroup looked up, if only /proc knows that and the segment lacks it.
+    #[inline]
+    pub(super) fn request_container_if_new(&mut self, cgroup: CgroupKey) {
+        if cgroup.kernel_id().is_none() && !self.segments.has_cgroup(cgroup) {
+            self.attributor.request_container(cgroup);
+        }
     }
 
     /// Unwinds and writes the samples of `run`, up to the first that has a [`Prerequisite`].

@@ -6,22 +6,25 @@
 
 #[cfg(feature = "export")]
 use super::Weight;
+use super::hardships::{self, WithCounters};
 #[cfg(feature = "export")]
 use super::profile::{BinaryIdentity, FrameLocation};
 use super::profile::{
     CodeIndex, EntryKey, Frame, FrameIndex, HostIndex, Node, NodeIndex, TaskIndex,
 };
 use super::profile_builder::{EntryIndex, ProfileBuilder};
+use super::stats::StatsRow;
 use super::{Filter, Grouping, Key, Profile, SampleRef, StackDetail, Visitor, scan};
 use crate::error::Result;
 #[cfg(feature = "export")]
 use crate::format::records::BinaryKind;
-use crate::format::{ContextId, LocationId, StackId};
+use crate::format::{ContextId, LocationId, StackId, WAITS_EVENT};
 use crate::model::{CpuId, EventId};
 #[cfg(feature = "export")]
 use crate::reader::EventIndex;
 use crate::reader::{
     IdCache, Inputs, MAX_STACK_DEPTH, ScanSummary, Segment, SourcePosition, TaskOrCgroup,
+    is_system_code, own_frame,
 };
 #[cfg(feature = "export")]
 use crate::util::text;
@@ -64,6 +67,20 @@ pub fn aggregate(inputs: &Inputs, filter: &Filter, grouping: Grouping) -> Result
     let mut aggregator = Aggregator::new(grouping);
     let summary = scan(inputs, filter, &mut aggregator)?;
     Ok(aggregator.finish_scan(summary))
+}
+
+/// Like [`aggregate`], and also returns the counters of the same workloads. The summary has notices
+/// of their throttling and OOM kills.
+pub fn aggregate_with_counters(
+    inputs: &Inputs,
+    filter: &Filter,
+    grouping: Grouping,
+) -> Result<(Aggregated, Vec<StatsRow>)> {
+    let mut visitor = WithCounters::new(Aggregator::new(grouping), filter);
+    let mut summary = scan(inputs, filter, &mut visitor)?;
+    let counters = visitor.counters.finish();
+    hardships::add_notices(&counters, &mut summary);
+    Ok((visitor.samples.finish_scan(summary), counters))
 }
 
 /// The ids of a segment that decide which entry a sample belongs to.
@@ -113,6 +130,8 @@ pub struct Aggregator {
     groups_by_cpu: bool,
     /// False if all stacks count as empty, since the grouping keeps nothing of them.
     groups_by_stack: bool,
+    /// Whether the samples are waits. All of those end in the kernel, so `sym` is further out.
+    has_waits: bool,
 
     // The rest is valid for the current segment only.
     host: HostIndex,
@@ -139,6 +158,7 @@ impl Aggregator {
     pub fn with_limits(grouping: Grouping, limits: Limits) -> Self {
         Self {
             limits,
+            has_waits: false,
             host: HostIndex(0),
             groups_by_cpu: grouping.keys.contains(&Key::Cpu),
             groups_by_stack: grouping.stack_detail != StackDetail::Leaf || grouping.has_frame_key(),
@@ -198,6 +218,7 @@ impl Aggregator {
 
     #[inline(never)]
     fn find_entry(&mut self, segment: &Segment, sample: &SampleRef<'_>) -> FoundEntry {
+        self.has_waits = sample.event == WAITS_EVENT;
         let mut key = EntryKey {
             host: self.host,
             event: sample.event_index,
@@ -209,7 +230,9 @@ impl Aggregator {
             return self.find_entry_with_stack(segment, sample, key);
         }
         if self.groups_by_stack {
-            key.stack = self.leaf_stack(segment, segment.leaf(sample.encoded.stack));
+            let stack = sample.encoded.stack;
+            let leaf = if self.has_waits { own_frame(segment, stack) } else { segment.leaf(stack) };
+            key.stack = self.leaf_stack(segment, leaf);
         }
         FoundEntry { index: self.builder.entry(key), is_shortened: false }
     }
@@ -247,7 +270,8 @@ impl Aggregator {
 
     fn frame(&mut self, segment: &Segment, location: LocationId) -> FrameIndex {
         self.frames.get_or_insert_with(segment, location, || {
-            intern_frame(&mut self.builder, segment, location)
+            let counts_for_caller = self.has_waits && is_system_code(segment, location);
+            intern_frame(&mut self.builder, segment, location, counts_for_caller)
         })
     }
 
@@ -258,6 +282,9 @@ impl Aggregator {
         location: LocationId,
     ) -> Option<Arc<[FrameIndex]>> {
         if !segment.has_sources() || self.has_inlined.get(segment, location) == Some(false) {
+            return None;
+        }
+        if self.has_waits && is_system_code(segment, location) {
             return None;
         }
         if let Some(frames) = self.expanded_frames.get(&location) {
@@ -280,7 +307,7 @@ impl Aggregator {
     #[inline]
     fn leaf_stack(&mut self, segment: &Segment, location: LocationId) -> NodeIndex {
         self.leaves.get_or_insert_with(segment, location, || {
-            let frame = intern_frame(&mut self.builder, segment, location);
+            let frame = intern_frame(&mut self.builder, segment, location, false);
             self.builder.node(Node { caller: NodeIndex::ROOT, frame })
         })
     }
@@ -393,13 +420,15 @@ fn intern_frame(
     builder: &mut ProfileBuilder,
     segment: &Segment,
     location: LocationId,
+    counts_for_caller: bool,
 ) -> FrameIndex {
     let mut code = CodeIndex::UNKNOWN;
     if builder.grouping().has_frame_key() {
         let keys = builder.grouping().keys.iter();
         code = builder.code(keys.map(|key| key.frame_value(segment, location)).collect());
     }
-    builder.frame(describe_frame(builder.grouping().stack_detail, code, segment, location))
+    let frame = describe_frame(builder.grouping().stack_detail, code, segment, location);
+    builder.frame(Frame { counts_for_caller, ..frame })
 }
 
 /// Returns the frames of a location's function and of those inlined into it, outermost first, or

@@ -30,12 +30,21 @@ impl TimeBuckets {
     ///
     /// They start at round times, so that a user can type one after `--since`.
     pub fn covering(span: TimeSpan<UnixNs>, max_count: usize) -> Self {
+        Self::covering_with_step(span, max_count, Duration::ZERO)
+    }
+
+    /// Like [`Self::covering`], with buckets of at least `min_step`.
+    pub fn covering_with_step(
+        span: TimeSpan<UnixNs>,
+        max_count: usize,
+        min_step: Duration,
+    ) -> Self {
         let long_steps_ms = (0..LONG_STEP_COUNT).map(|doublings| DAY_MS << doublings);
         for step_ms in ROUND_STEPS_MS.into_iter().chain(long_steps_ms) {
             let step_ns = step_ms * 1_000_000;
             let start = UnixNs(span.from.0.saturating_sub(span.from.0.rem_euclid(step_ns as i64)));
             let count = nanos(TimeSpan::new(start, span.to).duration()).div_ceil(step_ns).max(1);
-            if count <= max_count as u64 {
+            if count <= max_count as u64 && step_ns >= nanos(min_step) {
                 return Self { start, step_ns, count: count as usize };
             }
         }
@@ -55,6 +64,17 @@ impl TimeBuckets {
     /// Returns the time at which the bucket at `index` starts.
     pub fn start_of(self, index: usize) -> UnixNs {
         self.start + Duration::from_nanos(self.step_ns.saturating_mul(index as u64))
+    }
+
+    /// Returns the index of each bucket that `span` is in, with the part of `span` that is there.
+    pub fn split(self, span: TimeSpan<UnixNs>) -> impl Iterator<Item = (usize, TimeSpan<UnixNs>)> {
+        let first = self.index_of(span.from);
+        let last = self.index_of((span.to - Duration::from_nanos(1)).max(span.from));
+        (first..=last).map(move |index| {
+            let from = if index == first { span.from } else { self.start_of(index) };
+            let to = if index == last { span.to } else { self.start_of(index + 1) };
+            (index, TimeSpan::new(from, to))
+        })
     }
 
     /// Returns the index of the bucket that `time` is in, or else of the nearest one.

@@ -1,11 +1,12 @@
 //! [`ContainerList`], the query of `nsrecord containers`: one [`ContainerRun`] for each container.
 
 use super::patterns::matches_pattern;
+use super::stats::Totals;
 use super::{Filter, Key, NamespacePattern, SampleRef, Visitor};
 use crate::error::Result;
-use crate::format::ContextId;
 use crate::format::records::TaskContext;
-use crate::model::{Label, NamespaceKind, TimeSpan, UnixNs};
+use crate::format::{CgroupId, ChunkHeader, ContextId, Observations};
+use crate::model::{Label, MonotonicNs, NamespaceKind, TimeSpan, UnixNs};
 use crate::reader::{IdCache, Segment, TaskOrCgroup, WorkloadLabels};
 use foldhash::HashMap;
 use std::sync::Arc;
@@ -36,6 +37,12 @@ pub struct ContainerRun {
     /// passes through other sets while it starts the container.
     pub namespaces: Vec<ContainerNamespace>,
     pub samples: u64,
+    /// Its exit code, or 128 and the number of the signal that killed it.
+    pub exit_status: Option<u8>,
+    /// Its counters, from the intervals that end in the window.
+    pub totals: Totals,
+    /// The kills in it that the tracepoint has reported.
+    kill_count: u64,
     /// How many of `namespaces` are not the host's.
     own_namespace_count: usize,
     /// Whether its cgroup or one of its tasks has matched the query.
@@ -84,6 +91,8 @@ pub struct ContainerList<'a> {
     run_indices: HashMap<RunKey, usize>,
     /// The position in `runs` for each context of the current segment that is in a container.
     context_runs: IdCache<ContextId, usize>,
+    /// The same for each cgroup that is the root of a container.
+    root_runs: HashMap<CgroupId, usize>,
 }
 
 impl<'a> ContainerList<'a> {
@@ -95,6 +104,7 @@ impl<'a> ContainerList<'a> {
             runs: Vec::new(),
             run_indices: HashMap::default(),
             context_runs: IdCache::default(),
+            root_runs: HashMap::default(),
         }
     }
 
@@ -106,6 +116,9 @@ impl<'a> ContainerList<'a> {
             let ended = run.ended.unwrap_or(UnixNs::MAX);
             run.is_selected && self.filter.window.overlaps(TimeSpan::new(started, ended))
         });
+        for run in &mut runs {
+            run.totals.ensure_kills(run.kill_count);
+        }
         runs.sort_by_key(|run| (run.started, run.names.container.clone()));
         runs
     }
@@ -164,10 +177,19 @@ impl<'a> ContainerList<'a> {
 impl Visitor for ContainerList<'_> {
     fn begin_segment(&mut self, segment: &Segment) -> Result<()> {
         // Going by cgroups lists a container even if none of its tasks was sampled.
+        self.root_runs.clear();
         for cgroup in segment.cgroups() {
             let subject = TaskOrCgroup::Cgroup(cgroup.id);
             if let Some(index) = self.upsert_run(segment, subject) {
                 self.runs[index].is_selected |= self.matches(segment, subject);
+                let run = &mut self.runs[index];
+                // The first process may be one level down, as in Podman's `container`.
+                if run.names.root_cgroup == Some(cgroup.id) {
+                    self.root_runs.insert(cgroup.id, index);
+                    run.exit_status = segment.exit_status(cgroup.id).or(run.exit_status);
+                } else if run.names.root_cgroup == Some(cgroup.parent) {
+                    run.exit_status = run.exit_status.or(segment.exit_status(cgroup.id));
+                }
             }
         }
         self.context_runs.reset(segment);
@@ -184,6 +206,27 @@ impl Visitor for ContainerList<'_> {
                 && self.matches(segment, TaskOrCgroup::Task(task))
             {
                 self.runs[index].is_selected = true;
+            }
+        }
+        Ok(())
+    }
+
+    fn on_observations(
+        &mut self,
+        segment: &Segment,
+        header: &ChunkHeader,
+        observations: &Observations,
+    ) -> Result<()> {
+        let is_in_window =
+            |time: MonotonicNs| self.filter.window.contains(time.to_unix(header.wall_offset));
+        for row in observations.counters.iter().filter(|row| is_in_window(row.span.to)) {
+            if let Some(&index) = self.root_runs.get(&row.cgroup) {
+                self.runs[index].totals.add_interval(&row.counters, 1.0, true);
+            }
+        }
+        for kill in observations.oom_kills.iter().filter(|kill| is_in_window(kill.time)) {
+            if let Some(index) = self.context_runs.get(segment, kill.victim) {
+                self.runs[index].kill_count += 1;
             }
         }
         Ok(())

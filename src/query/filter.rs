@@ -3,7 +3,7 @@
 use super::patterns::{matches_name, matches_pattern};
 use super::{Key, KeyValue, NamespacePattern};
 use crate::model::{CpuId, TimeSpan, UnixNs};
-use crate::reader::{HostName, Inputs, Segment, TaskOrCgroup};
+use crate::reader::{HostName, Idleness, Inputs, Segment, TaskOrCgroup};
 
 /// The time from `since` up to just before `until`. The default has no limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,11 +57,22 @@ pub struct ExactValue {
     pub value: KeyValue,
 }
 
+/// What a query takes for its samples.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Source {
+    /// Those of the perf events.
+    #[default]
+    Samples,
+    /// The waits that are no more idle than this, as samples of one event.
+    Waits { up_to: Idleness },
+}
+
 /// The tests that a sample must all pass. Where a test has several values, any one of them will do.
 ///
 /// The default accepts every sample.
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
+    pub source: Source,
     pub window: TimeWindow,
     /// Patterns of event names.
     pub events: Vec<String>,
@@ -72,6 +83,11 @@ pub struct Filter {
 }
 
 impl Filter {
+    /// Returns whether it takes waits instead of samples.
+    pub fn takes_waits(&self) -> bool {
+        self.source != Source::Samples
+    }
+
     /// Returns whether it tests anything but the time.
     pub fn is_selective(&self) -> bool {
         self.has_task_filter() || self.cpus.is_some() || !self.events.is_empty()

@@ -13,7 +13,7 @@
 use super::SampleRef;
 use crate::error::{Error, Result};
 use crate::format::LocationId;
-use crate::model::{Namespace, NamespaceKind};
+use crate::model::{Namespace, NamespaceKind, WaitState};
 use crate::reader::{Segment, SourcePosition, TaskOrCgroup};
 use crate::util::text;
 use std::fmt::Display;
@@ -89,6 +89,9 @@ keys! {
         "The binary and offset, where no function is known; `sym` brings it along";
     SrcFile, "srcfile", "The source file of the instruction that ran";
     SrcLine, "srcline", "Its source file and line, as FILE:LINE";
+    State, "state", "With --waits: runnable, throttled, disk, lock, io or sleep";
+    Blocker, "blocker", "With --waits: the workload that held the CPU of a runnable thread";
+    Waker, "waker", "With --waits: the workload that ended the wait, where that was seen";
 }
 
 impl FromStr for Key {
@@ -121,6 +124,30 @@ impl Key {
         matches!(self, Self::SrcFile | Self::SrcLine)
     }
 
+    /// Returns whether only a wait has a value for it.
+    pub(crate) fn is_wait_key(self) -> bool {
+        matches!(self, Self::State | Self::Blocker | Self::Waker)
+    }
+
+    /// Returns whether a cgroup has a value for it, whatever tasks are in that.
+    pub(crate) fn is_cgroup_key(self) -> bool {
+        use Key::*;
+        matches!(
+            self,
+            Workload
+                | Container
+                | ContainerId
+                | Image
+                | Runtime
+                | Pod
+                | PodUid
+                | PodNamespace
+                | Unit
+                | Cgroup
+                | Host
+        )
+    }
+
     /// Returns its value for one sample. The frame keys describe the innermost frame.
     pub(crate) fn sample_value(self, segment: &Segment, sample: &SampleRef<'_>) -> KeyValue {
         if self == Self::Cpu {
@@ -139,7 +166,13 @@ impl Key {
             segment.namespaces_of(subject).iter().find(|namespace| namespace.kind == kind)
         };
         let inode = |kind: NamespaceKind| Some(segment.namespace_label(namespace(kind)?).into());
+        let wait = || segment.wait(subject.task()?.id);
         match self {
+            Self::State => Some(wait()?.state)
+                .filter(|&it| it != WaitState::UNKNOWN)
+                .map(|it| it.label().into()),
+            Self::Blocker => segment.workload_of(wait()?.blocker),
+            Self::Waker => segment.workload_of(wait()?.waker),
             Self::Workload => labels().workload.clone(),
             Self::Container => labels().container.clone(),
             Self::ContainerId => labels().container_id.clone(),

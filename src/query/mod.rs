@@ -8,6 +8,7 @@
 //!   it as it is. For `report` and `top`, [`tabulate`] turns it into sorted [`ReportRow`]s.
 //! - [`write_in_time_order`] sorts samples and all other records by time, for `dump`.
 //! - [`ContainerList`] and [`SymbolCoverage`] are the queries of `containers` and `info`.
+//! - [`stats`] adds up counters, and [`why`] draws conclusions from counters, waits and samples.
 //!
 //! Nothing here prints. That is the job of [`view`](crate::view).
 
@@ -16,6 +17,7 @@ mod buckets;
 mod call_tree;
 mod containers;
 mod filter;
+mod hardships;
 mod keys;
 mod line_coverage;
 mod merge;
@@ -27,6 +29,7 @@ mod rows;
 mod scan;
 mod spill;
 mod stack_tree;
+pub mod stats;
 mod summarizer;
 mod symbol_coverage;
 #[cfg(test)]
@@ -34,14 +37,16 @@ mod tests;
 #[cfg(feature = "top")]
 pub mod top;
 mod visitor;
+mod waits;
+pub mod why;
 
 #[cfg(feature = "export")]
 pub use aggregator::Aggregator;
-pub use aggregator::{Aggregated, aggregate};
+pub use aggregator::{Aggregated, aggregate, aggregate_with_counters};
 pub use buckets::TimeBuckets;
 pub use call_tree::CallTreeNode;
 pub use containers::{ContainerList, ContainerRun};
-pub use filter::{Filter, NameFilter, TimeWindow};
+pub use filter::{Filter, NameFilter, Source, TimeWindow};
 pub use keys::{Key, KeyValue};
 pub use merge::write_in_time_order;
 #[cfg(feature = "export")]
@@ -55,3 +60,4 @@ pub use rows::{EventTable, ReportRow, RowOptions, tabulate};
 pub use scan::scan;
 pub use symbol_coverage::{SamplesByBinary, SymbolCoverage};
 pub use visitor::{OwnedSample, SampleRef, Visitor};
+pub use waits::BusyWaits;

@@ -4,7 +4,9 @@
 
 use super::{Filter, OwnedSample, SampleRef, Visitor};
 use crate::error::Result;
-use crate::format::{CgroupId, ChunkHeader, TimelineEvent};
+use crate::format::{
+    CgroupId, ChunkHeader, CounterRow, EncodedWait, Observations, TimelineEvent, records::OomKill,
+};
 use crate::model::{MonotonicNs, Pid, WallOffset};
 use crate::reader::{Segment, TaskOrCgroup};
 use crate::util::ReorderBuffer;
@@ -52,6 +54,9 @@ pub enum Record {
     CgroupRemoved(CgroupId),
     Event(TimelineEvent),
     Sample(OwnedSample),
+    Counters(Box<CounterRow>),
+    OomKill(OomKill),
+    Wait(EncodedWait),
 }
 
 /// A [`Record`] with its time.
@@ -110,6 +115,7 @@ impl<'a> SegmentSorter<'a> {
 
 impl Visitor for SegmentSorter<'_> {
     const WANTS_TASK_EVENTS: bool = true;
+    const WANTS_WAITS: bool = true;
 
     fn begin_segment(&mut self, segment: &Segment) -> Result<()> {
         self.task_event_filter = TaskEventFilter::new(self.filter, segment);
@@ -137,6 +143,41 @@ impl Visitor for SegmentSorter<'_> {
         if self.task_event_filter.matches(event) {
             self.push(event.time(), Record::Event(*event));
         }
+    }
+
+    fn on_observations(
+        &mut self,
+        segment: &Segment,
+        header: &ChunkHeader,
+        observations: &Observations,
+    ) -> Result<()> {
+        if self.filter.cpus.is_some() || !self.filter.events.is_empty() {
+            return Ok(());
+        }
+        let mut push = |time: MonotonicNs, subject: TaskOrCgroup<'_>, record: Record| {
+            // Counters that came late are of a time before their chunk.
+            let time = time.max(header.span.from);
+            if self.filter.window.contains(time.to_unix(header.wall_offset))
+                && (!self.filter.has_task_filter() || self.filter.matches(segment, subject))
+            {
+                self.push(time, record);
+            }
+        };
+        for &row in &observations.counters {
+            push(row.span.to, TaskOrCgroup::Cgroup(row.cgroup), Record::Counters(row.into()));
+        }
+        for &kill in &observations.oom_kills {
+            push(
+                kill.time,
+                TaskOrCgroup::Task(segment.context(kill.victim)),
+                Record::OomKill(kill),
+            );
+        }
+        for &wait in &observations.waits.rows {
+            let task = segment.context(wait.context.as_context());
+            push(wait.time, TaskOrCgroup::Task(task), Record::Wait(wait));
+        }
+        Ok(())
     }
 
     fn on_sample(&mut self, _segment: &Segment, sample: &SampleRef<'_>) -> Result<()> {

@@ -152,7 +152,8 @@ pub struct Frame {
     /// Only `StackDetail::Locations` keeps it.
     pub location: Option<Box<FrameLocation>>,
     /// Whether samples that end in it count for its caller's row. That is so for an inlined
-    /// function, because `sym` is the function that holds it.
+    /// function, because `sym` is the function that holds it. For a wait, it is so for the kernel
+    /// and the C library.
     pub counts_for_caller: bool,
 }
 

@@ -24,6 +24,8 @@ pub struct RowOptions {
     /// Whether totals include what a row's code called. Code that only called then has rows too.
     pub totals: bool,
     pub call_trees: bool,
+    /// The period of which a part of a call tree must have a share, if it is not the event's.
+    pub tree_base: Option<u64>,
 }
 
 /// The samples that have the same value for each key.
@@ -83,13 +85,6 @@ pub struct EventTable {
     /// The sum of the periods of all the event's samples.
     pub period: u64,
     pub rows: Vec<ReportRow>,
-}
-
-impl EventTable {
-    /// Returns the least period that a row needs to get call trees, and a function to be in one.
-    fn min_tree_period(&self) -> u64 {
-        (self.period / MIN_SHARE_DIVISOR).max(1)
-    }
 }
 
 /// Returns one table for each event of `profile`, in the order of its events.
@@ -268,8 +263,10 @@ impl TableBuilder<'_> {
         }
     }
 
+    /// Returns the least period that a row needs to get call trees, and a function to be in one.
     fn min_tree_period(&self, group: RowGroup) -> u64 {
-        self.tables[group.event.as_usize()].min_tree_period()
+        let base = self.options.tree_base.unwrap_or(self.tables[group.event.as_usize()].period);
+        (base / MIN_SHARE_DIVISOR).max(1)
     }
 }
 

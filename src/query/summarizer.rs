@@ -1,7 +1,7 @@
 //! [`Summarizer`], which builds a scan's [`ScanSummary`] from what the filter selects.
 
 use super::Filter;
-use crate::format::{ChunkHeader, RunId, TimelineEvent};
+use crate::format::{ChunkHeader, RunId, TimelineEvent, WAITS_EVENT};
 use crate::model::{CpuId, EventId, Loss, MonotonicNs, TimeSpan, UnixNs, WallOffset};
 use crate::reader::{
     CoverageBuilder, EventIndex, FileOutcome, HostName, Inputs, Notice, SampleTally, ScanSummary,
@@ -62,6 +62,8 @@ pub struct Summarizer<'a> {
     event_indices: HashMap<Arc<str>, Option<EventIndex>>,
     seen_runs: HashSet<RunKey>,
     clock_readings: BTreeMap<RunKey, Vec<ClockReading>>,
+    missed_waits: Duration,
+    idle_waits: Duration,
 }
 
 impl<'a> Summarizer<'a> {
@@ -74,6 +76,8 @@ impl<'a> Summarizer<'a> {
             event_indices: HashMap::default(),
             seen_runs: HashSet::default(),
             clock_readings: BTreeMap::new(),
+            missed_waits: Duration::ZERO,
+            idle_waits: Duration::ZERO,
         }
     }
 
@@ -84,6 +88,9 @@ impl<'a> Summarizer<'a> {
         tally: &mut SegmentTally,
         id: EventId,
     ) -> Option<EventIndex> {
+        if self.filter.takes_waits() && !(id == WAITS_EVENT && segment.has_waits()) {
+            return None;
+        }
         let index = *self.event_indices.entry(segment.event_name(id)).or_insert_with_key(|name| {
             if !self.filter.matches_event(name) {
                 return None;
@@ -100,6 +107,9 @@ impl<'a> Summarizer<'a> {
         let mut tally = SegmentTally::default();
         for event in segment.events() {
             self.event_index(segment, &mut tally, event.id);
+        }
+        if self.filter.takes_waits() {
+            self.event_index(segment, &mut tally, WAITS_EVENT);
         }
         self.summary.segments += 1;
         if segment.host().is_some() && self.seen_runs.insert(RunKey::of(segment)) {
@@ -135,6 +145,16 @@ impl<'a> Summarizer<'a> {
     /// Counts samples that passed the filter.
     pub fn add_samples(&mut self, event: EventIndex, tally: &SampleTally) {
         self.summary.add_samples(event, tally);
+    }
+
+    /// Counts time in which no waits were looked for.
+    pub fn add_missed_waits(&mut self, duration: Duration) {
+        self.missed_waits = self.missed_waits.saturating_add(duration);
+    }
+
+    /// Counts waiting that the filter has left out as idle.
+    pub fn add_idle_waits(&mut self, duration: Duration) {
+        self.idle_waits = self.idle_waits.saturating_add(duration);
     }
 
     /// Returns whether `event` passes the filter's tests of time, CPU and perf event. If it does,
@@ -206,6 +226,12 @@ impl<'a> Summarizer<'a> {
                 FileOutcome::Read(condition) => self.summary.add_file(&name, condition),
                 FileOutcome::Expired => self.summary.add_notice(Notice::FileExpired { name }),
             }
+        }
+        if !self.missed_waits.is_zero() {
+            self.summary.add_notice(Notice::WaitsMissed(self.missed_waits));
+        }
+        if !self.idle_waits.is_zero() {
+            self.summary.add_notice(Notice::IdleWaitsLeftOut(self.idle_waits));
         }
         self.add_host_spans(inputs);
         self.add_clock_steps();

@@ -15,7 +15,7 @@ use std::time::Duration;
 const WEB: &str = "/system.slice/web.service";
 const DB: &str = "/system.slice/db.service";
 const CONTAINER: &str = "/docker/0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef";
-const WITH_TREES: RowOptions = RowOptions { totals: true, call_trees: true };
+const WITH_TREES: RowOptions = RowOptions { totals: true, call_trees: true, tree_base: None };
 
 fn profile_of(inputs: &Inputs, grouping: &Grouping) -> Profile {
     aggregate(inputs, &Filter::default(), grouping.clone()).unwrap().profile
@@ -166,7 +166,8 @@ fn a_profile_can_be_made_on_another_thread() {
 #[test]
 fn a_total_includes_callees_and_counts_a_recursion_once() {
     let samples = vec![sample_of("main;walk;walk;read", 5), sample_of("main;walk", 2)];
-    let rows = function_rows(samples, RowOptions { totals: true, call_trees: false });
+    let rows =
+        function_rows(samples, RowOptions { totals: true, call_trees: false, tree_base: None });
     assert_eq!(names(&rows), ["walk", "main", "read"]);
     let periods = rows.iter().map(|row| [row.total_weight.period, row.self_weight.period]);
     assert_eq!(Vec::from_iter(periods), [[7, 2], [7, 0], [5, 5]]);

@@ -4,9 +4,10 @@
 //! through three [`Level`]s, and each row that is opened becomes a filter for the next level.
 
 use super::filter::ExactValue;
+use super::stats::StatsRow;
 use super::{
     Filter, Grouping, Key, KeyValue, ReportRow, RowOptions, StackDetail, TimeBuckets, TimeWindow,
-    aggregate, tabulate,
+    aggregate_with_counters, tabulate,
 };
 use crate::error::Result;
 use crate::model::UnixNs;
@@ -76,6 +77,8 @@ pub struct TopQuery {
     end: UnixNs,
     /// The rows of the first event.
     rows: Vec<ReportRow>,
+    /// The counters of the workloads in that minute.
+    counters: Vec<StatsRow>,
     summary: ScanSummary,
 }
 
@@ -106,7 +109,8 @@ impl TopQuery {
             buckets: Some(TimeBuckets::new(start, Duration::from_secs(1), HISTORY_SECONDS)),
             ..Grouping::new(self.level.keys(), StackDetail::Leaf)
         };
-        let aggregated = aggregate(inputs, &filter, grouping)?;
+        let (aggregated, counters) = aggregate_with_counters(inputs, &filter, grouping)?;
+        self.counters = counters;
         let tables = tabulate(&aggregated.profile, RowOptions::default());
         self.rows = tables.into_iter().next().unwrap_or_default().rows;
         self.rows.sort_by_key(|row| Reverse(recent_period(row)));
@@ -169,6 +173,11 @@ impl TopQuery {
     /// Returns the rows, the busiest in the last [`RECENT_SECONDS`] first.
     pub fn rows(&self) -> &[ReportRow] {
         &self.rows
+    }
+
+    /// Returns the counters of the minute, by workload. The first may be the host's.
+    pub fn counters(&self) -> &[StatsRow] {
+        &self.counters
     }
 
     /// Returns what the rows stand for.

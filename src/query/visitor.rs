@@ -1,7 +1,9 @@
 //! [`Visitor`], the callbacks of a [`scan`](super::scan()), and the sample that they are given.
 
 use crate::error::Result;
-use crate::format::{ChunkHeader, ContextId, EncodedSample, SegmentIndex, StackId, TimelineEvent};
+use crate::format::{
+    ChunkHeader, ContextId, EncodedSample, Observations, SegmentIndex, StackId, TimelineEvent,
+};
 use crate::model::{CpuId, EventId, MonotonicNs, UnixNs};
 use crate::reader::{EventIndex, Segment};
 
@@ -44,6 +46,13 @@ impl From<&SampleRef<'_>> for OwnedSample {
 pub trait Visitor {
     /// Whether [`Self::on_event`] also gets forks, execs and the like, which cost time to decode.
     const WANTS_TASK_EVENTS: bool = false;
+    /// Whether it has any use for samples.
+    const WANTS_SAMPLES: bool = true;
+    /// Whether [`Self::on_observations`] also gets the chunks just after the window, since those
+    /// have the counters of its last seconds.
+    const WANTS_COUNTERS: bool = false;
+    /// Whether the observations have their waits, although the filter takes samples.
+    const WANTS_WAITS: bool = false;
 
     /// Returns whether to read a segment. It is asked before the definitions are decoded.
     fn wants_segment(&mut self, _index: &SegmentIndex) -> bool {
@@ -69,6 +78,16 @@ pub trait Visitor {
 
     /// Takes a loss, a gap or a task event that passed the filter's tests of time, CPU and event.
     fn on_event(&mut self, _event: &TimelineEvent) {}
+
+    /// Takes all counters, OOM kills and waits of a chunk. The filter has not been applied to them.
+    fn on_observations(
+        &mut self,
+        _segment: &Segment,
+        _header: &ChunkHeader,
+        _observations: &Observations,
+    ) -> Result<()> {
+        Ok(())
+    }
 
     /// Takes a sample that passed the filter.
     fn on_sample(&mut self, segment: &Segment, sample: &SampleRef<'_>) -> Result<()>;

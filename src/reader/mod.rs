@@ -29,6 +29,7 @@ mod symbols;
 #[cfg(test)]
 pub mod test_recording;
 mod tracepoint;
+mod wait_places;
 
 pub use coverage::{CoverageBuilder, HostCoverage};
 pub use gaps::{GapCause, WallGap};
@@ -43,3 +44,6 @@ pub use source_lines::{LocationSource, SourcePosition};
 pub use span_set::SpanSet;
 pub use summary::{EventIndex, EventSummary, FileCondition, Notice, SampleTally, ScanSummary};
 pub use tracepoint::{FieldValue, TracepointFields};
+pub use wait_places::{
+    Idleness, WaitPlace, describe_place, is_system_code, own_frame, own_function,
+};

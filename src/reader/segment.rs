@@ -14,11 +14,13 @@ use crate::format::Function;
 #[cfg(feature = "export")]
 use crate::format::records::BinaryDetails;
 use crate::format::records::{
-    Binary, BinaryKind, Cgroup, EventInfo, LineError, SegmentHeader, SymbolError, TaskContext,
+    Binary, BinaryKind, CallGraphKind, Cgroup, EventInfo, LineError, SegmentHeader, SymbolError,
+    TaskContext,
 };
 use crate::format::{
     BinaryId, CgroupId, CommId, ContextId, Dictionary, FunctionIndex, Location, LocationId,
-    NamespaceSetId, RunId, SegmentId, SegmentIndex, StackId, StackNode, UnnamedCode,
+    NamespaceSetId, RunId, SegmentId, SegmentIndex, StackId, StackNode, UnnamedCode, WAITS_EVENT,
+    WaitContext, WaitContextId,
 };
 use crate::model::{
     ContainerMetadata, EventId, MonotonicNs, Namespace, NamespaceKind, TimeSpan, UnixNs, WallOffset,
@@ -26,7 +28,8 @@ use crate::model::{
 use crate::util::text;
 use foldhash::HashMap;
 use std::cell::OnceCell;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 /// The most frames of one stack that are read. Only a forged file has deeper stacks.
 pub const MAX_STACK_DEPTH: usize = 1024;
@@ -41,6 +44,15 @@ static UNKNOWN_TASK: TaskContext = TaskContext {
     cgroup: CgroupId::UNKNOWN,
     is_kernel_thread: false,
 };
+
+/// The event as whose samples waits are read.
+static WAITS: LazyLock<EventInfo> = LazyLock::new(|| EventInfo {
+    id: WAITS_EVENT,
+    name: "waits".into(),
+    perf_type: u32::MAX,
+    call_graph: CallGraphKind::DWARF,
+    ..EventInfo::default()
+});
 
 /// Something that has labels, and that a filter can match.
 ///
@@ -151,7 +163,18 @@ impl Segment {
 
     /// Returns the event with this id.
     pub fn event(&self, id: EventId) -> Option<&EventInfo> {
-        self.dictionary.events.get(id)
+        if id == WAITS_EVENT { Some(&WAITS) } else { self.dictionary.events.get(id) }
+    }
+
+    /// Returns the time between two readings of the counters, if they were read.
+    pub fn stats_interval(&self) -> Option<Duration> {
+        Some(Duration::from_nanos(self.dictionary.observing.stats_interval_ns))
+            .filter(|it| !it.is_zero())
+    }
+
+    /// Returns whether waits were recorded.
+    pub fn has_waits(&self) -> bool {
+        self.dictionary.observing.has_waits
     }
 
     /// Returns an event's name, or `[unknown event N]`.
@@ -189,6 +212,21 @@ impl Segment {
     /// Returns the task that a sample's context id stands for. All of it may be unknown.
     pub fn context(&self, id: ContextId) -> &TaskContext {
         self.dictionary.contexts.get(id).unwrap_or(&UNKNOWN_TASK)
+    }
+
+    /// Returns what the thread of a context waits for, if that is the context of a wait.
+    pub fn wait(&self, id: ContextId) -> Option<&WaitContext> {
+        self.dictionary.wait_contexts.get(WaitContextId::of_context(id)?)
+    }
+
+    /// Returns the workload of a context.
+    pub fn workload_of(&self, id: ContextId) -> Option<Arc<str>> {
+        self.labels(TaskOrCgroup::Task(self.context(id))).workload.clone()
+    }
+
+    /// Returns the exit status of the first process in a cgroup, if that is known.
+    pub fn exit_status(&self, id: CgroupId) -> Option<u8> {
+        self.dictionary.exit_statuses.get(&id).copied()
     }
 
     /// Returns a command name as the kernel gave it.

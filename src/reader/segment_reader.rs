@@ -5,7 +5,7 @@ use super::plan::{self, PlannedSegment, SegmentCopies, SegmentCopy, SegmentPlace
 use super::{FileCondition, Inputs, Segment, symbols};
 use crate::error::Result;
 use crate::format::{
-    ChunkHeader, ChunkKind, DataChunk, DecodeError, Decompressor, Dictionary, Scanner,
+    ChunkHeader, ChunkKind, ChunkParts, DataChunk, DecodeError, Decompressor, Dictionary, Scanner,
 };
 use crate::model::{TimeSpan, UnixNs};
 use foldhash::HashMap;
@@ -134,6 +134,7 @@ impl<'a> SegmentReader<'a> {
                 Some(DecodeError::Checksum | DecodeError::Malformed) | None => {}
             }
         }
+        dictionary.add_contexts_of_waits();
         dictionary.sort_functions();
         let inputs = self.chunks.inputs;
         if let Some(debug_dirs) = inputs.debug_dirs() {
@@ -150,9 +151,9 @@ impl<'a> SegmentReader<'a> {
         &mut self,
         segment: &SegmentCopies,
         header: &ChunkHeader,
-        with_task_events: bool,
+        wanted: ChunkParts,
     ) -> Result<Option<&DataChunk>> {
-        let decode = |payload: &[u8]| self.data.decode(payload, header.span.from, with_task_events);
+        let decode = |payload: &[u8]| self.data.decode(payload, header.span.from, wanted);
         let error = self.chunks.read(segment, header, decode)?;
         Ok(error.is_none().then_some(&self.data))
     }

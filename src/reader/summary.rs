@@ -7,8 +7,8 @@
 use super::coverage::Coverage;
 use super::symbols::StackFacts;
 use super::{HostCoverage, HostName, WallGap};
-use crate::format::Damage;
 use crate::format::records::{CallGraphKind, EventInfo, SegmentHeader};
+use crate::format::{Damage, WAITS_EVENT};
 use crate::model::{Cause, TimeSpan, Truncation, UnixNs, nanos};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -56,7 +56,7 @@ impl PeriodRange {
 
     /// Returns whether the periods are not all equal.
     #[cfg(feature = "export")]
-    pub fn varies(self) -> bool {
+    fn varies(self) -> bool {
         self.min < self.max
     }
 }
@@ -67,6 +67,8 @@ pub struct EventSummary {
     pub name: Arc<str>,
     /// Whether its periods are nanoseconds of CPU time.
     pub is_clock: bool,
+    /// Whether its samples are waits, whose periods are estimated nanoseconds of waiting.
+    pub is_waits: bool,
     /// Samples a second, or zero if it was opened with a period.
     pub frequency: u64,
     /// The period of every sample, or zero if it varies.
@@ -106,6 +108,18 @@ impl SampleTally {
 }
 
 impl EventSummary {
+    /// Returns whether its periods are nanoseconds.
+    #[cfg(feature = "export")]
+    pub fn counts_time(&self) -> bool {
+        self.is_clock || self.is_waits
+    }
+
+    /// Returns whether counts of its samples would not have the proportions of their periods.
+    #[cfg(feature = "export")]
+    pub fn has_unequal_samples(&self) -> bool {
+        self.is_waits || self.periods.varies()
+    }
+
     /// Returns how many of its samples have a stack that does not reach the start of its thread.
     pub fn incomplete_stacks(&self) -> u64 {
         self.truncations.values().sum()
@@ -139,6 +153,16 @@ pub enum Notice {
     CgroupsFromProc,
     /// The wall clock was set, or the host was suspended. The times are whole seconds.
     ClockStep { from: UnixNs, to: UnixNs, is_backward: bool },
+    /// A workload reached its CPU limit in `periods` of `of`.
+    Throttled { workload: Arc<str>, periods: u64, of: u64 },
+    /// The kernel killed processes of a workload for lack of memory.
+    OomKills { workload: Arc<str>, count: u64 },
+    /// More workloads were throttled or had OOM kills than have a notice.
+    MoreHardships,
+    /// No waits were looked for during this much time.
+    WaitsMissed(Duration),
+    /// Idle waits were left out.
+    IdleWaitsLeftOut(Duration),
     /// There were more distinct stacks than fit in memory, so some samples lack frames.
     TooManyStacks { samples: u64 },
     /// A flame graph leaves out wider frames than it usually does.
@@ -256,6 +280,7 @@ impl ScanSummary {
         self.events.push(EventSummary {
             name,
             is_clock: info.is_clock(),
+            is_waits: info.id == WAITS_EVENT,
             frequency: info.frequency,
             period: info.period,
             call_graph: info.call_graph,

@@ -107,7 +107,7 @@ impl RingMemory for MappedRing {
 
     #[inline]
     fn bytes(&self, offset: usize, length: usize) -> &[u8] {
-        // SAFETY: `data` checks the range. The only caller, `Ring::drain`, asks for bytes between
+        // SAFETY: `data` checks the range. The only caller, `Ring::read`, asks for bytes between
         // the tail and the head, which nobody writes, and is done with them before it moves the
         // tail.
         unsafe { std::slice::from_raw_parts(self.0.data(offset, length), length) }

@@ -31,6 +31,6 @@ pub use message::{ReaderMessage, WatermarkSource, WriterLink};
 pub use mmap::MappedRing;
 #[cfg(feature = "testing")]
 pub use mmap::Producer;
-pub use protocol::Ring;
+pub use protocol::{Ring, RingRecord};
 pub use reader::run_reader;
 pub use sample_decoder::SampleDecoder;

@@ -57,7 +57,25 @@ impl<M: RingMemory> Ring<M> {
     ///
     /// Returns false if it met bytes that are not a record, in which case it skips all the rest.
     #[inline]
-    pub fn drain(&mut self, mut visit: impl FnMut(RingRecord<'_>)) -> bool {
+    pub fn drain(&mut self, visit: impl FnMut(RingRecord<'_>)) -> bool {
+        self.read::<true>(visit)
+    }
+
+    /// Visits the records that are in the ring now, and leaves them there.
+    pub fn peek(&mut self, visit: impl FnMut(RingRecord<'_>)) {
+        let tail = self.tail;
+        self.read::<false>(visit);
+        self.tail = tail;
+    }
+
+    /// Returns how many bytes have not been read.
+    pub fn used_bytes(&self) -> usize {
+        self.memory.load_head(Ordering::Relaxed).wrapping_sub(self.tail) as usize
+    }
+
+    /// Visits the records, and tells the producer of that if it `FREES` them.
+    #[inline]
+    fn read<const FREES: bool>(&mut self, mut visit: impl FnMut(RingRecord<'_>)) -> bool {
         let size = self.memory.size();
         // Acquire: the records below the head must be visible before they are read.
         let head = self.memory.load_head(Ordering::Acquire);
@@ -76,7 +94,9 @@ impl<M: RingMemory> Ring<M> {
             };
             let Some(header) = header.filter(|header| fits(header.size.into())) else {
                 self.tail = head;
-                self.memory.store_tail(head, Ordering::Release);
+                if FREES {
+                    self.memory.store_tail(head, Ordering::Release);
+                }
                 return false;
             };
             let length = usize::from(header.size);
@@ -98,7 +118,9 @@ impl<M: RingMemory> Ring<M> {
             let free_bytes = size - self.tail.wrapping_sub(first_tail) as usize;
             visit(RingRecord { header, body: &record[Header::SIZE..], free_bytes });
             // Space is freed in steps, because each store costs the producer a cache miss.
-            if self.tail == head || self.tail.wrapping_sub(stored_tail) as usize >= size / 8 {
+            if FREES
+                && (self.tail == head || self.tail.wrapping_sub(stored_tail) as usize >= size / 8)
+            {
                 // Release: the reads above must be over before the producer overwrites those bytes.
                 self.memory.store_tail(self.tail, Ordering::Release);
                 stored_tail = self.tail;

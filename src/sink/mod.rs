@@ -17,6 +17,7 @@ mod jitdump_epochs;
 mod line_requests;
 #[cfg(feature = "top")]
 mod memory;
+mod observations;
 mod output;
 mod policy;
 mod segment_writer;
@@ -29,6 +30,7 @@ pub use io_thread::{IoThread, OutputStats};
 pub use line_requests::LineRequests;
 #[cfg(feature = "top")]
 pub use memory::MemoryStore;
+pub use observations::AttributedWait;
 pub use output::{DiskUsage, FailedWrite, Output, Rotation};
 pub use policy::{Boundary, FillLevel, SealPolicy};
 pub use segment_writer::{RunHeader, SegmentWriter};

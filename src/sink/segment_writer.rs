@@ -5,11 +5,12 @@
 
 use super::FillLevel;
 use super::line_requests::{LineRequests, PendingLines};
+use super::observations::LatestSample;
 use super::stack_interner::{InternedStack, SampledMapping, StackInterner};
 use super::symbol_requests::{PendingSymbols, SymbolCounts};
 use crate::attributed::{AttributedSample, Attribution};
 use crate::binaries::ImageRef;
-use crate::format::records::{self, EventInfo, SegmentHeader, TaskContext};
+use crate::format::records::{self, EventInfo, Observing, SegmentHeader, TaskContext};
 use crate::format::{
     CgroupId, ChunkStats, CommId, ContextId, ContextKey, EncodedChunks, EncodedSample, Encoder,
     Function, NamespaceSetId, SegmentId, TaskEntry, TaskEvent,
@@ -28,6 +29,7 @@ const MAX_SEGMENT_MAPPINGS: usize = 100_000;
 pub struct RunHeader {
     pub segment_header: SegmentHeader,
     pub events: Vec<EventInfo>,
+    pub observing: Observing,
     /// The id of the first segment. The others count up from it.
     pub first_segment: SegmentId,
     /// The wall clock at the start.
@@ -36,13 +38,16 @@ pub struct RunHeader {
 
 /// The writer of one run's segments. It does no I/O: sealing returns the bytes.
 pub struct SegmentWriter {
-    encoder: Encoder,
+    pub(super) encoder: Encoder,
+    observing: Observing,
     header: SegmentHeader,
     events: Vec<EventInfo>,
     next_segment: SegmentId,
-    stacks: StackInterner,
-    symbols: PendingSymbols,
+    pub(super) stacks: StackInterner,
+    pub(super) symbols: PendingSymbols,
     lines: PendingLines,
+    /// Indexed by context. It is kept only if waits are recorded.
+    pub(super) latest_samples: Vec<LatestSample>,
 }
 
 /// The writer of consecutive samples with one [`Attribution`].
@@ -59,6 +64,8 @@ impl SegmentWriter {
         encoder.set_wall_offset(run.wall_offset);
         Self {
             encoder,
+            observing: run.observing,
+            latest_samples: Vec::new(),
             header: run.segment_header,
             events: run.events,
             next_segment: run.first_segment,
@@ -75,7 +82,12 @@ impl SegmentWriter {
         self.stacks.begin_segment();
         self.symbols.begin_segment();
         self.lines.begin_segment();
-        self.encoder.begin_segment(segment, time, &self.header, &self.events)
+        self.latest_samples.clear();
+        let dropped = self.encoder.begin_segment(segment, time, &self.header, &self.events);
+        if self.observing != Observing::default() {
+            self.encoder.define(&self.observing);
+        }
+        dropped
     }
 
     /// Returns the id of the current segment.
@@ -283,7 +295,7 @@ impl SegmentWriter {
     }
 
     #[inline]
-    fn context_id(
+    pub(super) fn context_id(
         &mut self,
         task: &TaskState,
         cgroup: CgroupKey,
@@ -309,7 +321,7 @@ impl SegmentWriter {
     }
 
     /// Returns a cgroup's id. If it is new to the segment, its ancestors and then it are defined.
-    fn cgroup_id(&mut self, key: CgroupKey, cgroups: &Cgroups) -> CgroupId {
+    pub(super) fn cgroup_id(&mut self, key: CgroupKey, cgroups: &Cgroups) -> CgroupId {
         let self_and_ancestors = std::iter::successors(Some(key), |&key| cgroups.get(key)?.parent);
         let undefined: Vec<CgroupKey> = self_and_ancestors
             .take_while(|&key| key != CgroupKey::NONE && !self.has_cgroup(key))
@@ -381,6 +393,12 @@ impl SampleAppender<'_> {
             period,
             payload,
         };
+        if self.writer.observing.has_waits && payload.is_empty() {
+            let index = self.context.0 as usize;
+            let latest = &mut self.writer.latest_samples;
+            latest.resize(latest.len().max(index + 1), LatestSample::default());
+            latest[index] = LatestSample { time, stack: self.last_stack.id };
+        }
         let encoder = &mut self.writer.encoder;
         encoder.add_sample(sample.event, sample.cpu, &encoded);
         if self.last_stack.is_provisional {

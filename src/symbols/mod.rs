@@ -47,6 +47,7 @@ pub use jitdump::CodeChange;
 #[cfg(feature = "testing")]
 pub use jitdump::{DumpClock, DumpedCode, Jitdump};
 pub use jitdump_code::{AddressSamples, JitdumpCode, JitdumpRequest};
+pub use kallsyms::for_each_line as for_each_kallsyms_line;
 pub use kernel::{ExecCode, KernelSymbols, list_kernel_code};
 #[cfg(feature = "testing")]
 pub use lines::{DwarfLimits, LineTables};

@@ -1,9 +1,11 @@
 //! Calls that concern processes, threads and the kernel's settings.
 
 use super::own_new_fd;
-use crate::model::Pid;
+use crate::model::{Pid, Tid};
 use nix::sys::signal::Signal;
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::{SysconfVar, gettid, sysconf};
+use std::io::IoSliceMut;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 /// Returns the size of a page in bytes.
@@ -35,6 +37,36 @@ pub fn namespace_id(namespace: impl AsFd) -> Option<u64> {
 pub fn pidfd(pid: Pid) -> nix::Result<OwnedFd> {
     // SAFETY: the call takes no pointer, and the result is a new descriptor.
     unsafe { own_new_fd(libc::syscall(libc::SYS_pidfd_open, pid.0, 0)) }
+}
+
+/// Returns the wait status of a process that has been reaped, or `None` before Linux 6.15.
+pub fn exit_code_of_reaped(pidfd: impl AsFd) -> Option<i32> {
+    /// The first version of `struct pidfd_info`.
+    #[repr(C)]
+    #[derive(Default)]
+    struct Info {
+        mask: u64,
+        cgroup_id: u64,
+        ids: [u32; 11],
+        exit_code: i32,
+    }
+    const PIDFD_GET_INFO: u32 = 0xc040_ff0b;
+    const PIDFD_INFO_EXIT: u64 = 1 << 3;
+    let mut info = Info { mask: PIDFD_INFO_EXIT, ..Info::default() };
+    // SAFETY: the request has the size of `Info`, and the kernel reads and writes no more.
+    let result =
+        unsafe { libc::ioctl(pidfd.as_fd().as_raw_fd(), PIDFD_GET_INFO as _, &raw mut info) };
+    (result == 0 && info.mask & PIDFD_INFO_EXIT != 0).then_some(info.exit_code)
+}
+
+/// Appends up to `max_bytes` of a thread's memory from `address` on, as far as that is mapped.
+pub fn append_memory(tid: Tid, address: u64, max_bytes: usize, out: &mut Vec<u8>) {
+    let start = out.len();
+    out.resize(start + max_bytes, 0);
+    let remote = RemoteIoVec { base: address as usize, len: max_bytes };
+    let thread = nix::unistd::Pid::from_raw(tid.0 as i32);
+    let size = process_vm_readv(thread, &mut [IoSliceMut::new(&mut out[start..])], &[remote]);
+    out.truncate(start + size.unwrap_or(0));
 }
 
 /// Tries to make the calling thread run ahead of ordinary tasks, and returns whether it does now.

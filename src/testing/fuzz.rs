@@ -107,7 +107,10 @@ fn read_all(recording: Vec<u8>) -> Result<ScanSummary> {
 
     let grouping = Grouping::new(&[Key::Comm, Key::Sym], StackDetail::Functions);
     let with_stacks = query::aggregate(&inputs, &filter, grouping)?;
-    query::tabulate(&with_stacks.profile, RowOptions { totals: true, call_trees: true });
+    query::tabulate(
+        &with_stacks.profile,
+        RowOptions { totals: true, call_trees: true, tree_base: None },
+    );
 
     let render = |out: &mut dyn std::io::Write, segment: &Segment, record: &TimedRecord| {
         dump::write_json(out, segment, record, true)

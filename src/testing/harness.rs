@@ -111,6 +111,7 @@ impl PipelineHarness {
             hierarchy: Arc::new(Hierarchy::find(&procfs)),
             procfs,
             runtimes: Runtimes::new(&RuntimeDirs::default())?,
+            observers: None,
             output: Box::new(FileOutput::create(path)?),
             stats: stats.clone(),
             failure_waker: Arc::new(Waker::new().context("cannot make a waker")?),

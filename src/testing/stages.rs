@@ -81,6 +81,7 @@ pub(crate) fn run_header(host: &str, wall_offset: WallOffset) -> RunHeader {
         ..EventInfo::default()
     };
     RunHeader {
+        observing: Default::default(),
         segment_header,
         events: vec![event],
         first_segment: SegmentId(util::random()),

@@ -1,7 +1,9 @@
 //! The tracker's input: sideband records, and what was read from /proc.
 
 use super::Mapping;
-use crate::model::{CgroupKey, MonotonicNs, NamespaceKind, Pid, TaskId, Tid, WallOffset};
+use crate::model::{
+    CgroupKey, MonotonicNs, NamespaceKind, Observation, Pid, TaskId, Tid, WallOffset,
+};
 use crate::records::NamespaceInode;
 use std::sync::{Arc, OnceLock};
 
@@ -110,6 +112,8 @@ pub enum TrackerEvent<I> {
     SidebandLost {
         until: MonotonicNs,
     },
+    /// An observer has found something out. It changes nothing, but is attributed by its time.
+    Observed(Box<Observation>),
     /// The wall clock was set.
     WallClockSet(WallOffset),
 }

@@ -193,6 +193,17 @@ impl<I: MappedImage> Tracker<I> {
         Some(SampledTask { task, is_new_to_target, may_refresh, is_unconfirmed })
     }
 
+    /// Notes a wait of a thread, and returns whether /proc may be read for it now.
+    pub fn on_wait(&mut self, tid: Tid, time: MonotonicNs) -> bool {
+        let Some(task) = self.tasks.get_mut(&tid) else { return false };
+        let may_refresh =
+            task.is_alive() && task.last_refresh.unwrap_or_default() + REFRESH_INTERVAL < time;
+        if may_refresh {
+            task.last_refresh = Some(time);
+        }
+        may_refresh
+    }
+
     /// Applies an event, and calls `on_transition` for each task that it has changed.
     ///
     /// `later` holds the events that follow. They can show that what /proc said is not about the
@@ -214,7 +225,9 @@ impl<I: MappedImage> Tracker<I> {
             TrackerEvent::KernelMap(mapping) => return self.kernel_maps.insert(mapping),
             TrackerEvent::KernelUnmap { start, end } => return self.kernel_maps.remove(start, end),
             TrackerEvent::SidebandLost { until } => return self.forget_tasks(time, until),
-            TrackerEvent::WallClockSet(_) | TrackerEvent::CgroupMember { .. } => return,
+            TrackerEvent::WallClockSet(_)
+            | TrackerEvent::Observed(_)
+            | TrackerEvent::CgroupMember { .. } => return,
             TrackerEvent::Snapshot(snapshot) => {
                 for tid in self.apply_snapshot(*snapshot, time) {
                     self.report(tid, TaskTransition::Found, &mut on_transition);

@@ -12,6 +12,7 @@
 mod arch;
 mod cfi;
 mod exec;
+mod frame_sizes;
 mod go;
 mod inference;
 mod recent_cache;
@@ -28,6 +29,7 @@ mod walk;
 pub use exec::ElfLoader;
 #[cfg(feature = "testing")]
 pub use inference::InferredRules;
+pub use registers::registers_of_sp_and_pc;
 pub use table::UnwindTable;
 pub use tables::{TableKind, UnwindTables};
 pub use unwinder::Unwinder;
@@ -45,6 +47,8 @@ pub enum Prerequisite {
     Pin { task: TaskId, mapping: Mapping<ImageRef> },
     /// A binary's table, for samples from the time `since` on.
     UnwindTable { binary: Arc<PinnedBinary>, kind: TableKind, since: MonotonicNs },
+    /// The size of the frame at an offset of a binary.
+    FrameSize { binary: Arc<PinnedBinary>, offset: u64, since: MonotonicNs },
     /// The records that a jitdump has got up to `time`.
     Jitdump { dump: Arc<crate::symbols::JitdumpCode>, time: MonotonicNs },
     /// The addresses of the [`ElfLoader`].

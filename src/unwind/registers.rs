@@ -29,6 +29,16 @@ pub struct Registers<'a> {
     stack_address: u64,
 }
 
+/// Returns the registers of a sample in which all but these two are zero.
+pub fn registers_of_sp_and_pc(sp: u64, pc: u64) -> Vec<u8> {
+    let value_of = |&register: &u8| match register {
+        STACK_POINTER => sp,
+        PROGRAM_COUNTER => pc,
+        _ => 0,
+    };
+    SAMPLED_REGISTERS.iter().map(value_of).flat_map(u64::to_ne_bytes).collect()
+}
+
 impl<'a> Registers<'a> {
     /// Returns the innermost frame of a sample, from its registers followed by its copy of the
     /// stack.
@@ -41,6 +51,17 @@ impl<'a> Registers<'a> {
         }
         registers.stack_address = registers.get(STACK_POINTER)?;
         Some(registers)
+    }
+
+    /// Forgets all registers but the stack pointer and the program counter.
+    pub fn keep_only_sp_and_pc(&mut self) {
+        self.known_mask &= 1 << STACK_POINTER | 1 << PROGRAM_COUNTER;
+    }
+
+    /// Sets the frame pointer of a frame whose return address is `bytes` above the stack pointer.
+    pub fn set_frame_pointer_by_size(&mut self, bytes: u32) {
+        let return_slot = self.get(STACK_POINTER).map(|sp| sp.wrapping_add(bytes.into()));
+        self.set(FRAME_POINTER, return_slot.map(|slot| slot.wrapping_sub(8)));
     }
 
     /// Returns the value of a register, if it is known.

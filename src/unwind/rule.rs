@@ -102,6 +102,11 @@ impl UnwindRule {
         }
     }
 
+    /// Returns whether the caller can be found only by the frame pointer.
+    pub fn needs_frame_pointer(&self) -> bool {
+        self.has_frame_record() && !matches!(self, Self::Go(_)) && !HAS_LINK_REGISTER
+    }
+
     /// Returns whether the instruction has no caller.
     pub fn is_outermost(&self) -> bool {
         match self {

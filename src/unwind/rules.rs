@@ -56,6 +56,21 @@ impl Rules {
         }
     }
 
+    /// Returns how far the return address is above the stack pointer at `pc`, by the machine code.
+    pub fn frame_size(
+        &self,
+        sample: &AttributedSample<'_>,
+        mapping: &Mapping<ImageRef>,
+        pc: u64,
+    ) -> Result<Option<u32>, Blocked> {
+        match mapping.image.state_at(sample.time).pin_result {
+            Some(Ok(binary)) => {
+                self.tables.frame_sizes.get(binary, mapping.offset_of(pc), sample.time)
+            }
+            _ => Ok(None),
+        }
+    }
+
     /// Returns the rule for the address `pc` in one of the mappings of `sample`.
     #[inline]
     pub fn get(

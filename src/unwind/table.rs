@@ -102,6 +102,12 @@ impl UnwindTable {
         self.has_old_go.then_some(UnwindRule::FramePointer)
     }
 
+    /// Returns the addresses of the function that has `address`, by its entry in a DWARF table.
+    pub fn function_range(&self, address: u64) -> Option<Range<u64>> {
+        let mut ranges = self.eh_frame.covered_ranges().chain(self.debug_frame.covered_ranges());
+        ranges.find(|range| range.contains(&address))
+    }
+
     /// Returns the parts of `code` that have no rules, in order.
     pub fn uncovered_ranges(&self, mut code: Vec<Range<u64>>) -> Vec<Range<u64>> {
         let mut covered: Vec<Range<u64>> = self.go.covered_ranges().collect();

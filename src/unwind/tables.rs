@@ -3,6 +3,7 @@
 //! A binary's [`UnwindTable`] is loaded when a stack first passes through it. Its
 //! [`InferredRules`] cost more, and are loaded only when a frame is in code that the table lacks.
 
+use super::frame_sizes::FrameSizes;
 use super::inference::InferredRules;
 use super::rule::UnwindRule;
 use super::{Blocked, Prerequisite, UnwindTable};
@@ -111,6 +112,7 @@ impl<T: HeapSize> Tables<T> {
 pub struct UnwindTables {
     stored: Tables<UnwindTable>,
     inferred: Tables<InferredRules>,
+    pub(super) frame_sizes: FrameSizes,
 }
 
 impl Default for UnwindTables {
@@ -118,6 +120,7 @@ impl Default for UnwindTables {
         Self {
             stored: Tables::new(TableKind::Stored, TABLE_BUDGET_BYTES),
             inferred: Tables::new(TableKind::Inferred, INFERRED_BUDGET_BYTES),
+            frame_sizes: FrameSizes::default(),
         }
     }
 }
@@ -156,6 +159,14 @@ impl UnwindTables {
                 InferredRules::load(&open.elf, &open.file, stored.get(since))
             }),
         }
+    }
+
+    /// Finds the size of the frame at an offset of a binary. This may hang, so it is for workers.
+    pub fn load_frame_size(&self, binary: &Arc<PinnedBinary>, offset: u64, since: MonotonicNs) {
+        let Ok(open) = binary.open(since) else { return };
+        let read = || UnwindTable::load(&open.elf, &open.file);
+        let table = self.stored.cache.get_or_load(open.cache_key.clone(), read);
+        self.frame_sizes.load(binary, &open, table.get(since), offset);
     }
 
     /// Evicts the tables that have been idle, and returns whether there were any.

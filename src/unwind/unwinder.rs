@@ -54,10 +54,15 @@ impl Unwinder {
             return Ok(());
         };
         let has_only_registers = sample.regs_and_stack.len() == SAMPLED_REGISTERS.len() * 8;
-        if HAS_LINK_REGISTER && has_only_registers {
+        if HAS_LINK_REGISTER && has_only_registers && !sample.has_only_sp_and_pc {
             return self.add_leaf_caller(&address_space.maps, sample, stack);
         }
-        let Some(registers) = Registers::from_sample(sample.regs_and_stack) else { return Ok(()) };
+        let Some(mut registers) = Registers::from_sample(sample.regs_and_stack) else {
+            return Ok(());
+        };
+        if sample.has_only_sp_and_pc {
+            registers.keep_only_sp_and_pc();
+        }
         self.pcs.clear();
         let walk = Walk {
             sample,

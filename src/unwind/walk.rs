@@ -72,6 +72,16 @@ impl<'a> Walk<'a> {
                 }
                 return Ok(StackEnd::Truncated(bad_address));
             };
+            if self.sample.has_only_sp_and_pc
+                && registers.get(FRAME_POINTER).is_none()
+                && self.rules.get(self.sample, mapping, pc)?.needs_frame_pointer()
+            {
+                let Some(bytes) = self.rules.frame_size(self.sample, mapping, pc)? else {
+                    self.pcs.push(pc);
+                    return Ok(StackEnd::Truncated(Truncation::NO_REGISTERS));
+                };
+                registers.set_frame_pointer_by_size(bytes);
+            }
             let rule = self.rules.get(self.sample, mapping, pc)?;
             if is_after_call && cannot_be_returned_to(rule) {
                 return Ok(StackEnd::Truncated(bad_address));

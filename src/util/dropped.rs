@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// Something that has a budget, and is dropped when that is used up.
 ///
-/// None of these loses a sample. Each can leave a name unknown, except for a log message.
+/// None of these loses a sample. Most can leave a name unknown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dropped {
     Job,
@@ -17,6 +17,9 @@ pub enum Dropped {
     Pin,
     PerfMap,
     LogMessage,
+    Observation,
+    CgroupCounters,
+    WaitingThread,
 }
 
 /// The counts of the whole process, indexed by [`Dropped`].
@@ -24,7 +27,7 @@ static COUNTS: [AtomicU64; Dropped::ALL.len()] = [const { AtomicU64::new(0) }; _
 
 impl Dropped {
     /// All kinds.
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 12] = [
         Self::Job,
         Self::Lookup,
         Self::CgroupRequest,
@@ -34,6 +37,9 @@ impl Dropped {
         Self::Pin,
         Self::PerfMap,
         Self::LogMessage,
+        Self::Observation,
+        Self::CgroupCounters,
+        Self::WaitingThread,
     ];
 
     /// Counts `count` more of this kind.
@@ -58,6 +64,9 @@ impl Dropped {
             Self::Pin => "pin",
             Self::PerfMap => "perf_map",
             Self::LogMessage => "log_message",
+            Self::Observation => "observation",
+            Self::CgroupCounters => "cgroup_counters",
+            Self::WaitingThread => "waiting_thread",
         }
     }
 
@@ -73,6 +82,9 @@ impl Dropped {
             Self::Pin => "binaries of processes that had mapped more than their share",
             Self::PerfMap => "perf maps that had more than their share of lines",
             Self::LogMessage => "log messages, because standard error was blocked",
+            Self::Observation => "counters, OOM kills or waits, because the writer was far behind",
+            Self::CgroupCounters => "counters of cgroups, because there were over 10,000",
+            Self::WaitingThread => "threads' long waits, because there were over 500,000 threads",
         }
     }
 }

@@ -1,10 +1,11 @@
 //! The output of `nsrecord containers`: [`ContainerRun`]s as text, a [`ContainersJson`] or CSV.
 
 use super::losses::SummaryJson;
+use super::stats::{memory_use, percent, throttled_share};
 use super::table::{ColumnKind, Table};
 use super::times::rfc3339;
 use super::{ABSENT, Style, Zone, csv, json};
-use crate::model::UnixNs;
+use crate::model::{Counter, UnixNs};
 use crate::query::ContainerRun;
 use crate::reader::ScanSummary;
 use crate::util::text;
@@ -68,7 +69,35 @@ fn render_details(run: &ContainerRun, zone: &Zone) -> Table {
         table.add_row([if index == 0 { "namespaces" } else { "" }, &words.join(" ")]);
     }
     table.add_row(["samples", &run.samples.to_string()]);
+    if let Some(seconds) = run.totals.get(Counter::CpuTime) {
+        let limit =
+            run.totals.get(Counter::CpuLimit).map(|cores| format!(", limit {cores:.2} cores"));
+        let throttled = throttled_share(&run.totals)
+            .map(|share| format!(", throttled in {} of periods", percent(share)));
+        table.add_row([
+            "cpu",
+            &format!(
+                "{seconds:.1} s{}{}",
+                limit.unwrap_or_default(),
+                throttled.unwrap_or_default()
+            ),
+        ]);
+    }
+    if let Some(memory) = memory_use(&run.totals) {
+        table.add_row(["memory", &memory]);
+    }
+    if let Some(kills @ 1..) = whole(run, Counter::OomKills) {
+        table.add_row(["oom kills", &kills.to_string()]);
+    }
+    if let Some(status) = run.exit_status {
+        table.add_row(["exit status", &status.to_string()]);
+    }
     table
+}
+
+/// Returns one of a container's counters as a whole number.
+fn whole(run: &ContainerRun, counter: Counter) -> Option<u64> {
+    Some(run.totals.rounded(counter)? as u64)
 }
 
 /// The document of `containers --format json`.
@@ -99,9 +128,14 @@ struct ContainerJson<'a> {
     namespaces: IndexMap<String, &'a str>,
     labels: IndexMap<String, &'a str>,
     samples: u64,
+    exit_status: Option<u8>,
+    oom_kills: Option<u64>,
+    cpu_seconds: Option<f64>,
+    throttled_seconds: Option<f64>,
+    memory_peak_bytes: Option<u64>,
 }
 
-const CSV_TITLES: [&str; 15] = [
+const CSV_TITLES: [&str; 20] = [
     "container",
     "container_id",
     "image",
@@ -117,6 +151,11 @@ const CSV_TITLES: [&str; 15] = [
     "namespaces",
     "labels",
     "samples",
+    "exit_status",
+    "oom_kills",
+    "cpu_seconds",
+    "throttled_seconds",
+    "memory_peak_bytes",
 ];
 
 impl<'a> ContainerJson<'a> {
@@ -140,6 +179,11 @@ impl<'a> ContainerJson<'a> {
             namespaces: namespaces.collect(),
             labels: run.labels.iter().map(|label| (label.key.clone(), &*label.value)).collect(),
             samples: run.samples,
+            exit_status: run.exit_status,
+            oom_kills: whole(run, Counter::OomKills),
+            cpu_seconds: run.totals.rounded(Counter::CpuTime),
+            throttled_seconds: run.totals.rounded(Counter::ThrottledTime),
+            memory_peak_bytes: whole(run, Counter::MemoryPeak),
         }
     }
 
@@ -161,6 +205,11 @@ impl<'a> ContainerJson<'a> {
             assignments(&self.namespaces),
             assignments(&self.labels),
             self.samples.to_string(),
+            csv::optional(self.exit_status),
+            csv::optional(self.oom_kills),
+            csv::optional(self.cpu_seconds.map(csv::fraction)),
+            csv::optional(self.throttled_seconds.map(csv::fraction)),
+            csv::optional(self.memory_peak_bytes),
         ]
     }
 }

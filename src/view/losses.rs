@@ -4,13 +4,14 @@
 //! other output they become [`warnings`] on standard error.
 
 use super::times::rfc3339;
-use super::{ABSENT, Zone};
+use super::{ABSENT, Style, Zone};
 use crate::model::{Cause, CpuId, TimeSpan};
 use crate::reader::{EventSummary, GapCause, HostCoverage, HostName, Notice, ScanSummary, WallGap};
 use crate::util::{text, units};
 use indexmap::IndexMap;
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, Write};
 use std::time::Duration;
 
 /// The usual `max_gaps` for [`lines`].
@@ -23,6 +24,22 @@ pub fn lines(summary: &ScanSummary, zone: &Zone, max_gaps: usize) -> Vec<String>
     let mut lines = loss_and_gap_lines(summary, zone, max_gaps);
     lines.extend(notice_texts(summary).iter().map(|notice| format!("Note: {notice}")));
     make_printable(&lines)
+}
+
+/// Writes the comment lines that open a table: the time that it covers, and the [`lines`].
+pub fn write_preamble(
+    out: &mut dyn Write,
+    summary: &ScanSummary,
+    zone: &Zone,
+    style: Style,
+) -> io::Result<()> {
+    if let Some(span) = summary.span() {
+        writeln!(out, "# {} ({})", zone.format_span(span), units::duration(summary.duration()))?;
+    }
+    for line in lines(summary, zone, MAX_LISTED_GAPS) {
+        writeln!(out, "{}", style.warning(&format!("# {line}")))?;
+    }
+    Ok(())
 }
 
 /// Returns the same as [`lines`] for the log, where notices need no word in front.
@@ -132,6 +149,25 @@ fn notice_text(notice: &Notice) -> String {
         Notice::DuplicateSegment => {
             String::from("the inputs hold a part of a recording more than once, and it counts once")
         }
+        Notice::Throttled { workload, periods, of } => format!(
+            "{workload} was throttled in {} of {} periods; see `nsrecord why`",
+            units::count(*periods),
+            units::count(*of)
+        ),
+        Notice::OomKills { workload, count } => {
+            format!("{workload} had {}; see `nsrecord why`", units::counted(*count, "OOM kill"))
+        }
+        Notice::MoreHardships => {
+            String::from("yet more workloads were throttled or had OOM kills; see `nsrecord stats`")
+        }
+        Notice::WaitsMissed(duration) => format!(
+            "the waits of {} are missing, because the recorder did not get to run",
+            units::duration(*duration)
+        ),
+        Notice::IdleWaitsLeftOut(duration) => format!(
+            "{} in which threads waited for work are left out; --idle includes them",
+            units::duration(*duration)
+        ),
         Notice::TooManyStacks { samples } => format!(
             "there are too many distinct stacks, so in {} `[too many stacks]` stands for some \
              callers, whose totals are too low; choose a shorter time or one container",

@@ -1,6 +1,7 @@
 //! Rendering the results of queries as text, JSON and CSV. Nothing here reads a recording.
 //!
-//! There is one module for each command: [`report`], [`dump`], [`info`], [`containers`] and `top`.
+//! There is one module for each command: [`report`], [`dump`], [`info`], [`containers`],
+//! [`stats`], [`why`] and `top`.
 //! Each JSON document is a `Serialize` type in its command's module, and has its fields in the
 //! order of that type. The other modules are what the commands share:
 //!
@@ -20,10 +21,12 @@ mod key_columns;
 pub mod losses;
 pub mod report;
 mod stack_advice;
+pub mod stats;
 mod table;
 mod times;
 #[cfg(feature = "top")]
 pub mod top;
+pub mod why;
 
 pub use table::Style;
 pub use times::Zone;

@@ -38,6 +38,7 @@ fn advice(cause: Truncation) -> &'static str {
 pub fn stacks_hint(event: &EventSummary) -> Option<String> {
     let percent = event.incomplete_stacks().saturating_mul(100).checked_div(event.samples)?;
     let (&cause, _) = event.truncations.iter().max_by_key(|&(_, count)| count)?;
-    (percent >= MIN_HINTED_PERCENT)
+    // A wait that began just before it was seen has no stack, which no option mends.
+    (percent >= MIN_HINTED_PERCENT && !event.is_waits)
         .then(|| format!("{percent}% of the stacks are incomplete; {}", advice(cause)))
 }

@@ -1,7 +1,9 @@
 //! Times as text: in the reader's [`Zone`] for people, and as [`rfc3339`] for programs.
 
 use crate::model::{TimeSpan, UnixNs};
+use crate::query::TimeBuckets;
 use jiff::tz::TimeZone;
+use std::time::Duration;
 
 /// Returns `time` in RFC 3339, in UTC and with all nine digits of the fraction.
 pub fn rfc3339(time: UnixNs) -> String {
@@ -21,6 +23,14 @@ impl Zone {
     /// Returns `time` by a `strftime` pattern.
     pub fn format(&self, time: UnixNs, pattern: &str) -> String {
         time.to_timestamp().to_zoned(self.0.clone()).strftime(pattern).to_string()
+    }
+
+    /// Returns the start of the bucket at `index`, in a form that `--since` takes.
+    pub fn format_bucket(&self, buckets: TimeBuckets, index: usize) -> String {
+        let date_of = |index: usize| self.format(buckets.start_of(index), "%F");
+        let date = if date_of(0) == date_of(buckets.count() - 1) { "" } else { "%F " };
+        let fraction = if buckets.step() < Duration::from_secs(1) { ".%2f" } else { "" };
+        self.format(buckets.start_of(index), &format!("{date}%T{fraction}"))
     }
 
     /// Returns both ends of `span` to the second. A date or a zone that they share comes once.

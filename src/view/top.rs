@@ -1,8 +1,11 @@
 //! The screen of `nsrecord top`: [`render`] turns a [`TopQuery`] into [`ScreenLine`]s.
 
+use super::stats::{percent, size, throttled_share};
 use super::table::{ColumnKind, Table, shorten, sparkline};
 use super::{ABSENT, Zone, key_columns, losses};
+use crate::model::Counter;
 use crate::query::ReportRow;
+use crate::query::stats::StatsRow;
 use crate::query::top::{HISTORY_SECONDS, Level, RECENT_SECONDS, TopQuery, recent_period};
 use crate::reader::EventIndex;
 use crate::util::{text, units};
@@ -108,6 +111,10 @@ fn table(query: &TopQuery, rows: &[ReportRow], screen_width: usize) -> Table {
     table.add_column(if is_clock { "cores" } else { "per s" }, ColumnKind::Number);
     table.add_column("1 min", ColumnKind::Number);
     table.add_column(format!("last {shown_seconds} s"), ColumnKind::FixedText);
+    let has_counters = query.level() == Level::Workloads && !query.counters().is_empty();
+    for title in ["throttled", "cpu psi", "memory"].into_iter().filter(|_| has_counters) {
+        table.add_column(title, ColumnKind::Number);
+    }
     key_columns::add_columns(&mut table, keys);
     for row in rows {
         let mut cells = vec![
@@ -115,8 +122,24 @@ fn table(query: &TopQuery, rows: &[ReportRow], screen_width: usize) -> Table {
             format_rate(row.rate(query.summary(), EventIndex(0)).unwrap_or(0.0) * 1e9),
             sparkline(&row.timeline[HISTORY_SECONDS - shown_seconds..], highest),
         ];
+        if has_counters {
+            let mut counters = query.counters().iter();
+            let counters = counters.find(|it| !it.is_host && it.values == row.values);
+            let known = counters.map(counter_cells).unwrap_or_default();
+            cells.extend(known.map(|cell| cell.unwrap_or(ABSENT.into())));
+        }
         cells.extend(key_columns::cells(keys, &row.values));
         table.add_row(cells);
     }
     table
+}
+
+/// Returns a workload's throttling and CPU pressure over the minute, and its latest memory.
+fn counter_cells(row: &StatsRow) -> [Option<String>; 3] {
+    let seconds = row.span.map_or(0.0, |span| span.duration().as_secs_f64()).max(0.001);
+    [
+        throttled_share(&row.totals).map(percent),
+        row.totals.get(Counter::CpuPressure).map(|pressure| percent(pressure / seconds)),
+        size(&row.totals, Counter::Memory),
+    ]
 }

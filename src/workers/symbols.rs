@@ -147,6 +147,12 @@ impl SymbolWorkers {
                 let tables = self.unwind_tables.clone();
                 batch.add(binary.queue_key(), move || tables.load(&binary, kind, since));
             }
+            Prerequisite::FrameSize { binary, offset, since } => {
+                let tables = self.unwind_tables.clone();
+                batch.add(binary.queue_key(), move || {
+                    tables.load_frame_size(&binary, offset, since)
+                });
+            }
             Prerequisite::Jitdump { dump, time } => {
                 let registry = self.registry.clone();
                 let process = QueueKey::Process(dump.code().pid().0);

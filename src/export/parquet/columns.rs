@@ -4,13 +4,14 @@
 //! *definition level* of 1 says that there is a value, and a *repetition level* of 1 says that it
 //! continues the list of the one before.
 
-use crate::format::{ContextId, StackId};
+use super::Table;
+use crate::format::{ContextId, StackId, WAITS_EVENT};
 use crate::model::{CpuId, EventId, UnixNs};
 use crate::query::{Key, KeyValue};
-use crate::reader::{Segment, TaskOrCgroup};
+use crate::reader::{Idleness, Segment, TaskOrCgroup, WaitPlace, own_frame};
 use foldhash::HashMap;
 use parquet::basic::{Compression, Encoding, ZstdLevel};
-use parquet::data_type::{ByteArray, ByteArrayType, DataType, Int64Type};
+use parquet::data_type::{BoolType, ByteArray, ByteArrayType, DataType, DoubleType, Int64Type};
 use parquet::errors::{ParquetError, Result};
 use parquet::file::properties::WriterProperties;
 use parquet::file::writer::{SerializedFileWriter, SerializedRowGroupWriter};
@@ -42,20 +43,33 @@ pub struct SampleRow {
 /// Returns the keys that have a column. The host is in the name of the directory, and query engines
 /// refuse a column that is in both places. The source keys have none, since an export
 /// adds files to a directory whose older files must have the same schema.
-fn column_keys() -> impl Iterator<Item = Key> {
-    Key::ALL.iter().copied().filter(|&key| key != Key::Host && !key.is_source_key())
+fn column_keys(table: Table) -> impl Iterator<Item = Key> {
+    let fits =
+        move |key: Key| if table == Table::Waits { key != Key::Cpu } else { !key.is_wait_key() };
+    Key::ALL
+        .iter()
+        .copied()
+        .filter(move |&key| key != Key::Host && !key.is_source_key() && fits(key))
 }
 
-/// Starts a Parquet file with the schema of samples.
-pub fn file_writer<W: Write + Send>(out: W) -> Result<SerializedFileWriter<W>> {
+/// Starts a Parquet file with the schema of samples or of waits.
+pub fn file_writer<W: Write + Send>(out: W, table: Table) -> Result<SerializedFileWriter<W>> {
     let mut columns = String::from(FIXED_COLUMNS);
-    for key in column_keys() {
+    for key in column_keys(table) {
         columns += &match key {
             Key::Cpu | Key::Pid | Key::Tid => format!("optional int64 {};", key.name()),
             _ => format!("optional binary {} (STRING);", key.name()),
         };
     }
-    let schema = parse_message_type(&format!("message sample {{ {columns} }}"))?;
+    if table == Table::Waits {
+        columns += "optional double seconds; optional boolean idle;";
+    }
+    new_file_writer(out, &format!("message sample {{ {columns} }}"))
+}
+
+/// Starts a Parquet file with `schema`, which has the columns `time` and `time_ns`.
+pub fn new_file_writer<W: Write + Send>(out: W, schema: &str) -> Result<SerializedFileWriter<W>> {
+    let schema = parse_message_type(schema)?;
 
     let mut properties =
         WriterProperties::builder().set_compression(Compression::ZSTD(ZstdLevel::default()));
@@ -73,33 +87,37 @@ pub fn write_row_group<W: Write + Send>(
     file: &mut SerializedFileWriter<W>,
     segment: &Segment,
     rows: &[SampleRow],
+    table: Table,
 ) -> Result<()> {
-    let mut group = RowGroup { writer: file.next_row_group()?, segment, rows };
+    let mut group = RowGroup::new(file, segment, rows)?;
     group.write_required_numbers(|row| row.time.0.div_euclid(1000))?;
     group.write_required_numbers(|row| row.time.0)?;
     group.write_events()?;
     group.write_required_numbers(|row| row.period.try_into().unwrap_or(i64::MAX))?;
     group.write_stacks()?;
-    for key in column_keys() {
+    for key in column_keys(table) {
         group.write_key(key)?;
     }
-    group.writer.close()?;
-    Ok(())
+    if table == Table::Waits {
+        group.write_optional::<DoubleType>(rows.iter().map(|row| Some(row.period as f64 / 1e9)))?;
+        let mut places = HashMap::default();
+        group.write_optional::<BoolType>(rows.iter().map(|row| {
+            let place =
+                places.entry(row.stack).or_insert_with(|| WaitPlace::of(segment, row.stack));
+            Some(place.idleness(segment.wait(row.context)?) != Idleness::Busy)
+        }))?;
+    }
+    group.close()
 }
 
 /// A row group that is being written. Each `write_` method adds the next column of the schema.
-struct RowGroup<'a, W: Write + Send> {
+pub struct RowGroup<'a, W: Write + Send, R> {
     writer: SerializedRowGroupWriter<'a, W>,
     segment: &'a Segment,
-    rows: &'a [SampleRow],
+    rows: &'a [R],
 }
 
-impl<W: Write + Send> RowGroup<'_, W> {
-    fn write_required_numbers(&mut self, number: impl Fn(&SampleRow) -> i64) -> Result<()> {
-        let values: Vec<i64> = self.rows.iter().map(number).collect();
-        self.write_column::<Int64Type>(&values, None, None)
-    }
-
+impl<W: Write + Send> RowGroup<'_, W, SampleRow> {
     fn write_events(&mut self) -> Result<()> {
         let name_of = cached(|event| Some(self.segment.event_name(event)));
         let names: Vec<ByteArray> =
@@ -142,21 +160,52 @@ impl<W: Write + Send> RowGroup<'_, W> {
                 self.write_optional::<Int64Type>(tasks.map(|task| Some(task.tid()?.0.into())))
             }
             _ if key.is_frame_key() => {
-                let value_of = cached(|location| key.frame_value(segment, location));
-                let leaves = rows.map(|row| segment.leaf(row.stack));
-                self.write_optional::<ByteArrayType>(leaves.map(value_of))
+                let leaf_of = |row: &SampleRow| match row.event {
+                    WAITS_EVENT => own_frame(segment, row.stack),
+                    _ => segment.leaf(row.stack),
+                };
+                self.write_texts(leaf_of, |location| key.frame_value(segment, location))
             }
-            _ => {
-                let value_of = cached(|context| {
-                    key.task_value(segment, TaskOrCgroup::Task(segment.context(context)))
-                });
-                self.write_optional::<ByteArrayType>(rows.map(|row| row.context).map(value_of))
-            }
+            _ => self.write_texts(
+                |row| row.context,
+                |context| key.task_value(segment, TaskOrCgroup::Task(segment.context(context))),
+            ),
         }
+    }
+}
+
+impl<'a, W: Write + Send, R> RowGroup<'a, W, R> {
+    /// Starts the next row group of `file`, for `rows` of `segment`.
+    pub fn new(
+        file: &'a mut SerializedFileWriter<W>,
+        segment: &'a Segment,
+        rows: &'a [R],
+    ) -> Result<Self> {
+        Ok(Self { writer: file.next_row_group()?, segment, rows })
+    }
+
+    /// Ends it, after its last column.
+    pub fn close(self) -> Result<()> {
+        self.writer.close().map(drop)
+    }
+
+    /// Writes a column that has a number for each row.
+    pub fn write_required_numbers(&mut self, number: impl Fn(&R) -> i64) -> Result<()> {
+        let values: Vec<i64> = self.rows.iter().map(number).collect();
+        self.write_column::<Int64Type>(&values, None, None)
+    }
+
+    /// Writes a column of optional strings. `text_of` is called once for each distinct id.
+    pub fn write_texts<I: Copy + Eq + Hash>(
+        &mut self,
+        id_of: impl Fn(&R) -> I,
+        text_of: impl Fn(I) -> KeyValue,
+    ) -> Result<()> {
+        self.write_optional::<ByteArrayType>(self.rows.iter().map(id_of).map(cached(text_of)))
     }
 
     /// Writes a column that has one optional value for each row.
-    fn write_optional<T: DataType>(
+    pub fn write_optional<T: DataType>(
         &mut self,
         values: impl Iterator<Item = Option<T::T>>,
     ) -> Result<()> {

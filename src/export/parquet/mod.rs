@@ -2,21 +2,25 @@
 //!
 //! The [`ParquetWriter`] gives each segment one [`OpenFile`] for each day that it touches, and
 //! skips what the [`ExportCheckpoint`] says the directory has already. `partition` names the
-//! subdirectories, and `columns` has the schema.
+//! subdirectories, and `columns` has the schema. Waits and counters are further [`Table`]s, each in
+//! a directory of its own.
 
 mod checkpoint;
 mod columns;
+mod counter_table;
 mod open_file;
 mod partition;
 
 use super::Query;
-use crate::error::{Error, Result};
-use crate::format::{ChunkHeader, SegmentIndex};
-use crate::model::MonotonicNs;
-use crate::query::{SampleRef, TimeWindow, Visitor};
-use crate::reader::{ScanSummary, Segment};
+use crate::error::{Error, Result, ResultExt};
+use crate::format::{ChunkHeader, Observations, SegmentIndex};
+use crate::model::{MonotonicNs, UnixNs};
+use crate::query::stats::Totals;
+use crate::query::{Filter, SampleRef, Source, Visitor};
+use crate::reader::{Idleness, ScanSummary, Segment, TaskOrCgroup};
 use checkpoint::{ExportCheckpoint, ExportedRange};
 use columns::SampleRow;
+use counter_table::IntervalRow;
 use open_file::OpenFile;
 use partition::{UtcDay, partition_dir};
 use std::collections::BTreeMap;
@@ -27,11 +31,33 @@ use std::path::Path;
 /// A segment spans minutes. It touches more than two days only if the clock was set.
 const MAX_DAYS_PER_SEGMENT: usize = 16;
 
+/// What the rows of some files are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Table {
+    Samples,
+    Waits,
+    Counters,
+}
+
+impl Table {
+    /// Returns its directory within that of the export. Query engines that are given the latter
+    /// skip names that start with `_`, and so find only the samples.
+    fn dir_name(self) -> &'static str {
+        match self {
+            Self::Samples => "",
+            Self::Waits => "_waits",
+            Self::Counters => "_counters",
+        }
+    }
+}
+
 /// The result of [`write_parquet`].
 pub struct ParquetOutcome {
     /// It covers only the segments that the directory lacked in part or in full.
     pub summary: ScanSummary,
     pub added_rows: u64,
+    pub added_waits: u64,
+    pub added_counters: u64,
 }
 
 /// Adds the samples of `query` that `dir` does not have yet.
@@ -49,10 +75,29 @@ pub fn write_parquet(query: Query<'_>, dir: &Path) -> Result<ParquetOutcome> {
              `export --format perf`.",
         ));
     }
+    let (summary, added_rows) = write_table(query, dir, Table::Samples)?;
+    let add_rows = |table: Table, source: Source| -> Result<u64> {
+        let filter = Filter { source, ..query.filter.clone() };
+        let dir = dir.join(table.dir_name());
+        if !dir.exists() || filter.cpus.is_some() || !filter.events.is_empty() {
+            return Ok(0);
+        }
+        Ok(write_table(Query { filter: &filter, ..query }, &dir, table)?.1)
+    };
+    let waits = Source::Waits { up_to: Idleness::Idle };
+    let added_waits = add_rows(Table::Waits, waits)?;
+    // Taking waits spares it the decoding of the samples.
+    let added_counters = add_rows(Table::Counters, waits)?;
+    Ok(ParquetOutcome { summary, added_rows, added_waits, added_counters })
+}
+
+/// Adds the rows of one table that its directory lacks, and returns the summary with their count.
+fn write_table(query: Query<'_>, dir: &Path, table: Table) -> Result<(ScanSummary, u64)> {
     let span = query.inputs.span().unwrap_or_default();
     let mut writer = ParquetWriter {
         dir,
-        window: query.filter.window,
+        table,
+        filter: query.filter,
         checkpoint: ExportCheckpoint::open(dir, query.filter, span)?,
         open_files: BTreeMap::new(),
         read_chunks: None,
@@ -62,13 +107,14 @@ pub fn write_parquet(query: Query<'_>, dir: &Path) -> Result<ParquetOutcome> {
         added_rows: 0,
     };
     let summary = query.scan(&mut writer)?;
-    Ok(ParquetOutcome { summary, added_rows: writer.added_rows })
+    Ok((summary, writer.added_rows))
 }
 
 /// A [`Visitor`] that writes new samples to Parquet files. Chunks are named by sequence number.
 struct ParquetWriter<'a> {
     dir: &'a Path,
-    window: TimeWindow,
+    table: Table,
+    filter: &'a Filter,
     checkpoint: ExportCheckpoint,
     open_files: BTreeMap<UtcDay, OpenFile>,
     /// The chunks that the open files stand for.
@@ -90,6 +136,11 @@ impl ParquetWriter<'_> {
         self.bad_chunks.iter().any(|chunk| between.contains(chunk))
     }
 
+    /// Returns whether the directory has the current chunk's rows of this time already.
+    fn was_exported(&self, time: UnixNs) -> bool {
+        self.exported_before.iter().any(|range| range.includes(time))
+    }
+
     /// Returns the file for the samples of `day`, and starts it if there is none.
     fn file_for(&mut self, day: UtcDay, segment: &Segment) -> Result<&mut OpenFile> {
         let is_full = self.open_files.len() >= MAX_DAYS_PER_SEGMENT;
@@ -101,7 +152,7 @@ impl ParquetWriter<'_> {
             .with_remedy("Export it in parts, with --since and --until.")),
             Entry::Vacant(entry) => {
                 let dir = self.dir.join(partition_dir(day, &segment.header().host));
-                Ok(entry.insert(OpenFile::create(dir)?))
+                Ok(entry.insert(OpenFile::create(dir, self.table)?))
             }
         }
     }
@@ -111,7 +162,8 @@ impl ParquetWriter<'_> {
         let Some(chunks) = self.read_chunks.take() else { return Ok(()) };
         while let Some((day, file)) = self.open_files.pop_first() {
             let chunks = chunks.clone();
-            let range = ExportedRange { segment: segment.id(), chunks, day, window: self.window };
+            let range =
+                ExportedRange { segment: segment.id(), chunks, day, window: self.filter.window };
             file.commit(segment, &range)?;
             self.checkpoint.add(range);
         }
@@ -130,6 +182,22 @@ impl Visitor for ParquetWriter<'_> {
             }
         }
         index.data_chunks().any(|chunk| !self.checkpoint.has_all_of(&chunk.header))
+    }
+
+    /// Makes the directories of the other tables that the segment has rows for.
+    fn begin_segment(&mut self, segment: &Segment) -> Result<()> {
+        let others = [
+            (Table::Waits, segment.has_waits()),
+            (Table::Counters, segment.stats_interval().is_some()),
+        ];
+        for (other, has_rows) in others {
+            if has_rows && self.table == Table::Samples {
+                let dir = self.dir.join(other.dir_name());
+                std::fs::create_dir_all(&dir)
+                    .context(format_args!("cannot make {}", dir.display()))?;
+            }
+        }
+        Ok(())
     }
 
     fn begin_chunk(
@@ -153,9 +221,38 @@ impl Visitor for ParquetWriter<'_> {
         Ok(true)
     }
 
+    fn on_observations(
+        &mut self,
+        segment: &Segment,
+        header: &ChunkHeader,
+        observations: &Observations,
+    ) -> Result<()> {
+        if self.table != Table::Counters {
+            return Ok(());
+        }
+        for row in &observations.counters {
+            let time =
+                row.span.to.max(header.span.from).min(header.span.to).to_unix(header.wall_offset);
+            if self.filter.window.contains(time)
+                && !self.was_exported(time)
+                && self.filter.matches(segment, TaskOrCgroup::Cgroup(row.cgroup))
+            {
+                let span = row.span.to_unix(header.wall_offset);
+                let row = IntervalRow {
+                    span,
+                    cgroup: row.cgroup,
+                    totals: Totals::of_interval(&row.counters),
+                };
+                self.file_for(UtcDay::of(time), segment)?.push_interval(segment, row)?;
+                self.added_rows += 1;
+            }
+        }
+        Ok(())
+    }
+
     fn on_sample(&mut self, segment: &Segment, sample: &SampleRef<'_>) -> Result<()> {
         let time = sample.wall_time;
-        if self.exported_before.iter().any(|range| range.includes(time)) {
+        if self.table == Table::Counters || self.was_exported(time) {
             return Ok(());
         }
         let row = SampleRow {

@@ -1,9 +1,12 @@
 //! [`OpenFile`], a Parquet file that is being written and has no name yet.
 
+use super::Table;
 use super::checkpoint::ExportedRange;
 use super::columns::{self, SampleRow};
+use super::counter_table::{self, IntervalRow};
 use crate::error::{Error, Result, ResultExt};
 use crate::export::AtomicFile;
+use crate::model::Counter;
 use crate::reader::Segment;
 use parquet::errors::ParquetError;
 use parquet::file::writer::SerializedFileWriter;
@@ -12,31 +15,46 @@ use std::path::{Path, PathBuf};
 /// A row group ends when its rows and their frames together are this many, which bounds memory.
 const MAX_ROW_GROUP_ITEMS: usize = 1 << 20;
 
-/// The file for the samples of one segment on one day.
+/// The file for one table's rows of one segment on one day.
 pub struct OpenFile {
     writer: SerializedFileWriter<AtomicFile>,
     dir: PathBuf,
-    /// The rows of the next row group.
+    table: Table,
+    /// The rows of the next row group, of which a table has only one kind.
     rows: Vec<SampleRow>,
+    intervals: Vec<IntervalRow>,
     /// The count of those rows and of the frames in their stacks.
     items: usize,
 }
 
 impl OpenFile {
     /// Starts a file in `dir`, which is created if need be.
-    pub fn create(dir: PathBuf) -> Result<Self> {
+    pub fn create(dir: PathBuf, table: Table) -> Result<Self> {
         std::fs::create_dir_all(&dir).context(format_args!("cannot make {}", dir.display()))?;
         // This name is seen only in messages. The real one is known when the file is committed.
         let file = AtomicFile::create(&dir.join("new.parquet"))?;
-        let writer =
-            columns::file_writer(file).map_err(|error| Error::new(&error).with_source(error))?;
-        Ok(Self { writer, dir, rows: Vec::new(), items: 0 })
+        let writer = match table {
+            Table::Samples | Table::Waits => columns::file_writer(file, table),
+            Table::Counters => counter_table::file_writer(file),
+        };
+        let writer = writer.map_err(|error| Error::new(&error).with_source(error))?;
+        Ok(Self { writer, dir, table, rows: Vec::new(), intervals: Vec::new(), items: 0 })
     }
 
     /// Adds a sample of `segment`.
     pub fn push(&mut self, segment: &Segment, row: SampleRow) -> Result<()> {
         self.rows.push(row);
-        self.items += 1 + segment.frames(row.stack).count();
+        self.count_items(segment, 1 + segment.frames(row.stack).count())
+    }
+
+    /// Adds counters of `segment`.
+    pub fn push_interval(&mut self, segment: &Segment, row: IntervalRow) -> Result<()> {
+        self.intervals.push(row);
+        self.count_items(segment, Counter::ALL.len())
+    }
+
+    fn count_items(&mut self, segment: &Segment, count: usize) -> Result<()> {
+        self.items += count;
         if self.items >= MAX_ROW_GROUP_ITEMS {
             self.write_row_group(segment)?;
         }
@@ -45,7 +63,7 @@ impl OpenFile {
 
     /// Ends the file, and gives it the name of `range`.
     pub fn commit(mut self, segment: &Segment, range: &ExportedRange) -> Result<()> {
-        if !self.rows.is_empty() {
+        if self.items > 0 {
             self.write_row_group(segment)?;
         }
         let file = self.writer.into_inner().map_err(|error| write_error(&self.dir, error))?;
@@ -54,8 +72,14 @@ impl OpenFile {
 
     fn write_row_group(&mut self, segment: &Segment) -> Result<()> {
         self.rows.sort_by_key(|row| row.time);
-        columns::write_row_group(&mut self.writer, segment, &self.rows)
-            .map_err(|error| write_error(&self.dir, error))?;
+        let written = match self.table {
+            Table::Counters => {
+                counter_table::write_row_group(&mut self.writer, segment, &self.intervals)
+            }
+            table => columns::write_row_group(&mut self.writer, segment, &self.rows, table),
+        };
+        written.map_err(|error| write_error(&self.dir, error))?;
+        self.intervals.clear();
         self.rows.clear();
         self.items = 0;
         Ok(())

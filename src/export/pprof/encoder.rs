@@ -90,7 +90,7 @@ impl<'a> PprofEncoder<'a> {
         for (index, event) in events.iter().enumerate() {
             // Tools for pprof expect CPU time under the name `cpu`.
             let name = if index == 0 && event.is_clock { "cpu" } else { &event.name };
-            let unit = if event.is_clock { "nanoseconds" } else { "count" };
+            let unit = if event.counts_time() { "nanoseconds" } else { "count" };
             let value_type = encoder.add_sample_type(name, unit);
             if index == 0 {
                 encoder.add(ProfileField::PeriodType(value_type));

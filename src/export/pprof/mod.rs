@@ -20,7 +20,7 @@ use std::io::Write;
 use std::sync::Arc;
 
 /// The keys whose values become the labels of each sample.
-const LABEL_KEYS: [Key; 9] = [
+const LABEL_KEYS: [Key; 12] = [
     Key::Cgroup,
     Key::Container,
     Key::Pod,
@@ -30,6 +30,9 @@ const LABEL_KEYS: [Key; 9] = [
     Key::Image,
     Key::Unit,
     Key::Host,
+    Key::State,
+    Key::Blocker,
+    Key::Waker,
 ];
 /// Beyond this many distinct samples, they are written before their segment ends.
 const MAX_PENDING_SAMPLES: usize = 1 << 20;

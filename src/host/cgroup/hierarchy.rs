@@ -1,7 +1,7 @@
 //! The cgroup hierarchy that owns the `perf_event` controller.
 //!
 //! Samples carry ids of this hierarchy. Those of other hierarchies collide with them, so no other
-//! is ever read by id.
+//! is ever read by id. The others are read by path, for their counters.
 
 use super::mountinfo::{CgroupMount, cgroup_mounts};
 use crate::error::{Error, ErrorKind, Result, ResultExt};
@@ -114,13 +114,22 @@ fn read_proc_file(procfs: &Procfs, name: &str) -> Vec<u8> {
         .unwrap_or_default()
 }
 
+fn is_in_initial_namespace(procfs: &Procfs) -> bool {
+    fs::read_link(procfs.path("self/ns/cgroup"))
+        .map_or(true, |link| link == Path::new(INITIAL_CGROUP_NAMESPACE))
+}
+
 /// Returns the mount that shows most of the hierarchy.
-fn find_widest_mount(procfs: &Procfs, is_v1: bool, in_initial_namespace: bool) -> Option<Mount> {
+fn find_widest_mount(
+    procfs: &Procfs,
+    controller: &str,
+    in_initial_namespace: bool,
+) -> Option<Mount> {
     let mut mounts = Vec::new();
     // From inside a container, the mounts of the host's init may still show the whole hierarchy.
     for (process, root) in [("self", PathBuf::from("/")), ("1", procfs.path("1/root"))] {
         let mountinfo = read_proc_file(procfs, &format!("{process}/mountinfo"));
-        for CgroupMount { cgroup_path, mount_point } in cgroup_mounts(&mountinfo, is_v1) {
+        for CgroupMount { cgroup_path, mount_point } in cgroup_mounts(&mountinfo, controller) {
             let path = root.join(mount_point.strip_prefix("/").unwrap_or(&mount_point));
             let Some(dir) =
                 File::open(&path).ok_or_debug(format_args!("cannot open {}", path.display()))
@@ -152,9 +161,9 @@ impl Hierarchy {
             .filter(|name| !name.is_empty() && !name.starts_with("name="))
             .collect();
         let is_v1 = v1_controllers.contains(&"perf_event");
-        let in_initial_namespace = fs::read_link(procfs.path("self/ns/cgroup"))
-            .map_or(true, |link| link == Path::new(INITIAL_CGROUP_NAMESPACE));
-        let mount = find_widest_mount(procfs, is_v1, in_initial_namespace);
+        let in_initial_namespace = is_in_initial_namespace(procfs);
+        let controller = if is_v1 { "perf_event" } else { "" };
+        let mount = find_widest_mount(procfs, controller, in_initial_namespace);
         let cgroup_source = if !in_initial_namespace {
             // The paths in /proc would be relative to the namespace.
             CgroupSource::Kernel
@@ -167,6 +176,24 @@ impl Hierarchy {
             CgroupSource::Kernel
         };
         Self { mount, is_v1, in_initial_namespace, cgroup_source }
+    }
+
+    /// Finds the v1 hierarchy of a controller, or for "" that of v2, if it is mounted.
+    pub fn of_controller(procfs: &Procfs, controller: &str) -> Option<Self> {
+        let in_initial_namespace = is_in_initial_namespace(procfs);
+        Some(Self {
+            mount: Some(find_widest_mount(procfs, controller, in_initial_namespace)?),
+            is_v1: !controller.is_empty(),
+            in_initial_namespace,
+            cgroup_source: CgroupSource::Procfs,
+        })
+    }
+
+    /// Opens one of the files of the cgroup at `path` for reading.
+    pub fn open_file(&self, path: &[u8], name: &str) -> io::Result<File> {
+        let mount = self.mount.as_ref().ok_or(Errno::ENOENT)?;
+        let relative = mount.relative(path).ok_or(Errno::ENOENT)?.join(name);
+        Ok(openat(&mount.dir, &relative, OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty())?.into())
     }
 
     /// Returns whether it is a cgroup v1 hierarchy.
@@ -191,9 +218,16 @@ impl Hierarchy {
     }
 
     /// Visits the key and the path of every visible cgroup, each before its children.
-    pub fn walk(&self, mut visit: impl FnMut(CgroupKey, &[u8])) {
+    pub fn walk(&self, visit: impl FnMut(CgroupKey, &[u8])) {
+        if let Some(mount) = &self.mount {
+            self.walk_from(&mount.prefix, visit);
+        }
+    }
+
+    /// Like [`Self::walk`], for the cgroup at `root` and its descendants.
+    pub fn walk_from(&self, root: &[u8], mut visit: impl FnMut(CgroupKey, &[u8])) {
         let Some(mount) = &self.mount else { return };
-        let mut unvisited = vec![mount.prefix.clone()];
+        let mut unvisited = vec![root.strip_suffix(b"/").unwrap_or(root).to_vec()];
         while let Some(path) = unvisited.pop() {
             let Some(relative) = mount.relative(&path) else { continue };
             let Ok(key) = sys::cgroup_id(&mount.dir, relative) else { continue };

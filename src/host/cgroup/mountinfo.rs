@@ -12,15 +12,15 @@ pub struct CgroupMount {
     pub mount_point: PathBuf,
 }
 
-/// Returns the mounts of the v1 hierarchy that has `perf_event` if `is_v1`, and else those of v2.
-pub fn cgroup_mounts(mountinfo: &[u8], is_v1: bool) -> impl Iterator<Item = CgroupMount> {
+/// Returns the mounts of the v1 hierarchy that has `controller`, or for "" those of v2.
+pub fn cgroup_mounts(mountinfo: &[u8], controller: &str) -> impl Iterator<Item = CgroupMount> {
     mountinfo.split(|&byte| byte == b'\n').filter_map(move |line| {
         let fields: Vec<&[u8]> = line.split(|&byte| byte == b' ').collect();
         let separator = fields.iter().position(|&field| field == b"-")?;
         let [filesystem, _source, options] = fields[separator + 1..] else { return None };
-        let is_wanted = if is_v1 {
+        let is_wanted = if !controller.is_empty() {
             filesystem == b"cgroup"
-                && options.split(|&byte| byte == b',').any(|option| option == b"perf_event")
+                && options.split(|&byte| byte == b',').any(|option| option == controller.as_bytes())
         } else {
             filesystem == b"cgroup2"
         };
@@ -67,7 +67,7 @@ mod tests {
             cgroup_path: cgroup.into(),
             mount_point: point.into(),
         };
-        assert!(cgroup_mounts(mountinfo, true).eq([mount("/a b", "/my cgroups")]));
-        assert!(cgroup_mounts(mountinfo, false).eq([mount("/", "/sys/fs/cgroup/unified")]));
+        assert!(cgroup_mounts(mountinfo, "perf_event").eq([mount("/a b", "/my cgroups")]));
+        assert!(cgroup_mounts(mountinfo, "").eq([mount("/", "/sys/fs/cgroup/unified")]));
     }
 }

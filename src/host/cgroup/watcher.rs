@@ -57,6 +57,8 @@ pub enum CgroupEvent {
     Removed { key: CgroupKey, time: MonotonicNs },
     /// A cgroup is the root of this container. An empty id withdraws an earlier one.
     Container { key: CgroupKey, metadata: Box<ContainerMetadata> },
+    /// The runtime's files say that the container in a cgroup has ended with this status.
+    Exited { key: CgroupKey, status: u8 },
     /// A process was in a container's cgroup at `time`.
     Member { key: CgroupKey, pid: Pid, time: MonotonicNs },
 }
@@ -242,6 +244,11 @@ impl<F: Fn(CgroupEvent)> CgroupWatcher<F> {
                 continue;
             };
             if self.hierarchy.is_removed(key, &cgroup.path) {
+                if let Owner::Container(id) = &cgroup.owner
+                    && let Some(status) = self.resolver.exit_status(id)
+                {
+                    (self.emit)(CgroupEvent::Exited { key, status });
+                }
                 self.watched.remove(&key);
                 self.resolver.on_removed(key, now);
                 (self.emit)(CgroupEvent::Removed { key, time: now });

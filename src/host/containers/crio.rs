@@ -46,6 +46,11 @@ impl Runtime for Crio {
         (has_daemon && !dirs.is_empty()) || dirs.iter().any(has_bundle)
     }
 
+    fn exit_status(&self, host: &HostRoot, id: &str) -> Option<u8> {
+        // conmon writes it.
+        host.root().read_text(&format!("run/crio/exits/{id}"))?.trim().parse().ok()
+    }
+
     fn fill_by_id(
         &self,
         host: &HostRoot,

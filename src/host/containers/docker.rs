@@ -27,6 +27,19 @@ struct ContainerFile {
     config: ContainerConfig,
 }
 
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct StateFile {
+    state: ContainerState,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct ContainerState {
+    running: bool,
+    exit_code: u8,
+}
+
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 struct ContainerConfig {
@@ -93,6 +106,13 @@ impl Runtime for Docker {
 
     fn is_present(&self, host: &HostRoot) -> bool {
         host.dirs(&self.data_roots, "").flat_map(container_dirs).next().is_some()
+    }
+
+    fn exit_status(&self, host: &HostRoot, id: &str) -> Option<u8> {
+        let mut dirs = host.dirs(&self.data_roots, "").flat_map(container_dirs);
+        let path = format!("{id}/config.v2.json");
+        let state = dirs.find_map(|dir| dir.read_json::<StateFile>(&path))?.state;
+        (!state.running).then_some(state.exit_code)
     }
 
     fn fill_by_id(

@@ -96,6 +96,11 @@ trait Runtime: Send {
         false
     }
 
+    /// Returns the exit status of the container with this id, if that has ended.
+    fn exit_status(&self, _host: &HostRoot, _id: &str) -> Option<u8> {
+        None
+    }
+
     /// Returns its bundles, if it can run a container in a cgroup that does not have its id.
     fn bundles(&self) -> Option<&dyn BundleSource> {
         None
@@ -170,6 +175,12 @@ impl Runtimes {
             titles.push("the kubelet");
         }
         titles
+    }
+
+    /// Returns the exit status of the container with this id, if that has ended.
+    fn exit_status(&self, id: &str) -> Option<u8> {
+        let mut runtimes = self.runtimes.iter().filter(|_| is_engine_id(id));
+        runtimes.find_map(|runtime| runtime.exit_status(&self.host, id))
     }
 
     /// Adds what the files say now to `container`, whose id is from its cgroup's path. Returns

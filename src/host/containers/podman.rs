@@ -77,6 +77,11 @@ impl Runtime for Podman {
         !storage::graph_dirs(host, &self.given_roots).is_empty()
     }
 
+    fn exit_status(&self, host: &HostRoot, id: &str) -> Option<u8> {
+        // conmon writes it.
+        host.root().read_text(&format!("run/libpod/exits/{id}"))?.trim().parse().ok()
+    }
+
     fn fill_by_id(
         &self,
         host: &HostRoot,

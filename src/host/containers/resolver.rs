@@ -107,6 +107,11 @@ impl ContainerResolver {
         }
     }
 
+    /// Returns the exit status of a container that has ended, if its runtime's files still have it.
+    pub fn exit_status(&self, id: &str) -> Option<u8> {
+        self.runtimes.exit_status(id)
+    }
+
     /// Starts to scan the bundles, because a cgroup or a namespace has been created.
     pub fn on_container_activity(&mut self, now: MonotonicNs) {
         self.last_activity = now;

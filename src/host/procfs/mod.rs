@@ -5,6 +5,7 @@
 mod parse;
 mod pid_dir;
 
+pub use parse::ThreadStatus;
 pub use pid_dir::PidDir;
 
 use crate::error::ResultExt;
@@ -91,6 +92,12 @@ impl Procfs {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
         PidDir::open(&self.root.join(tid.to_string()))
+    }
+
+    /// Opens the directory of a thread whose `stat` is of it alone, and so is quick to read. That of
+    /// [`Self::open_pid_dir`] adds up all threads of the process.
+    pub fn open_thread_dir(&self, tid: Tid) -> io::Result<PidDir> {
+        PidDir::open(&self.path(&format!("{tid}/task/{tid}")))
     }
 
     /// Like [`Self::open_pid_dir`], for callers that expect a thread to be gone at times.

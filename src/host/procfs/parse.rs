@@ -1,6 +1,6 @@
 //! The formats of `maps`, `stat`, `status` and `cgroup`. Paths and comms in them can be any bytes.
 
-use crate::model::{MonotonicNs, Pid};
+use crate::model::{CpuId, MonotonicNs, Pid};
 use crate::records::{FileId, RawMapping};
 use crate::sys::clock;
 use crate::util::text;
@@ -39,6 +39,16 @@ pub fn mapping(line: &[u8]) -> Option<RawMapping<'_>> {
     })
 }
 
+/// How the scheduler has a thread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ThreadStatus {
+    /// It runs, or could.
+    Runnable,
+    Uninterruptible,
+    /// It sleeps, or has been stopped.
+    Interruptible,
+}
+
 /// The fields of `stat` that the recorder uses.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Stat {
@@ -50,6 +60,11 @@ pub struct Stat {
     /// Whether it still runs the program that it was forked from.
     pub is_forked_without_exec: bool,
     pub thread_count: u64,
+    pub status: ThreadStatus,
+    /// The CPU on which it runs, is queued, or ran last.
+    pub cpu: CpuId,
+    /// The wait status of one that has exited. It is zero for a reader without the privilege.
+    pub exit_code: Option<i32>,
     started_ticks: u64,
 }
 
@@ -60,7 +75,7 @@ impl Stat {
         let comm_end = bytes.iter().rposition(|&byte| byte == b')')?;
         let comm = bytes.get(comm_start..comm_end)?;
         let rest = str::from_utf8(&bytes[comm_end + 1..]).ok()?;
-        let fields: Vec<&str> = rest.split_ascii_whitespace().take(20).collect();
+        let fields: Vec<&str> = rest.split_ascii_whitespace().collect();
         // The numbers are those of proc_pid_stat(5), where the state is field 3.
         let field = |number: usize| fields.get(number - 3).copied();
         let number = |number: usize| field(number)?.parse::<u64>().ok();
@@ -71,6 +86,13 @@ impl Stat {
             is_kernel_thread: number(9)? & KERNEL_THREAD_FLAG != 0,
             is_forked_without_exec: number(9)? & FORKED_WITHOUT_EXEC_FLAG != 0,
             thread_count: number(20)?,
+            status: match field(3)? {
+                "R" => ThreadStatus::Runnable,
+                "D" => ThreadStatus::Uninterruptible,
+                _ => ThreadStatus::Interruptible,
+            },
+            cpu: CpuId(number(39).unwrap_or(0) as u32),
+            exit_code: field(52).and_then(|code| code.parse().ok()),
             started_ticks: number(22)?,
         })
     }
@@ -100,6 +122,33 @@ impl NamespaceIds {
         };
         let inner_pid = last_number("NStgid:").or_else(|| last_number("Tgid:"))?;
         Some(Self { inner_pid, fsuid: last_number("Uid:")? })
+    }
+}
+
+/// Where in its own code a blocked thread has entered the kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct UserPlace {
+    pub sp: u64,
+    pub pc: u64,
+}
+
+impl UserPlace {
+    /// Parses `syscall`, which ends in these two, or says `running`.
+    pub fn parse(line: &[u8]) -> Option<Self> {
+        let mut words = str::from_utf8(line).ok()?.split_ascii_whitespace().rev();
+        let mut next = || u64::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok();
+        let (pc, sp) = (next()?, next()?);
+        (pc != 0).then_some(Self { sp, pc })
+    }
+}
+
+/// The lines of a thread's `cgroup`.
+pub struct Memberships(pub Vec<u8>);
+
+impl Memberships {
+    /// Returns its path in the v1 hierarchy that has `controller`, or in v2 if that is empty.
+    pub fn path_in(&self, controller: &str) -> Option<&[u8]> {
+        cgroup_in(&self.0, controller.as_bytes())
     }
 }
 

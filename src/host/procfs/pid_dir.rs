@@ -1,6 +1,6 @@
 //! The files in `/proc/PID`.
 
-use super::parse::{self, NamespaceIds, Stat};
+use super::parse::{self, Memberships, NamespaceIds, Stat, UserPlace};
 use crate::error::ResultExt;
 use crate::model::Tid;
 use crate::records::RawMapping;
@@ -85,6 +85,35 @@ impl PidDir {
     pub fn cgroup_path_in(&self, controller: &str) -> Option<Box<[u8]>> {
         parse::cgroup_in(&self.read_bounded("cgroup", 1 << 16)?, controller.as_bytes())
             .map(Box::from)
+    }
+
+    /// Reads the thread's cgroups in all hierarchies.
+    pub fn memberships(&self) -> Option<Memberships> {
+        self.read_bounded("cgroup", 1 << 16).map(Memberships)
+    }
+
+    /// Reads how often the thread has been put on a CPU, if the kernel counts that.
+    pub fn run_count(&self) -> Option<u64> {
+        let mut buffer = [0; 96];
+        let line = str::from_utf8(self.read_small("schedstat", &mut buffer)?).ok()?;
+        line.split_ascii_whitespace().nth(2)?.parse().ok()
+    }
+
+    /// Reads where the thread has entered the kernel, if it is blocked.
+    pub fn blocked_at(&self) -> Option<UserPlace> {
+        UserPlace::parse(self.read_small("syscall", &mut [0; 256])?)
+    }
+
+    /// Visits the name of each function in the thread's kernel stack, innermost first.
+    pub fn for_each_kernel_frame(&self, mut visit: impl FnMut(&[u8])) {
+        let mut buffer = [0; 4096];
+        let lines = self.read_small("stack", &mut buffer).unwrap_or_default();
+        // Each line is like `[<0>] do_nanosleep+0x6c/0x140`.
+        for line in lines.split(|&byte| byte == b'\n') {
+            if let Some(name) = line.split(|byte| b" +".contains(byte)).nth(1) {
+                visit(name);
+            }
+        }
     }
 
     /// Opens the thread's mount namespace.

@@ -322,3 +322,35 @@ fn enters_lazy_binder(code: &Code, index: usize) -> bool {
         && index > 0
         && code.instructions[index - 1].stack == StackEffect::Grow(8)
 }
+
+/// Returns the depth at one instruction of `code`, which is one function with a frame pointer.
+///
+/// It is `None` unless all paths from the function's start to the instruction agree.
+pub fn depth_from_start(code: &Code, wanted: usize) -> Option<i64> {
+    if !code.instructions.iter().take(2).any(|it| it.frame_pointer == FramePointerEffect::Push) {
+        return None;
+    }
+    // An instruction that has been reached has `Some(None)` if its depth is unknown.
+    let mut depths: Vec<Option<Option<i64>>> = vec![None; code.instructions.len()];
+    let mut pending = vec![(0, Some(0))];
+    while let Some((index, depth)) = pending.pop() {
+        let depth = depth.filter(|_| depths[index].is_none_or(|known| known == depth));
+        if depths[index].replace(depth) == Some(depth) {
+            continue;
+        }
+        let instruction = code.instructions[index];
+        let after = match instruction.stack {
+            StackEffect::Grow(bytes) => depth.map(|depth| depth + i64::from(bytes)),
+            StackEffect::Replace | StackEffect::GrowByUnknown => None,
+        };
+        if let Flow::Branch(target) | Flow::Jump(target) = instruction.flow {
+            pending.extend(code.index_of(target).map(|target| (target, after)));
+        }
+        match instruction.flow {
+            Flow::Next | Flow::Branch(_) => pending.extend(code.next(index).map(|it| (it, after))),
+            Flow::Call(_) => pending.extend(code.next(index).map(|next| (next, depth))),
+            _ => {}
+        }
+    }
+    depths[wanted]?
+}

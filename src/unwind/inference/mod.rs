@@ -66,6 +66,19 @@ fn read_code(elf: &Elf, file: &dyn ReadAt, range: &Range<u64>, max_bytes: u64) -
     read_exact(file, offset, range.end - range.start, max_bytes).ok()
 }
 
+/// Returns how far the return address is above the stack pointer at `address` in `function`.
+pub fn depth_at(elf: &Elf, file: &dyn ReadAt, function: &Range<u64>, address: u64) -> Option<u32> {
+    const MAX_FUNCTION_BYTES: u64 = 256 << 10;
+    if elf.machine != object::elf::EM_X86_64 || !elf.is_64_bit {
+        return None;
+    }
+    let mut code = Code::new(function.start);
+    code.add(function.start, &read_code(elf, file, function, MAX_FUNCTION_BYTES)?);
+    let distance = u32::try_from(address - function.start).ok()?;
+    let index = code.instructions.partition_point(|it| it.start <= distance).checked_sub(1)?;
+    depths::depth_from_start(&code, index)?.try_into().ok()
+}
+
 impl InferredRules {
     /// Analyses the code for which `table` has no rules.
     pub fn load(elf: &Elf, file: &dyn ReadAt, table: &UnwindTable) -> Self {

@@ -1,10 +1,14 @@
 //! [`Fields`], what `dump` shows of each type of record. These types are the schema of its JSON.
 
-use crate::format::{CgroupId, LocationId, NamespaceSetId, TaskEntry, TaskEvent, TimelineEvent};
+use crate::format::{
+    CgroupId, ContextId, LocationId, NamespaceSetId, StackId, TaskEntry, TaskEvent, TimelineEvent,
+};
 use crate::model::{CpuId, MonotonicNs, Pid, TaskId, Tid};
+use crate::query::stats::Totals;
 use crate::query::{Key, KeyValue, OwnedSample, Record, TimedRecord};
 use crate::reader::{LocationSource, Segment, SourcePosition, TaskOrCgroup, TracepointFields};
-use crate::util::text;
+use crate::util::{text, units};
+use crate::view::stats::counter_fields;
 use crate::view::times::rfc3339;
 use indexmap::IndexMap;
 use serde::Serialize;
@@ -29,7 +33,12 @@ pub enum Fields<'a> {
         cgroup: CgroupFields,
         created: Option<String>,
     },
-    CgroupRemoved(CgroupFields),
+    CgroupRemoved {
+        #[serde(flatten)]
+        cgroup: CgroupFields,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        exit_status: Option<u8>,
+    },
     Fork {
         pid: Pid,
         tid: Tid,
@@ -78,6 +87,76 @@ pub enum Fields<'a> {
         from: String,
     },
     Sample(SampleFields<'a>),
+    Counters {
+        #[serde(flatten)]
+        cgroup: CgroupFields,
+        from: String,
+        to: String,
+        #[serde(flatten)]
+        counters: IndexMap<&'static str, Option<serde_json::Number>>,
+    },
+    OomKill {
+        #[serde(flatten)]
+        victim: ThreadFields,
+        allocator: ThreadFields,
+        /// The allocator's.
+        #[serde(flatten)]
+        stack: StackFields,
+    },
+    Wait {
+        #[serde(flatten)]
+        thread: ThreadFields,
+        state: KeyValue,
+        /// The waiting time that it stands for.
+        seconds: f64,
+        /// Whether the thread seemed not to have run for seconds.
+        long: bool,
+        blocker: KeyValue,
+        waker: KeyValue,
+        #[serde(flatten)]
+        stack: StackFields,
+    },
+}
+
+/// The fields of a thread that has waited, allocated or been killed.
+#[derive(Serialize)]
+pub struct ThreadFields {
+    pub pid: Option<Pid>,
+    pub tid: Option<Tid>,
+    pub comm: KeyValue,
+    pub cgroup: KeyValue,
+    pub container: KeyValue,
+}
+
+impl ThreadFields {
+    fn new(segment: &Segment, context: ContextId) -> Self {
+        let task = segment.context(context);
+        let value_of = |key: Key| key.task_value(segment, TaskOrCgroup::Task(task));
+        Self {
+            pid: task.pid,
+            tid: task.tid(),
+            comm: value_of(Key::Comm),
+            cgroup: value_of(Key::Cgroup),
+            container: value_of(Key::Container),
+        }
+    }
+}
+
+/// The fields of a stack that is no sample's.
+#[derive(Serialize)]
+pub struct StackFields {
+    /// The innermost frame comes first.
+    pub stack: Vec<FrameFields>,
+    pub stack_complete: bool,
+}
+
+impl StackFields {
+    fn new(segment: &Segment, stack: StackId) -> Self {
+        Self {
+            stack: segment.frames(stack).map(|it| FrameFields::new(segment, it)).collect(),
+            stack_complete: segment.is_complete(stack),
+        }
+    }
 }
 
 /// The fields of a cgroup, for its creation and its removal.
@@ -166,7 +245,36 @@ impl<'a> Fields<'a> {
                 cgroup: CgroupFields::new(segment, *id),
                 created: segment.cgroup(*id).and_then(|cgroup| cgroup.created).map(format_time),
             },
-            Record::CgroupRemoved(id) => Self::CgroupRemoved(CgroupFields::new(segment, *id)),
+            Record::CgroupRemoved(id) => Self::CgroupRemoved {
+                cgroup: CgroupFields::new(segment, *id),
+                exit_status: segment.exit_status(*id),
+            },
+            Record::Counters(row) => Self::Counters {
+                cgroup: CgroupFields::new(segment, row.cgroup),
+                from: format_time(row.span.from),
+                to: format_time(row.span.to),
+                counters: counter_fields(&Totals::of_interval(&row.counters)),
+            },
+            Record::OomKill(kill) => Self::OomKill {
+                victim: ThreadFields::new(segment, kill.victim),
+                allocator: ThreadFields::new(segment, kill.allocator),
+                stack: StackFields::new(segment, kill.stack),
+            },
+            Record::Wait(wait) => {
+                let context = wait.context.as_context();
+                let value_of = |key: Key| {
+                    key.task_value(segment, TaskOrCgroup::Task(segment.context(context)))
+                };
+                Self::Wait {
+                    thread: ThreadFields::new(segment, context),
+                    state: value_of(Key::State),
+                    seconds: units::seconds(wait.weight),
+                    long: segment.wait(context).is_some_and(|wait| wait.is_long),
+                    blocker: value_of(Key::Blocker),
+                    waker: value_of(Key::Waker),
+                    stack: StackFields::new(segment, wait.stack),
+                }
+            }
             Record::Event(TimelineEvent::Task(entry)) => Self::of_task_event(segment, entry),
             Record::Event(TimelineEvent::Loss(loss)) => Self::Lost {
                 count: loss.count,
@@ -221,7 +329,10 @@ impl<'a> Fields<'a> {
         match self {
             Self::Segment { .. } => "segment",
             Self::Cgroup { .. } => "cgroup",
-            Self::CgroupRemoved(_) => "cgroup_removed",
+            Self::CgroupRemoved { .. } => "cgroup_removed",
+            Self::Counters { .. } => "counters",
+            Self::OomKill { .. } => "oom_kill",
+            Self::Wait { .. } => "wait",
             Self::Fork { .. } => "fork",
             Self::Exit { .. } => "exit",
             Self::Comm { .. } => "comm",

@@ -2,7 +2,7 @@
 //!
 //! Each value is one [`Word`], so that a line can be split at its spaces.
 
-use super::fields::{CgroupFields, Fields, FrameFields, SampleFields, SourceFields};
+use super::fields::{CgroupFields, Fields, FrameFields, SampleFields, SourceFields, ThreadFields};
 use crate::model::{CpuId, Pid, Tid};
 use crate::reader::FieldValue;
 use crate::util::text;
@@ -26,18 +26,28 @@ pub fn write(
     }
     let assignments = assignments.into_line();
     writeln!(out, "{time} {} {}", fields.type_name(), text::printable(&assignments))?;
-    if let Fields::Sample(sample) = fields {
-        for frame in &sample.stack {
-            for inlined in &frame.inlined {
-                let line = format!("{} (inlined){}", inlined.sym, source_suffix(&inlined.source));
-                writeln!(out, "    {}", text::printable(&line))?;
-            }
-            let line = frame_line(frame) + &source_suffix(&frame.source);
+    match fields {
+        Fields::Sample(sample) => {
+            write_stack(out, &sample.stack, sample.stack_complete != Some(false))
+        }
+        Fields::OomKill { stack, .. } | Fields::Wait { stack, .. } => {
+            write_stack(out, &stack.stack, stack.stack_complete)
+        }
+        _ => Ok(()),
+    }
+}
+
+fn write_stack(out: &mut dyn Write, frames: &[FrameFields], is_complete: bool) -> io::Result<()> {
+    for frame in frames {
+        for inlined in &frame.inlined {
+            let line = format!("{} (inlined){}", inlined.sym, source_suffix(&inlined.source));
             writeln!(out, "    {}", text::printable(&line))?;
         }
-        if sample.stack_complete == Some(false) {
-            writeln!(out, "    [incomplete]")?;
-        }
+        let line = frame_line(frame) + &source_suffix(&frame.source);
+        writeln!(out, "    {}", text::printable(&line))?;
+    }
+    if !is_complete {
+        writeln!(out, "    [incomplete]")?;
     }
     Ok(())
 }
@@ -81,7 +91,25 @@ fn assignments_of(fields: &Fields<'_>) -> Assignments {
             line.with("id", id).with("host", host).with("kernel", kernel).with("boot_id", boot_id)
         }
         Fields::Cgroup { cgroup, created } => cgroup_assignments(cgroup).with("created", created),
-        Fields::CgroupRemoved(cgroup) => cgroup_assignments(cgroup),
+        Fields::CgroupRemoved { cgroup, exit_status: None } => cgroup_assignments(cgroup),
+        Fields::CgroupRemoved { cgroup, exit_status } => {
+            cgroup_assignments(cgroup).with("exit_status", exit_status)
+        }
+        Fields::Counters { cgroup, from, to, counters } => {
+            let line = cgroup_assignments(cgroup).with("from", from).with("to", to);
+            counters.iter().fold(line, |line, (name, value)| line.with(name, value))
+        }
+        Fields::OomKill { victim, allocator, .. } => {
+            thread_assignments(victim).with("allocator", allocator)
+        }
+        Fields::Wait { thread, state, seconds, long, blocker, waker, .. } => {
+            thread_assignments(thread)
+                .with("state", state)
+                .with("seconds", seconds)
+                .with("long", long)
+                .with("blocker", blocker)
+                .with("waker", waker)
+        }
         Fields::Fork { pid, tid, parent_pid, parent_tid } => line
             .with("pid", pid)
             .with("tid", tid)
@@ -124,6 +152,15 @@ fn cgroup_assignments(cgroup: &CgroupFields) -> Assignments {
         .with("image", &cgroup.image)
 }
 
+fn thread_assignments(thread: &ThreadFields) -> Assignments {
+    Assignments::default()
+        .with("pid", &thread.pid)
+        .with("tid", &thread.tid)
+        .with("comm", &thread.comm)
+        .with("cgroup", &thread.cgroup)
+        .with("container", &thread.container)
+}
+
 fn sample_assignments(sample: &SampleFields<'_>) -> Assignments {
     let line = Assignments::default()
         .with("event", &sample.event)
@@ -164,7 +201,7 @@ macro_rules! impl_word {
     )*};
 }
 
-impl_word!(ToString::to_string: bool, u64, Pid, Tid, CpuId);
+impl_word!(ToString::to_string: bool, u8, u64, f64, serde_json::Number, Pid, Tid, CpuId);
 impl_word!(quote_if_needed: &str, String, Arc<str>, Cow<'_, str>);
 
 impl<T: Word> Word for Option<T> {
@@ -181,6 +218,12 @@ impl<K: AsRef<str>, V: Word> Word for IndexMap<K, V> {
             assignments = assignments.with(name.as_ref(), value);
         }
         format!("{{{}}}", assignments.into_line())
+    }
+}
+
+impl Word for ThreadFields {
+    fn to_word(&self) -> String {
+        format!("{{{}}}", thread_assignments(self).into_line())
     }
 }
 

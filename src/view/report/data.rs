@@ -2,8 +2,8 @@
 //!
 //! CSV has the fields of [`RowJson`] as its columns, after the event's name and without the trees.
 
-use super::{Report, Section};
-use crate::query::ReportRow;
+use super::{Report, Section, error_seconds, seconds};
+use crate::query::{ReportRow, TimeBuckets};
 use crate::util::units;
 use crate::view::call_tree::{self, CallTreeNodeJson};
 use crate::view::losses::{EventCountsJson, SummaryJson};
@@ -25,9 +25,16 @@ struct ReportJson<'a> {
 
 /// When the first entry of each row's timeline starts, and how long each lasts.
 #[derive(Serialize)]
-struct TimeAxisJson {
+pub struct TimeAxisJson {
     start: String,
     step_seconds: f64,
+}
+
+impl TimeAxisJson {
+    /// Creates it for `buckets`.
+    pub fn new(buckets: TimeBuckets) -> Self {
+        Self { start: rfc3339(buckets.start_of(0)), step_seconds: units::seconds(buckets.step()) }
+    }
 }
 
 #[derive(Serialize)]
@@ -53,6 +60,20 @@ struct RowJson<'a> {
     timeline: Option<&'a [u64]>,
     #[serde(flatten)]
     call_trees: Option<CallTreesJson<'a>>,
+    #[serde(flatten)]
+    waits: Option<WaitsJson>,
+}
+
+/// The fields that `--waits` adds to a row.
+#[derive(Serialize)]
+struct WaitsJson {
+    seconds: f64,
+    /// How far off `seconds` may be, 19 times in 20.
+    error_seconds: f64,
+    /// The part of `seconds` in which the threads slept, or waited for work.
+    idle_seconds: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    total_seconds: Option<f64>,
 }
 
 /// The fields that `--children` adds to a row.
@@ -85,6 +106,12 @@ impl<'a> RowJson<'a> {
                 total_percent: section.percent(row.total_weight.period),
             }),
             timeline: report.buckets.is_some().then_some(&row.timeline),
+            waits: section.event.is_waits.then(|| WaitsJson {
+                seconds: seconds(row.self_weight.period),
+                error_seconds: error_seconds(row.self_weight),
+                idle_seconds: seconds(report.idle_period(row)),
+                total_seconds: report.options.totals.then(|| seconds(row.total_weight.period)),
+            }),
             call_trees: report.options.call_trees.then(|| CallTreesJson {
                 callers: call_tree::flatten(&row.callers),
                 callees: call_tree::flatten(&row.callees),
@@ -109,6 +136,10 @@ impl<'a> RowJson<'a> {
             let periods: Vec<String> = timeline.iter().map(u64::to_string).collect();
             cells.push(format!("[{}]", periods.join(",")));
         }
+        if let Some(waits) = &self.waits {
+            let always = [waits.seconds, waits.error_seconds, waits.idle_seconds];
+            cells.extend(always.into_iter().chain(waits.total_seconds).map(csv::fraction));
+        }
         cells
     }
 }
@@ -123,6 +154,10 @@ fn csv_titles(report: &Report<'_>) -> Vec<&'static str> {
     if report.buckets.is_some() {
         titles.push("timeline");
     }
+    if report.busy_waits.is_some() {
+        titles.extend(["seconds", "error_seconds", "idle_seconds"]);
+        titles.extend(report.options.totals.then_some("total_seconds"));
+    }
     titles
 }
 
@@ -132,10 +167,7 @@ pub fn write_json(out: &mut dyn Write, report: &Report<'_>) -> io::Result<()> {
         counts: EventCountsJson::new(section.event),
         rows: section.table.rows.iter().map(|row| RowJson::new(report, section, row)).collect(),
     });
-    let timeline = report.buckets.map(|buckets| TimeAxisJson {
-        start: rfc3339(buckets.start_of(0)),
-        step_seconds: units::seconds(buckets.step()),
-    });
+    let timeline = report.buckets.map(TimeAxisJson::new);
     let summary = SummaryJson::new(report.summary);
     json::write_line(out, &ReportJson { events: events.collect(), timeline, summary })
 }

@@ -5,10 +5,11 @@
 mod data;
 mod text;
 
+pub(super) use data::TimeAxisJson;
 pub use data::{write_csv, write_json};
 pub use text::write_text;
 
-use crate::query::{EventTable, Key, ReportRow, RowOptions, TimeBuckets};
+use crate::query::{BusyWaits, EventTable, Key, ReportRow, RowOptions, TimeBuckets, Weight};
 use crate::reader::{EventIndex, EventSummary, ScanSummary};
 
 /// The columns that `-s` asks for.
@@ -31,6 +32,8 @@ pub struct Report<'a> {
     pub summary: &'a ScanSummary,
     /// One for each event of the summary.
     pub tables: &'a [EventTable],
+    /// It is there for a report of waits only.
+    pub busy_waits: Option<&'a BusyWaits>,
 }
 
 /// One event of a report, with its rows.
@@ -42,7 +45,24 @@ struct Section<'a> {
     summary: &'a ScanSummary,
 }
 
+/// Returns a period of nanoseconds in seconds.
+fn seconds(period: u64) -> f64 {
+    period as f64 / 1e9
+}
+
+/// Returns two standard deviations of an estimate of waiting, in seconds. It takes the waits for
+/// independent and of equal weight. They are drawn more evenly than that, so it is mostly too high.
+fn error_seconds(weight: Weight) -> f64 {
+    (2.0 * seconds(weight.period) / (weight.samples.max(1) as f64).sqrt() * 1000.0).round() / 1000.0
+}
+
 impl<'a> Report<'a> {
+    /// Returns the part of a row's own waits that is idle, or a sleep.
+    fn idle_period(&self, row: &ReportRow) -> u64 {
+        let busy = self.busy_waits.map_or(0, |busy| busy.of_row(&row.values));
+        row.self_weight.period.saturating_sub(busy)
+    }
+
     fn sections(&self) -> impl Iterator<Item = Section<'a>> {
         let summary = self.summary;
         (0..).zip(&summary.events).zip(self.tables).map(move |((index, event), table)| Section {

@@ -1,12 +1,11 @@
 //! A [`Report`] as text: comment lines on the recording, and then a table for each event.
 
-use super::{Report, Section};
+use super::{Report, Section, error_seconds, seconds};
 use crate::query::{ReportRow, TimeBuckets};
 use crate::util::{text, units};
 use crate::view::table::{ColumnKind, Table, shorten, sparkline};
 use crate::view::{ABSENT, Style, Zone, call_tree, key_columns, losses};
 use std::io::{self, Write};
-use std::time::Duration;
 
 /// With more events than this, those without samples are left out. Of the tracepoints that a glob
 /// matches, most never fire.
@@ -37,6 +36,9 @@ enum WeightColumn {
     TotalPercent,
     SelfPercent,
     Cores,
+    Seconds,
+    Error,
+    IdlePercent,
     Samples,
     Period,
     Timeline,
@@ -54,18 +56,12 @@ impl TextView<'_> {
     /// Writes the comment lines that concern all events.
     fn write_preamble(&self, out: &mut dyn Write) -> io::Result<()> {
         let summary = self.report.summary;
-        if let Some(span) = summary.span() {
-            let duration = units::duration(summary.duration());
-            writeln!(out, "# {} ({duration})", self.zone.format_span(span))?;
-        }
-        for line in losses::lines(summary, self.zone, losses::MAX_LISTED_GAPS) {
-            writeln!(out, "{}", self.style.warning(&format!("# {line}")))?;
-        }
+        losses::write_preamble(out, summary, self.zone, self.style)?;
         if let Some(buckets) = self.report.buckets
             && summary.span().is_some()
         {
             let step = units::duration(buckets.step());
-            let start = self.bucket_label(buckets, 0);
+            let start = self.zone.format_bucket(buckets, 0);
             writeln!(out, "# Each mark is {step} from {start}, and each row has its own scale")?;
         }
         Ok(())
@@ -79,6 +75,12 @@ impl TextView<'_> {
             units::counted(section.event.samples, "sample"),
             units::count(section.event.lost_samples())
         )?;
+        if section.event.is_waits {
+            writeln!(
+                out,
+                "# These are estimates, each within its ± 19 times in 20. Sleeps and idle waits come last"
+            )?;
+        }
         if let Some(hint) = crate::view::stacks_hint(section.event) {
             writeln!(out, "# {hint}")?;
         }
@@ -129,6 +131,9 @@ impl TextView<'_> {
         if section.has_cores() {
             columns.push(WeightColumn::Cores);
         }
+        if section.event.is_waits {
+            columns.extend([WeightColumn::Seconds, WeightColumn::Error, WeightColumn::IdlePercent]);
+        }
         if self.report.columns.samples {
             columns.push(WeightColumn::Samples);
         }
@@ -147,6 +152,9 @@ impl TextView<'_> {
             WeightColumn::SelfPercent if self.report.options.totals => "self",
             WeightColumn::SelfPercent => "overhead",
             WeightColumn::Cores => "cores",
+            WeightColumn::Seconds => "seconds",
+            WeightColumn::Error => "±",
+            WeightColumn::IdlePercent => "idle",
             WeightColumn::Samples => "samples",
             WeightColumn::Period => "period",
             WeightColumn::Timeline => "timeline",
@@ -163,22 +171,23 @@ impl TextView<'_> {
             WeightColumn::Cores => {
                 section.cores(row).map_or(ABSENT.into(), |cores| format!("{cores:.3}"))
             }
+            WeightColumn::Seconds => format!("{:.2}", seconds(row.total_weight.period)),
+            WeightColumn::Error => format!("{:.2}", error_seconds(row.total_weight)),
+            WeightColumn::IdlePercent if row.self_weight.period == 0 => ABSENT.into(),
+            WeightColumn::IdlePercent => {
+                format!(
+                    "{:.0}%",
+                    units::percent(self.report.idle_period(row), row.self_weight.period)
+                )
+            }
             WeightColumn::Samples => row.self_weight.samples.to_string(),
             WeightColumn::Period => row.self_weight.period.to_string(),
             WeightColumn::Timeline => sparkline(&row.timeline, highest),
             WeightColumn::Peak(buckets) => {
                 let peak = row.timeline.iter().position(|&period| period == highest);
-                self.bucket_label(buckets, peak.unwrap_or(0))
+                self.zone.format_bucket(buckets, peak.unwrap_or(0))
             }
         }
-    }
-
-    /// Returns the start of the bucket at `index`, in a form that `--since` takes.
-    fn bucket_label(&self, buckets: TimeBuckets, index: usize) -> String {
-        let date_of = |index: usize| self.zone.format(buckets.start_of(index), "%F");
-        let date = if date_of(0) == date_of(buckets.count() - 1) { "" } else { "%F " };
-        let fraction = if buckets.step() < Duration::from_secs(1) { ".%2f" } else { "" };
-        self.zone.format(buckets.start_of(index), &format!("{date}%T{fraction}"))
     }
 }
 

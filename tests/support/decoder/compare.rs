@@ -4,10 +4,10 @@ use super::Contents;
 use serde_json::Value;
 
 /// Each type of record in a dump, with the fields that are compared.
-const COMPARED_FIELDS: [(&str, &str); 12] = [
+const COMPARED_FIELDS: [(&str, &str); 15] = [
     ("segment", "id host kernel boot_id"),
     ("cgroup", "id cgroup container image"),
-    ("cgroup_removed", "monotonic_ns id cgroup container image"),
+    ("cgroup_removed", "monotonic_ns id cgroup container image exit_status"),
     ("sample", "time monotonic_ns event cpu pid tid comm period cgroup container namespaces stack"),
     ("fork", "time monotonic_ns pid tid parent_pid parent_tid"),
     ("exit", "time monotonic_ns pid tid"),
@@ -17,6 +17,15 @@ const COMPARED_FIELDS: [(&str, &str); 12] = [
     ("mmap", "time monotonic_ns pid start size offset path"),
     ("lost", "time monotonic_ns from cause cpu event count"),
     ("gap", "time monotonic_ns from cause cpu"),
+    (
+        "counters",
+        "time cgroup from to cpu_seconds cpu_limit_cores periods throttled_periods throttled_seconds \
+         cpu_pressure_seconds memory_pressure_seconds io_pressure_seconds memory_bytes \
+         memory_peak_bytes memory_limit_bytes oom_kills major_faults io_read_bytes io_write_bytes \
+         pids refaults",
+    ),
+    ("oom_kill", "time pid tid comm cgroup stack"),
+    ("wait", "time pid tid comm cgroup state seconds long stack"),
 ];
 
 fn frames(record: &Value) -> &[Value] {
@@ -32,7 +41,7 @@ fn is_made_up_name(name: &str) -> bool {
 /// Returns a field of a record in a form that is the same for both sides.
 fn comparable_field(record: &Value, field: &str) -> Value {
     match (field, &record[field]) {
-        ("time" | "from", Value::String(time)) => {
+        ("time" | "from" | "to", Value::String(time)) => {
             (time.parse::<jiff::Timestamp>().unwrap().as_nanosecond() as u64).into()
         }
         ("container", Value::String(name)) if is_made_up_name(name) => Value::Null,

@@ -1,6 +1,7 @@
 //! The records that give a segment's ids their meaning.
 
 use super::input::{Input, add_zigzag, assert_exhausted, hex, rising_id};
+use super::observations::{WaitContext, decode_wait_contexts};
 use super::source_lines::SourceLines;
 use serde_json::{Map, Value, json};
 use std::collections::{BTreeMap, HashMap};
@@ -98,6 +99,8 @@ pub struct Definitions {
     removal_times: BTreeMap<u64, u64>,
     containers: BTreeMap<u64, Value>,
     contexts: HashMap<u64, Context>,
+    wait_contexts: HashMap<u64, WaitContext>,
+    exit_statuses: HashMap<u64, u64>,
     binaries: HashMap<u64, Binary>,
     binary_details: BTreeMap<u64, Value>,
     functions: Vec<Function>,
@@ -134,6 +137,13 @@ impl Definitions {
             40 => self.source_lines.decode_names(body),
             42 => self.source_lines.decode_frames(body),
             44 => self.source_lines.decode_lines(body),
+            46 => {
+                let (_interval, _has_waits) = (body.num(), body.bool());
+            }
+            48 => self.wait_contexts.extend(decode_wait_contexts(body)),
+            50 => {
+                self.exit_statuses.insert(body.num(), body.byte());
+            }
             _ => panic!("the page has no definition of kind {kind}"),
         }
     }
@@ -326,7 +336,7 @@ impl Definitions {
         for _ in 0..count {
             id += stacks.varint();
             assert_eq!(self.stacks[&id].caller, 2);
-            assert!(causes.varint() <= 12);
+            assert!(causes.varint() <= 13);
         }
         assert_exhausted([stacks, causes]);
     }
@@ -344,6 +354,10 @@ impl Definitions {
 
     pub fn namespaces(&self, id: u64) -> Value {
         namespaces_json(self.namespace_sets.get(&id).map_or(&[], Vec::as_slice))
+    }
+
+    pub fn wait_context(&self, id: u64) -> &WaitContext {
+        &self.wait_contexts[&id]
     }
 
     pub fn context(&self, id: u64) -> Context {

@@ -11,6 +11,7 @@ mod chunks;
 mod compare;
 mod definitions;
 mod input;
+mod observations;
 mod source_lines;
 mod timeline;
 

@@ -3,6 +3,7 @@
 use super::chunks::Chunk;
 use super::definitions::Definitions;
 use super::input::{Input, add_zigzag, assert_exhausted, hex, rising_id};
+use super::observations;
 use serde_json::{Value, json};
 
 /// The names that `dump` has for the page's causes, by code.
@@ -40,6 +41,9 @@ pub fn decode(
             vec![loss]
         }
         38 => vec![decode_interval("gap", body, chunk)],
+        52 => observations::decode_counters(body, chunk, definitions),
+        54 => vec![observations::decode_oom_kill(body, definitions)],
+        56 => observations::decode_waits(body, chunk, definitions),
         _ => panic!("the page has no timeline record of kind {kind}"),
     };
     for entry in &mut entries {
