@@ -445,6 +445,7 @@ impl Definitions {
             if let Some(&time) = self.removal_times.get(&id) {
                 record["type"] = "cgroup_removed".into();
                 record["monotonic_ns"] = time.into();
+                record["exit_status"] = json!(self.exit_statuses.get(&id));
                 records.push(record);
             }
         }
