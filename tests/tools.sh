@@ -8,6 +8,12 @@ install_test_tools() {
     apt_install git linux-perf util-linux bsdutils procps xz-utils zstd tmux runc containerd docker.io podman \
         binutils lld mold llvm g++ musl-tools python3 golang-go
     command -v node >/dev/null || apt_install nodejs
+    # Without this, the package would create a database and start its server.
+    if ! command -v pgbench >/dev/null; then
+        as_root mkdir -p /etc/postgresql-common/createcluster.d
+        echo 'create_main_cluster = false' | as_root tee /etc/postgresql-common/createcluster.d/tests.conf >/dev/null
+        apt_install postgresql
+    fi
     # The VM lab downloads its kernels and QEMU by these lists.
     as_root apt-get -qq update
     mkdir -p "$tools/bin"

@@ -289,7 +289,7 @@ impl Selector<'_> {
                 self.summarizer.add_idle_waits(wait.weight);
                 continue;
             }
-            let stack = segment.stack_facts(wait.stack);
+            let stack = segment.stack_facts(wait.stack, encoded.context);
             counted.add(encoded.period, stack);
             let has_incomplete_stack = stack.truncation.is_some();
             let event = WAITS_EVENT;
@@ -339,7 +339,7 @@ impl Selector<'_> {
             if has_task_filter && !matches_context(series.contexts[index]) {
                 continue;
             }
-            let mut stack = segment.stack_facts(series.stacks[index]);
+            let mut stack = segment.stack_facts(series.stacks[index], series.contexts[index]);
             stack.truncation = stack.truncation.filter(|_| has_stacks);
             let has_incomplete_stack = stack.truncation.is_some();
             let encoded = series.sample(index);

@@ -345,16 +345,17 @@ impl Segment {
         self.stack_node(stack).map_or(LocationId::UNKNOWN, |node| node.location)
     }
 
-    /// Returns whether a stack reaches the start of its thread.
+    /// Returns whether a stack of the task `context` reaches the start of its thread.
     #[inline]
-    pub fn is_complete(&self, stack: StackId) -> bool {
-        self.stack_facts(stack).truncation.is_none()
+    pub fn is_complete(&self, stack: StackId, context: ContextId) -> bool {
+        self.stack_facts(stack, context).truncation.is_none()
     }
 
-    /// Returns what holds for a stack as a whole.
+    /// Returns what holds for a stack of the task `context` as a whole.
     #[inline]
-    pub fn stack_facts(&self, stack: StackId) -> symbols::StackFacts {
-        self.symbols.stack_facts(&self.dictionary, stack)
+    pub fn stack_facts(&self, stack: StackId, context: ContextId) -> symbols::StackFacts {
+        let is_main_thread = || self.context(context).tid_delta == Some(0);
+        self.symbols.stack_facts(&self.dictionary, stack).for_thread(is_main_thread)
     }
 
     /// Returns the location with this id.

@@ -3,7 +3,7 @@
 //! [`SymbolCache`] works these out on first use, since most queries need few of them.
 //! [`add_from_debug_files`] adds names before that, from the files of `--debug-dir`.
 
-use crate::format::records::{Binary, BinaryKind, SymbolError};
+use crate::format::records::{Binary, BinaryKind, Observing, SymbolError};
 use crate::format::{BinaryId, Dictionary, FunctionIndex, LocationId, StackId, StackNode};
 use crate::model::{StackEnd, Truncation};
 use crate::symbols::{DebugDirs, demangle};
@@ -47,11 +47,26 @@ pub struct StackFacts {
     pub truncation: Option<Truncation>,
     /// Whether a frame has a name from a perf map that was written long after its samples.
     pub has_late_names: bool,
+    /// What `truncation` is on a main thread, where a stripped C library starts nothing but `main`.
+    main_thread_truncation: Option<Truncation>,
 }
 
 impl StackFacts {
     /// Those of a stack whose outer end is not known.
-    const OPEN: Self = Self { truncation: Some(Truncation::UNKNOWN), has_late_names: false };
+    const OPEN: Self = Self::ending_in(Some(Truncation::UNKNOWN));
+
+    const fn ending_in(truncation: Option<Truncation>) -> Self {
+        Self { truncation, main_thread_truncation: truncation, has_late_names: false }
+    }
+
+    /// Returns them as they hold for the task that `is_main_thread` tells of.
+    #[inline]
+    pub fn for_thread(self, is_main_thread: impl FnOnce() -> bool) -> Self {
+        if self.truncation != self.main_thread_truncation && is_main_thread() {
+            return Self { truncation: self.main_thread_truncation, ..self };
+        }
+        self
+    }
 }
 
 /// What has been worked out from one [`Dictionary`], which must be passed to every method.
@@ -125,22 +140,29 @@ impl SymbolCache {
             let mut facts = match dictionary.stacks.index(node.caller) {
                 Some(caller) => all_facts[caller],
                 None if node.caller == StackId::empty(StackEnd::Complete) => {
-                    StackFacts { truncation: None, ..StackFacts::OPEN }
+                    StackFacts::ending_in(None)
                 }
-                None => StackFacts {
-                    truncation: Some(causes.get(&index).copied().unwrap_or_default()),
-                    ..StackFacts::OPEN
-                },
+                None => {
+                    StackFacts::ending_in(Some(causes.get(&index).copied().unwrap_or_default()))
+                }
             };
             let is_in_outermost_function = || {
                 let function = self.function_index(dictionary, node.location);
                 function.is_ok_and(|index| is_outermost[index.0 as usize])
             };
-            if facts.truncation.is_some_and(|cause| !cause.may_skip_frames())
-                && (is_in_outermost_function()
-                    || self.is_started_by_stripped_libc(dictionary, node))
+            if facts.main_thread_truncation.is_some_and(|cause| !cause.may_skip_frames())
+                && is_in_outermost_function()
             {
                 facts.truncation = None;
+                facts.main_thread_truncation = None;
+            } else if facts.truncation.is_some_and(is_end_of_frame_pointers)
+                && self.is_started_by_stripped_libc(dictionary, node)
+            {
+                facts.truncation = None;
+                // Without a name, the function may be `main`. With one, it is a callback.
+                if self.function_index(dictionary, node.location).is_err() {
+                    facts.main_thread_truncation = None;
+                }
             }
             facts.has_late_names |= has_late_names && self.has_late_name(dictionary, node.location);
             all_facts.push(facts);
@@ -157,21 +179,31 @@ impl SymbolCache {
             && self.function_index(dictionary, location).is_ok()
     }
 
-    /// Returns whether a stack is an unnamed outermost frame of libc, and one frame outside libc.
+    /// Returns whether a stack is an unnamed outermost frame of libc, and one of another binary.
     ///
-    /// A stripped C library hides the names of its functions that start threads. But from the
-    /// outer end of a stack, it calls into another binary only to start one.
+    /// A stripped C library hides the names of its functions that start threads, and this is how
+    /// a chain of frame pointers ends in one of them.
     fn is_started_by_stripped_libc(&self, dictionary: &Dictionary, node: &StackNode) -> bool {
         let Some(caller) = dictionary.stacks.get(node.caller) else { return false };
         let is_in_libc = |location: LocationId| {
             let Some(dso) = dso_at(dictionary, location) else { return false };
             LIBC_PREFIXES.iter().any(|prefix| dso.starts_with(prefix))
         };
+        let is_in_file =
+            binary_at(dictionary, node.location).is_some_and(|it| it.kind == BinaryKind::FILE);
+        // Its files read as they did, and it took a kernel frame for such a callee too.
+        let is_from_first_release = dictionary.observing == Observing::default();
         caller.caller <= StackId::LAST_EMPTY
             && self.function_index(dictionary, caller.location).is_err()
             && is_in_libc(caller.location)
             && !is_in_libc(node.location)
+            && (is_in_file || is_from_first_release)
     }
+}
+
+/// Returns whether a stack is the kernel's chain of frame pointers, which ends without a sign.
+fn is_end_of_frame_pointers(cause: Truncation) -> bool {
+    cause == Truncation::UNKNOWN || cause == Truncation::NO_FRAME_POINTER
 }
 
 /// Returns the binary that a location is in.
@@ -182,7 +214,8 @@ pub fn binary_at(dictionary: &Dictionary, location: LocationId) -> Option<&Binar
 /// Returns the file name of the binary that a location is in, which perf calls its DSO.
 pub fn dso_at(dictionary: &Dictionary, location: LocationId) -> Option<Arc<str>> {
     let path = text::strip_deleted(&binary_at(dictionary, location)?.path);
-    let file_name = path.rsplit(|&byte| byte == b'/').next()?;
+    // A file that is mounted by itself, as runc does with its own binary, has the path `/`.
+    let file_name = path.rsplit(|&byte| byte == b'/').find(|name| !name.is_empty()).unwrap_or(path);
     Some(text::from_bytes(file_name).into())
 }
 

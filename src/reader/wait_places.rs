@@ -12,6 +12,27 @@ use std::sync::Arc;
 
 /// The beginnings of the names of the files that hold the C library and its parts.
 const C_LIBRARIES: [&str; 6] = ["libc.so", "libc-2", "libpthread", "ld-musl", "ld-linux", "[vdso]"];
+/// The beginnings of the names of a static C library's inner functions, and of the functions through
+/// which Go and Rust make system calls.
+const WRAPPER_PREFIXES: [&str; 11] = [
+    "__",
+    "_IO_",
+    "pthread_",
+    "syscall.",
+    "internal/",
+    "runtime/internal/",
+    "golang.org/x/sys/",
+    "std::sys::",
+    "<std::sys::",
+    "std::thread::sleep",
+    "std::thread::functions::sleep",
+];
+/// The other functions of a static C library in which threads wait.
+const WRAPPERS: &str = "syscall sccp futex_wait lll_mutex_lock_optimized read write readv writev pread \
+    pwrite pread64 pwrite64 fsync fdatasync recv recvfrom recvmsg send sendto sendmsg accept accept4 \
+    connect poll ppoll select pselect epoll_wait epoll_pwait epoll_pwait2 sleep usleep nanosleep \
+    clock_nanosleep pause sigsuspend sigtimedwait wait wait4 waitpid waitid flock fcntl sem_wait \
+    sem_timedwait semop";
 /// Only this many of the innermost user frames say what a thread waits for.
 const TELLING_FRAMES: usize = 8;
 /// The words of which one is in the name of a function that takes a lock.
@@ -96,6 +117,13 @@ fn telling_frames(segment: &Segment, stack: StackId) -> impl Iterator<Item = Loc
 pub fn is_system_code(segment: &Segment, location: LocationId) -> bool {
     is_in_kernel(segment, location)
         || segment.dso(location).is_some_and(|dso| C_LIBRARIES.iter().any(|it| dso.starts_with(it)))
+        || segment.function_name(location).is_some_and(|name| is_wrapper(&name))
+}
+
+/// Returns whether a function only passes a wait on to the kernel, by its name.
+fn is_wrapper(name: &str) -> bool {
+    WRAPPER_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+        || WRAPPERS.split(' ').any(|wrapper| wrapper == name)
 }
 
 /// Returns the frame that a stack is known by: the innermost one of the program's own.

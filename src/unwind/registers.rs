@@ -171,6 +171,11 @@ impl<'a> Registers<'a> {
         distance().is_some_and(|bytes| bytes < MAX_FRAME_BYTES)
     }
 
+    /// Returns whether even the largest copy would end before the stack pointer.
+    pub fn is_beyond_any_copy(&self) -> bool {
+        self.get(STACK_POINTER).is_some_and(|sp| sp.saturating_sub(self.stack_address) > 1 << 16)
+    }
+
     /// Returns the reason why this frame's return address is not in the copy, if it is not.
     pub fn why_outside_copy(&self) -> Truncation {
         let distance = self.get(STACK_POINTER).unwrap_or_default().wrapping_sub(self.stack_address);

@@ -229,6 +229,10 @@ fn step(rule: &UnwindRule, registers: &mut Registers<'_>, no_frame_pointer: Trun
     match caller {
         Some(pc) if is_injected || is_signal_return(rule) => Step::Interrupted(pc),
         Some(pc) => Step::Returns(pc),
+        // A rule of DWARF has moved the stack pointer to the end of the frame that was cut.
+        None if outside_copy == Truncation::COPY_TOO_SMALL && registers.is_beyond_any_copy() => {
+            Step::Failed(Truncation::DEEPER_THAN_ANY_COPY)
+        }
         None => Step::Failed(outside_copy),
     }
 }

@@ -18,7 +18,7 @@ fn advice(cause: Truncation) -> &'static str {
             "they are deeper than the kernel can copy, so build the program with frame pointers"
         }
         Truncation::UNTOUCHED_PAGE => {
-            "the kernel stops copying at a page that was never touched, so build the program with frame pointers"
+            "the kernel stops copying at a page that was never touched, as in a large buffer, so build the binary of the frame after [incomplete] with frame pointers"
         }
         Truncation::NO_UNWIND_RULE | Truncation::GUESSED => {
             "some code has no unwind table, so build it with -fasynchronous-unwind-tables"
@@ -28,7 +28,7 @@ fn advice(cause: Truncation) -> &'static str {
             "JIT code keeps no frame pointers; for the JVM, use -XX:+PreserveFramePointer"
         }
         Truncation::OTHER_STACK => {
-            "their callers are on another stack, as when Go calls C, and are found only if that code keeps frame pointers"
+            "their callers are on another stack, as below a handler on a signal stack or when Go calls C, and are found only if that code keeps frame pointers"
         }
         _ => cause.describe(),
     }

@@ -17,6 +17,7 @@ use std::fs;
 fn dir_with_inputs() -> TestDir {
     let dir = shop::dir();
     dir.write("golden.bin", fs::read(GOLDEN_V1).unwrap());
+    dir.write("waits.bin", fs::read(format!("{PROJECT_DIR}/tests/golden/v1-waits.bin")).unwrap());
     dir.write("perf.data", every_kind_of_record().file());
 
     let mut file = shop::recording();
@@ -95,6 +96,11 @@ fn info() {
 #[test]
 fn containers() {
     check("containers");
+}
+
+#[test]
+fn stats_waits_and_why() {
+    check("why");
 }
 
 #[test]

@@ -16,6 +16,7 @@ mod attribution;
 mod bad_binaries;
 mod changing_code;
 mod containers;
+mod counters;
 mod daemon_set;
 #[cfg(feature = "debuginfod")]
 mod debuginfod;
@@ -43,7 +44,9 @@ mod targets;
 mod time_windows;
 mod top;
 mod vm;
+mod waits;
 mod whole_stacks;
+mod why;
 
 fn main() -> std::process::ExitCode {
     runner::run()

@@ -11,6 +11,7 @@ live_tests! {
     the_stubs_of_each_linker_are_unwound: [Root, Program("ld.gold"), Program("ld.lld"), Program("mold")],
     pythons_trampolines_are_passed: [Root, OptionalProgram("perf-python")],
     the_advice_follows_the_commonest_cause: [Root],
+    a_stack_that_is_cut_in_a_stripped_libc_is_marked: [Root, Program("musl-gcc")],
 }
 
 /// Records `command` with copies of the stack, and returns its stacks without the labels of roots.
@@ -175,12 +176,8 @@ fn the_advice_follows_the_commonest_cause() {
     );
     for (defines, copy, cause, advice) in [
         ("-DBYTES=40000 -DSTRIDE=1", "32K", "copy_too_small", "dwarf,64K"),
-        (
-            "-DBYTES=80000 -DSTRIDE=1",
-            "64K",
-            "deeper_than_any_copy",
-            "deeper than the kernel can copy",
-        ),
+        ("-DBYTES=80000 -DSTRIDE=1", "64K", "deeper_than_any_copy", "deeper than the kernel"),
+        ("-DBYTES=80000 -DSTRIDE=1", "32K", "deeper_than_any_copy", "deeper than the kernel"),
         ("-DBYTES=50000 -DSTRIDE=0", "64K", "untouched_page", "never touched"),
     ] {
         dir.run(&format!("cc -O1 -static -fno-stack-clash-protection {defines} -o x x.c"));
@@ -194,6 +191,32 @@ fn the_advice_follows_the_commonest_cause() {
         );
         let report = dir.run("nsrecord report -g").stdout;
         assert_contains(&report, &[advice]);
-        assert_eq!(report.contains("dwarf,64K"), copy != "64K", "{report}");
+        assert_eq!(report.contains("dwarf,64K"), cause == "copy_too_small", "{report}");
+    }
+}
+
+fn a_stack_that_is_cut_in_a_stripped_libc_is_marked() {
+    let dir = TestDir::new();
+    dir.write(
+        "x.c",
+        "#include <stdlib.h>
+         int values[10000];
+         int compare(const void *a, const void *b) {
+             volatile char locals[20000];
+             for (int i = 0; i < 300; i++) locals[i * 64] = 1;
+             return *(int *)a - *(int *)b;
+         }
+         int main() {
+             for (int i = 0; i < 10000; i++) values[i] = rand();
+             qsort(values, 10000, sizeof(int), compare);
+         }",
+    );
+    dir.run("musl-gcc -O0 -o x x.c");
+    for call_graph in ["fp", "dwarf,8K"] {
+        dir.run(&format!("nsrecord -F 999 --call-graph {call_graph} -- ./x"));
+        let mut stacks = dir.stacks("-s ''");
+        stacks.retain(|stack, _| has(stack, "compare"));
+        let is_honest = |stack: &Vec<String>| has(stack, "[incomplete]") || has(stack, "main");
+        assert_eq!(share(&stacks, is_honest), 1.0, "{call_graph}: {stacks:?}");
     }
 }

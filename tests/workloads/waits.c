@@ -3,6 +3,7 @@
 //
 //   spin S _       use the CPU
 //   serve S US     work for US microseconds, sleep for twice as long, and so on
+//   trickle S US   work for up to US microseconds once a second
 //   nap S US       sleep for two fifths of the time, US at once: in `nap_often` three times in four,
 //                  and else in `nap_rarely`
 //   share S N      N threads work, and rarely take one mutex, in `checkout`
@@ -151,6 +152,8 @@ static void run_phase(const char *name, long number) {
         while (now() < end) crunch(10000);
     } else if (IS("serve")) {
         while (now() < end) crunch(number), usleep(2 * number);
+    } else if (IS("trickle")) {
+        for (srandom(getpid()); now() < end; sleep(1)) crunch(random() % number);
     } else if (IS("nap")) {
         while (now() < end) (rounds++ % 4 ? nap_often : nap_rarely)(number), crunch(number * 3 / 2);
     } else if (IS("share") || IS("contend")) {

@@ -196,6 +196,9 @@ mod tests {
             is_kernel_thread: false,
             is_forked_without_exec: false,
             thread_count: 4,
+            status: ThreadStatus::Interruptible,
+            cpu: CpuId(0),
+            exit_code: None,
             started_ticks: 555,
         };
         let line = b"7 (a) Z 9 (b) S 3 7 7 0 -1 4194560 1 0 0 0 0 0 0 0 20 0 4 0 555 0 0";

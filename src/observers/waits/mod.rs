@@ -159,6 +159,16 @@ impl WaitObserver {
                 };
                 state = self.throttling.state_of(thread.cgroup, signs, self.random.fraction());
             }
+            // An idle CPU takes a while to wake up. Nobody holds it meanwhile, and the kernel's own
+            // figures count that time as the end of the wait before.
+            let mut waker = wait.waker;
+            if let Some(wakeup) = wait.woken_from
+                && state == WaitState::RUNNABLE
+                && wait.holder == Some(Holder::Idle)
+            {
+                state = wakeup.state;
+                waker = wakeup.waker;
+            }
             let blocker = match wait.holder {
                 Some(Holder::Thread(tid)) if state == WaitState::RUNNABLE => identify(tid),
                 _ => None,
@@ -169,7 +179,7 @@ impl WaitObserver {
                 weight,
                 is_long: false,
                 blocker,
-                waker: wait.waker,
+                waker,
                 stack: Some(CapturedStack::default()),
             };
             drawn.push((wait, observed));

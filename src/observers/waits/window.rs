@@ -76,6 +76,15 @@ pub struct TracedWait {
     /// For a runnable thread, what ran on its CPU at a random instant of the wait.
     pub holder: Option<Holder>,
     pub waker: Option<TaskInCgroup>,
+    /// For a runnable thread, the wait from which it was woken in this window.
+    pub woken_from: Option<Wakeup>,
+}
+
+/// The end of a blocked thread's wait.
+#[derive(Clone, Copy, Debug)]
+pub struct Wakeup {
+    pub state: WaitState,
+    pub waker: Option<TaskInCgroup>,
 }
 
 /// A wait that has begun in the window and has not ended yet.
@@ -85,6 +94,7 @@ struct OpenWait {
     record: Option<RecordId>,
     /// For a runnable thread, each CPU on which it was queued, with the time from which on.
     cpus: Vec<(MonotonicNs, CpuId)>,
+    woken_from: Option<Wakeup>,
 }
 
 impl OpenWait {
@@ -146,7 +156,8 @@ impl Window {
                     open.remove(&previous);
                     if let Some(state) = state.filter(|_| previous != Tid::ZERO) {
                         let cpus = vec![(time, cpu)];
-                        open.insert(previous, OpenWait { start: time, state, record, cpus });
+                        let wait = OpenWait { start: time, state, record, cpus, woken_from: None };
+                        open.insert(previous, wait);
                     }
                 }
                 // A thread can be woken before it has left its CPU.
@@ -156,15 +167,16 @@ impl Window {
                 SchedulerAction::Wake { tid, cpu, is_by_interrupt } => {
                     window.seen.insert(tid);
                     let blocked = open.remove(&tid);
+                    // An interrupt has the ids of whatever it has interrupted.
+                    let waker =
+                        (!is_by_interrupt && current.task.tid != Tid::ZERO).then_some(current);
                     if let Some(wait) = &blocked {
-                        // An interrupt has the ids of whatever it has interrupted.
-                        let waker =
-                            (!is_by_interrupt && current.task.tid != Tid::ZERO).then_some(current);
                         window.add_wait(tid, wait, Some(time), waker, random);
                     }
                     let wait = OpenWait {
                         start: time,
                         state: WaitState::RUNNABLE,
+                        woken_from: blocked.as_ref().map(|it| Wakeup { state: it.state, waker }),
                         record: blocked.and_then(|wait| wait.record),
                         cpus: vec![(time, cpu)],
                     };
@@ -226,6 +238,7 @@ impl Window {
                 record: wait.record,
                 holder: cpu.and_then(|cpu| value_at(self.holders.get(&cpu)?, instant)),
                 waker,
+                woken_from: wait.woken_from,
             });
         }
     }
@@ -325,6 +338,7 @@ mod tests {
         let [blocked, runnable, ..] = window.waits() else { panic!() };
         assert_eq!(blocked.waker.map(|waker| waker.task.tid), Some(Tid(9)));
         assert_eq!((blocked.holder, runnable.holder), (None, Some(Holder::Thread(Tid(9)))));
+        assert_eq!(runnable.woken_from.map(|wakeup| wakeup.state), Some(WaitState::IO));
     }
 
     #[test]

@@ -151,10 +151,10 @@ pub struct StackFields {
 }
 
 impl StackFields {
-    fn new(segment: &Segment, stack: StackId) -> Self {
+    fn new(segment: &Segment, stack: StackId, context: ContextId) -> Self {
         Self {
             stack: segment.frames(stack).map(|it| FrameFields::new(segment, it)).collect(),
-            stack_complete: segment.is_complete(stack),
+            stack_complete: segment.is_complete(stack, context),
         }
     }
 }
@@ -258,7 +258,7 @@ impl<'a> Fields<'a> {
             Record::OomKill(kill) => Self::OomKill {
                 victim: ThreadFields::new(segment, kill.victim),
                 allocator: ThreadFields::new(segment, kill.allocator),
-                stack: StackFields::new(segment, kill.stack),
+                stack: StackFields::new(segment, kill.stack, kill.allocator),
             },
             Record::Wait(wait) => {
                 let context = wait.context.as_context();
@@ -272,7 +272,7 @@ impl<'a> Fields<'a> {
                     long: segment.wait(context).is_some_and(|wait| wait.is_long),
                     blocker: value_of(Key::Blocker),
                     waker: value_of(Key::Waker),
-                    stack: StackFields::new(segment, wait.stack),
+                    stack: StackFields::new(segment, wait.stack, context),
                 }
             }
             Record::Event(TimelineEvent::Task(entry)) => Self::of_task_event(segment, entry),
@@ -377,7 +377,7 @@ impl<'a> SampleFields<'a> {
             namespaces: namespace_fields(segment, task.namespaces),
             fields: segment.tracepoint_fields(sample.event, &sample.payload),
             stack: frames.map(|location| FrameFields::new(segment, location)).collect(),
-            stack_complete: has_stacks.then(|| segment.is_complete(sample.stack)),
+            stack_complete: has_stacks.then(|| segment.is_complete(sample.stack, sample.context)),
         }
     }
 }

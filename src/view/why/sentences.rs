@@ -41,7 +41,16 @@ fn amount(threads: f64) -> String {
 }
 
 fn before(threads: f64) -> String {
-    if threads < 1.0 { percent(threads) } else { format!("{threads:.1} threads") }
+    match threads {
+        ..0.005 => "none".into(),
+        ..1.0 => format!("{} of the time", percent(threads)),
+        _ => format!("{threads:.1} threads"),
+    }
+}
+
+/// Returns a workload as the subject of a sentence.
+fn holder(workload: &str) -> &str {
+    if workload == "/" { "Processes in the root cgroup" } else { workload }
 }
 
 /// Returns `, in F` for one function, or a list with their shares. It is empty for none.
@@ -97,8 +106,9 @@ pub fn finding(finding: &Finding) -> String {
             limited_by.as_ref().map(|path| format!(" on {path}")).unwrap_or_default(),
         ),
         Harm::Neighbour { threads, blocker, blocker_share } => format!(
-            "Waited for a CPU {}. {blocker} held it for {} of that{functions}.",
+            "Waited for a CPU {}. {} held it for {} of that{functions}.",
             amount(*threads),
+            holder(blocker),
             percent(*blocker_share)
         ),
         Harm::Memory => {

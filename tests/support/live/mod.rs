@@ -15,6 +15,7 @@ mod sandbox;
 mod stacks;
 mod symbols;
 mod vm;
+pub mod waits;
 mod workload;
 
 pub use cgroup::{Cgroup, perf_event_hierarchy};
