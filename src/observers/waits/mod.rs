@@ -10,6 +10,7 @@
 //! `draw` thins the first kind out to a bounded number. Only those stacks leave the ring.
 
 mod census;
+mod control;
 mod draw;
 mod inventory;
 mod kernel_functions;

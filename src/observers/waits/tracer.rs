@@ -1,5 +1,6 @@
 //! Tracing the scheduler on all CPUs for one window at a time: the [`Tracer`].
 
+use super::control::Control;
 use super::kernel_functions::KernelFunctions;
 use super::window::{RecordId, SchedulerAction, SchedulerEvent};
 use crate::error::{Result, ResultExt};
@@ -31,8 +32,6 @@ const FULL_BYTES: usize = RING_BYTES * 3 / 4;
 const MIN_WINDOW: Duration = Duration::from_micros(250);
 const FIRST_WINDOW: Duration = Duration::from_millis(4);
 const MAX_WINDOW: Duration = Duration::from_millis(100);
-/// The share of a CPU's time that enabling and disabling its events may take.
-const MAX_CONTROL_SHARE: f64 = 0.002;
 const CPU_CHECK_INTERVAL: Duration = Duration::from_secs(10);
 
 /// The bits of `prev_state`. A preempted thread has none of them.
@@ -165,8 +164,7 @@ pub struct Tracer {
     window_length: Duration,
     /// The period of the clock that shows who runs on a CPU without switches.
     tick_period: Duration,
-    /// The CPU time that enabling and disabling has lately taken.
-    control_time: Duration,
+    control: Control,
     /// The changes from records that came after the last trace, and before its rings were emptied.
     carried: Trace,
 }
@@ -190,7 +188,7 @@ impl Tracer {
             next_cpu_check: MonotonicNs::ZERO,
             window_length: FIRST_WINDOW,
             tick_period: FIRST_WINDOW,
-            control_time: Duration::ZERO,
+            control: Control::default(),
             carried: Trace::default(),
         };
         tracer.open_new_cpus()?;
@@ -222,7 +220,7 @@ impl Tracer {
 
     /// Returns the shortest time between windows at which their control stays cheap.
     pub fn affordable_period(&self) -> Duration {
-        self.control_time.div_f64(MAX_CONTROL_SHARE * self.rings.len().max(1) as f64)
+        self.control.affordable_period()
     }
 
     /// Traces from now until `end`, or until a ring is nearly full. [`Self::release`] must follow.
@@ -235,12 +233,11 @@ impl Tracer {
             ring.drain(|record| add_task_record(&mut trace, record));
         }
 
-        let mut control_time = self.set_enabled(true);
+        self.control.set_enabled(&self.rings, true);
         let start = clock::now();
         // Each CPU must get a tick. The end is before this thread wakes and displaces another.
         let end = self.sleep_until(end.max(start + self.tick_period + MIN_WINDOW / 4));
-        control_time += self.set_enabled(false);
-        self.control_time = (self.control_time * 15 + control_time) / 16;
+        self.control.set_enabled(&self.rings, false);
 
         trace.span = TimeSpan::new(start, end);
         let mut load: f64 = 0.0;
@@ -249,18 +246,12 @@ impl Tracer {
         }
         self.adapt_length(end.since(start), load);
         trace.span.to = trace.span.to.max(start);
+        for event in trace.events.iter().filter(|event| event.current.task.tid == Tid::ZERO) {
+            self.control.note_idle(event.cpu, end);
+        }
         trace.events.sort_by_key(|event| event.time);
         trace.task_changes.sort_by_key(|&(time, _)| time);
         trace
-    }
-
-    /// Enables or disables all events, and returns the CPU time that this has taken.
-    fn set_enabled(&self, enabled: bool) -> Duration {
-        let began = clock::thread_cpu_time();
-        for ring in &self.rings {
-            ring.set_enabled(enabled);
-        }
-        clock::thread_cpu_time().saturating_sub(began)
     }
 
     /// Sleeps until `end` or a nearly full ring, and returns the time at which either came.

@@ -149,7 +149,8 @@ impl Case<'_> {
         seconds_at: impl Fn(usize) -> f64,
     ) -> Option<Range<usize>> {
         let step = self.evidence.buckets.step().as_secs_f64();
-        let excess = |bucket: usize| seconds_at(bucket) - threshold * step;
+        // Many threads that wait for one moment, as when a pool starts, make no episode.
+        let excess = |bucket: usize| seconds_at(bucket).min(step) - threshold * step;
         let episode = worst_episode(self.buckets.clone(), excess)?;
         (episode.clone().map(excess).sum::<f64>() >= min_excess).then_some(episode)
     }

@@ -90,6 +90,12 @@ fn throttling_is_not_blamed_on_whoever_ran_meanwhile() {
 }
 
 #[test]
+fn a_pool_that_starts_behind_another_workload_is_not_hurt() {
+    let pool = using(0.0).waiting(behind("etl"), 0..1, 30.0);
+    assert_eq!(findings([("pool", pool), ("etl", using(1.0))]), [""; 0]);
+}
+
+#[test]
 fn an_idle_container_in_a_throttled_pod_is_not_hurt() {
     let in_pod = |pressure_ms| {
         let limit = [(Counter::CpuLimit, 200), (Counter::LimitLevel, 1)];
