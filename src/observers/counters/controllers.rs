@@ -2,15 +2,23 @@
 
 use super::parse::{self, Parser};
 use crate::host::{Hierarchy, Procfs};
+use crate::model::Counter::{self, MajorFaults, MemoryLimit, OomKills, Refaults};
 
 /// A file of counters in each cgroup's directory.
 pub struct CounterFile {
     pub name: &'static str,
     pub parser: Parser,
+    /// Its counters, if they hardly ever change without pressure on memory or I/O. Most sweeps
+    /// leave such a file out while there is none, since `memory.stat` costs as much as five others.
+    pub quiet_counters: &'static [Counter],
 }
 
 const fn file(name: &'static str, parser: Parser) -> CounterFile {
-    CounterFile { name, parser }
+    CounterFile { name, parser, quiet_counters: &[] }
+}
+
+const fn quiet_file(name: &'static str, parser: Parser, has: &'static [Counter]) -> CounterFile {
+    CounterFile { name, parser, quiet_counters: has }
 }
 
 /// The files of cgroup v2. Those of a controller that is not enabled do not exist.
@@ -24,8 +32,8 @@ const V2_FILES: &[CounterFile] = &[
     file("memory.peak", parse::memory_peak),
     file("memory.max", parse::memory_limit),
     file("memory.high", parse::memory_limit),
-    file("memory.events", parse::oom_kills),
-    file("memory.stat", parse::memory_stat),
+    quiet_file("memory.events", parse::oom_kills, &[OomKills]),
+    quiet_file("memory.stat", parse::memory_stat, &[MajorFaults, Refaults]),
     file("io.stat", parse::io_stat),
     file("pids.current", parse::pids),
 ];
@@ -46,8 +54,8 @@ const V1_FILES: [(&str, &[CounterFile]); 5] = [
         &[
             file("memory.usage_in_bytes", parse::memory),
             file("memory.max_usage_in_bytes", parse::memory_peak),
-            file("memory.oom_control", parse::oom_kills),
-            file("memory.stat", parse::v1_memory_stat),
+            quiet_file("memory.oom_control", parse::oom_kills, &[OomKills]),
+            quiet_file("memory.stat", parse::v1_memory_stat, &[MajorFaults, Refaults, MemoryLimit]),
         ],
     ),
     ("blkio", &[file("blkio.throttle.io_service_bytes_recursive", parse::v1_io_bytes)]),

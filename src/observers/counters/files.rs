@@ -6,7 +6,7 @@
 use super::controllers::{Controller, Controllers};
 use super::parse::Parsed;
 use crate::host::{Hierarchy, Procfs};
-use crate::model::Counters;
+use crate::model::{Counter, Counters};
 use nix::sys::resource::{Resource, getrlimit};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -37,7 +37,9 @@ impl FileReader {
     /// Creates it with a share of the limit on open files.
     pub fn new() -> Self {
         let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _hard)| soft);
-        let max_held = (limit.saturating_sub(RESERVED_FILES) / 5).min(MAX_OPEN_FILES) as usize;
+        let of_a_low_limit = limit.saturating_sub(RESERVED_FILES) / 5;
+        let of_a_high_limit = limit.saturating_sub(16 * RESERVED_FILES) / 2;
+        let max_held = of_a_low_limit.max(of_a_high_limit).min(MAX_OPEN_FILES) as usize;
         Self { buffer: vec![0; MAX_FILE_BYTES].into(), permits: Arc::default(), max_held }
     }
 
@@ -94,6 +96,15 @@ pub struct FileValues {
     pub has_failed: bool,
 }
 
+/// Which of a cgroup's files are read.
+#[derive(Clone, Copy)]
+struct Pass {
+    /// Whether those that were missing are tried too.
+    searches: bool,
+    /// Whether it is those with quiet counters, or all others.
+    is_quiet: bool,
+}
+
 /// The files of one cgroup, in all hierarchies.
 #[derive(Default)]
 pub struct CgroupFiles {
@@ -107,21 +118,59 @@ fn last_component(path: &[u8]) -> &[u8] {
 
 impl CgroupFiles {
     /// Reads the files of the cgroup at `path`. With `searches`, it also tries the missing ones.
+    ///
+    /// If `earlier` shows that there has been no pressure, the quiet counters are taken from that.
     pub fn read(
         &mut self,
         path: &[u8],
         controllers: &Controllers,
         reader: &mut FileReader,
         searches: bool,
+        earlier: Option<&Counters>,
     ) -> FileValues {
         self.directories.resize_with(controllers.all().len(), Directory::default);
         let mut values = FileValues::default();
+        self.read_some(path, controllers, reader, Pass { searches, is_quiet: false }, &mut values);
+        let is_unchanged = |earlier: &&Counters| {
+            [Counter::MemoryPressure, Counter::IoPressure].into_iter().all(|counter| {
+                earlier.get(counter).is_some()
+                    && earlier.get(counter) == values.counters.get(counter)
+            })
+        };
+        match earlier.filter(is_unchanged).filter(|_| !searches) {
+            Some(earlier) => {
+                let files = controllers.all().iter().flat_map(|controller| &controller.files);
+                for &counter in files.flat_map(|file| file.quiet_counters) {
+                    values.counters.fill(counter, earlier.get(counter));
+                }
+            }
+            None => {
+                let pass = Pass { searches, is_quiet: true };
+                self.read_some(path, controllers, reader, pass, &mut values);
+            }
+        }
+        values
+    }
+
+    /// Adds the values of the files of one pass to `values`.
+    fn read_some(
+        &mut self,
+        path: &[u8],
+        controllers: &Controllers,
+        reader: &mut FileReader,
+        Pass { searches, is_quiet }: Pass,
+        values: &mut FileValues,
+    ) {
         let mut parsed = Parsed::default();
+        parsed.counters = values.counters;
         for (controller, directory) in controllers.all().iter().zip(&mut self.directories) {
             let Controller { hierarchy, files, .. } = controller;
             directory.slots.resize_with(files.len(), Slot::default);
             let path = directory.other_path.as_deref().unwrap_or(path);
             for (counter_file, slot) in files.iter().zip(&mut directory.slots) {
+                if counter_file.quiet_counters.is_empty() == is_quiet {
+                    continue;
+                }
                 let text = match slot {
                     Slot::Missing if !searches => continue,
                     Slot::Open(held) => reader.read(&held.file),
@@ -148,7 +197,7 @@ impl CgroupFiles {
                 }
             }
         }
-        FileValues { counters: parsed.counters, ..values }
+        values.counters = parsed.counters;
     }
 
     /// Looks for the cgroup at `path` in the hierarchies that lack that path, by one of its

@@ -64,7 +64,7 @@ impl CounterObserver {
     /// Runs until it is stopped. It drops `starting` after the first reading.
     pub(super) fn run(mut self, starting: Sender<()>, stop: Stop) {
         sys::raise_thread_priority();
-        self.cgroups.sweep(clock::now());
+        self.cgroups.sweep(clock::now(), false);
         drop(starting);
         let mut next_sweep = clock::now() + self.interval;
         let mut next_throttling = if self.has_waits { clock::now() } else { MonotonicNs::MAX };
@@ -82,7 +82,7 @@ impl CounterObserver {
             let now = clock::now();
             self.cgroups.poll_due(now);
             if now >= next_sweep {
-                self.cgroups.sweep(now);
+                self.cgroups.sweep(now, false);
                 if let Some(oom) = &mut self.oom {
                     oom.follow_online_cpus();
                 }
@@ -96,7 +96,7 @@ impl CounterObserver {
         self.add_new_cgroups();
         self.send_kills();
         self.cgroups.handle_notices();
-        self.cgroups.sweep(clock::now());
+        self.cgroups.sweep(clock::now(), true);
         drop(stop);
     }
 

@@ -36,8 +36,10 @@ const MIN_REPORT_INTERVAL: Duration = Duration::from_millis(500);
 const MAX_ANCESTOR_AGE: Duration = Duration::from_millis(50);
 /// The least time over which the share of throttling is worked out. It is two usual periods.
 const MIN_THROTTLING_SPAN: Duration = Duration::from_millis(200);
-/// How often missing files are looked for, and the hierarchy is walked although records come.
-const SEARCH_INTERVAL: Duration = Duration::from_secs(60);
+/// How often all files are read, and the hierarchy is walked although records come.
+const FULL_SWEEP_INTERVAL: Duration = Duration::from_secs(60);
+/// How often an old cgroup's missing files and first process are looked for.
+const SEARCH_INTERVAL: Duration = Duration::from_secs(300);
 const MAX_INTERVALS_PER_MESSAGE: usize = 1000;
 /// The bit of a notice's token that is set for a process, and clear for `cgroup.events`.
 const PROCESS_BIT: u64 = 1 << 63;
@@ -57,6 +59,7 @@ struct Tracked {
     /// False for an ancestor of the target, which is read only for its limits.
     is_reported: bool,
     first_seen: MonotonicNs,
+    is_older_than_run: bool,
     files: CgroupFiles,
     next_search: MonotonicNs,
     /// The reading at which the next interval starts.
@@ -86,6 +89,7 @@ pub struct TrackedCgroups {
     polls: BTreeSet<(MonotonicNs, Serial)>,
     notices: Epoll,
     last_walk: Option<MonotonicNs>,
+    last_full_sweep: Option<MonotonicNs>,
     throttling: Option<Arc<ThrottleTable>>,
     unsent: Vec<CgroupInterval>,
     sender: ObservationSender,
@@ -123,6 +127,7 @@ impl TrackedCgroups {
             polls: BTreeSet::new(),
             notices: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).context("cannot make an epoll")?,
             last_walk: None,
+            last_full_sweep: None,
             throttling,
             unsent: Vec::new(),
             sender,
@@ -151,15 +156,20 @@ impl TrackedCgroups {
         self.send();
     }
 
-    /// Reads and reports all cgroups, after a walk for new ones if that is due.
-    pub fn sweep(&mut self, now: MonotonicNs) {
+    /// Reads and reports all cgroups, after a walk for new ones if that is due. `is_last` has it
+    /// read every file.
+    pub fn sweep(&mut self, now: MonotonicNs, is_last: bool) {
         let has_records = self.scope.hierarchy.cgroup_source() == CgroupSource::Kernel;
-        if !has_records || self.last_walk.is_none_or(|last| now >= last + SEARCH_INTERVAL) {
+        let is_full = self.last_full_sweep.is_none_or(|last| now >= last + FULL_SWEEP_INTERVAL);
+        if is_full {
+            self.last_full_sweep = Some(now);
+        }
+        if is_full || !has_records {
             self.walk();
             self.last_walk = Some(now);
         }
         for serial in self.cgroups.keys().copied().collect::<Vec<_>>() {
-            self.read(serial, now);
+            self.read_files(serial, now, is_full || is_last);
             self.report(serial);
         }
         self.send();
@@ -305,6 +315,7 @@ impl TrackedCgroups {
             is_primary,
             is_reported,
             first_seen: created.unwrap_or_else(clock::now),
+            is_older_than_run: created.is_none(),
             files: CgroupFiles::default(),
             next_search: MonotonicNs::ZERO,
             throttling_since: reported.clone(),
@@ -349,7 +360,14 @@ impl TrackedCgroups {
         let Some(cgroup) = self.cgroups.get_mut(&serial) else { return false };
         let Some(events) = &cgroup.events else { return false };
         match self.reader.read(&events.file) {
-            Some(text) => cgroup.is_empty = parse::keyed(text, "populated") == Some(0),
+            Some(text) => {
+                let was_empty = cgroup.is_empty;
+                cgroup.is_empty = parse::keyed(text, "populated") == Some(0);
+                // Its first process may lead to its directories in other hierarchies.
+                if was_empty && !cgroup.is_empty {
+                    cgroup.next_search = MonotonicNs::ZERO;
+                }
+            }
             None => {
                 cgroup.events = None;
                 cgroup.is_empty = true;
@@ -384,6 +402,11 @@ impl TrackedCgroups {
 
     /// Updates the latest reading of a cgroup, and removes the cgroup if it has gone.
     fn read(&mut self, serial: Serial, now: MonotonicNs) {
+        self.read_files(serial, now, true);
+    }
+
+    /// Does what [`Self::read`] does. Unless `is_full`, it may leave the quiet counters as they were.
+    fn read_files(&mut self, serial: Serial, now: MonotonicNs, is_full: bool) {
         let Some(cgroup) = self.cgroups.get_mut(&serial) else { return };
         let path = cgroup.path.clone();
         let procfs = &self.scope.procfs;
@@ -396,14 +419,15 @@ impl TrackedCgroups {
         let home = self.services.as_ref().filter(|_| !cgroup.is_primary);
         let home = home.unwrap_or(&self.scope.hierarchy);
         let searches = now >= cgroup.next_search;
-        let mut values = cgroup.files.read(&path, &self.controllers, &mut self.reader, searches);
+        let earlier = cgroup.latest.as_ref().filter(|_| !is_full).map(|latest| &latest.own);
+        let mut values =
+            cgroup.files.read(&path, &self.controllers, &mut self.reader, searches, earlier);
         if searches {
             // A runtime makes a container's directories and its first process one after the other.
-            let age = now.since(cgroup.first_seen);
-            cgroup.next_search =
-                now + if age < YOUNG_AGE { Duration::ZERO } else { SEARCH_INTERVAL };
+            let is_young = !cgroup.is_older_than_run && now < cgroup.first_seen + YOUNG_AGE;
+            cgroup.next_search = now + if is_young { Duration::ZERO } else { SEARCH_INTERVAL };
             if cgroup.files.find_by_member(&path, &self.controllers, home, procfs) {
-                values = cgroup.files.read(&path, &self.controllers, &mut self.reader, true);
+                values = cgroup.files.read(&path, &self.controllers, &mut self.reader, true, None);
             }
             if cgroup.init.is_none() && cgroup.is_reported && procfs.is_own_pid_ns() {
                 let event = EpollEvent::new(EpollFlags::EPOLLIN, serial.0 | PROCESS_BIT);
