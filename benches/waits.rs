@@ -1,7 +1,8 @@
 //! Measures how accurate waits are, and what waits and counters cost. It needs root.
 //!
 //! `cargo bench --bench waits -- [accuracy] [crowd] [workload] [agent] [counters]`. Without a name
-//! it runs all, in about half an hour. `BENCH_SECONDS` changes the length of a run from 60.
+//! it runs all, in about half an hour. `BENCH_SECONDS` changes the length of a run from 60, and
+//! `BENCH_TRIAL` selects the kinds of wait by a part of their name.
 
 #[path = "../tests/support/common/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
@@ -56,7 +57,8 @@ fn print_accuracy(dir: &TestDir, seconds: u32, idle_threads: u32) {
         };
         shares.iter().map(describe).collect::<Vec<_>>().join(", ")
     };
-    for trial in trials() {
+    let only = std::env::var("BENCH_TRIAL").unwrap_or_default();
+    for trial in trials().into_iter().filter(|trial| trial.name.contains(&only)) {
         let found = trial.run(dir, seconds, idle_threads);
         println!("| {} | {} | {} |", trial.name, cell(&found.by_state), cell(&found.by_function));
     }

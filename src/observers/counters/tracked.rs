@@ -233,6 +233,11 @@ impl TrackedCgroups {
                 if let Some(status) = status.filter(|_| cgroup.is_primary) {
                     self.sender.send(now, Observation::ContainerExit { cgroup: cgroup.id, status });
                 }
+            } else if now < cgroup.first_seen + YOUNG_AGE && cgroup.is_empty {
+                // Its first process has come, and may be gone before the next poll.
+                self.read_events(serial);
+                self.polls.insert((now + FIRST_POLL_AGE, serial));
+                continue;
             } else if !self.read_events(serial) {
                 continue;
             }

@@ -3,7 +3,7 @@
 use super::evidence::{Delay, Evidence, WorkloadEvidence};
 use super::series::{Series, Sum, worst_episode};
 use super::{Finding, FunctionShare, Harm, WorkloadId};
-use crate::model::{Counter, TimeSpan};
+use crate::model::{Counter, MEMORY_UNIT_BYTES, TimeSpan};
 use crate::query::KeyValue;
 use std::ops::Range;
 use std::sync::Arc;
@@ -27,6 +27,8 @@ const MIN_BLOCKER_CPU: f64 = 1.5;
 
 /// Without pressure, this many pages a second that are read back at the limit count as reclaim.
 const MIN_REFAULTS_PER_SECOND: f64 = 1000.0;
+/// On a slow disk this many do, if they are most of what is read and the workload waits for that.
+const MIN_SLOW_REFAULTS_PER_SECOND: f64 = 50.0;
 const NEAR_LIMIT: f64 = 0.9;
 
 /// How far something must have risen against a workload's past.
@@ -262,13 +264,23 @@ impl Case<'_> {
         let seconds_at = |bucket: usize| {
             let counter = |counter: Counter| self.workload.counter_at(counter, bucket);
             let limit = counter(Counter::MemoryLimit);
-            let is_thrashing = limit > 0.0
-                && counter(Counter::MemoryPeak) >= NEAR_LIMIT * limit
-                && counter(Counter::Refaults) >= MIN_REFAULTS_PER_SECOND * step;
+            let is_at_limit = limit > 0.0 && counter(Counter::MemoryPeak) >= NEAR_LIMIT * limit;
+            let refaults = counter(Counter::Refaults);
+            let is_most_of_reads =
+                2.0 * refaults * MEMORY_UNIT_BYTES as f64 >= counter(Counter::IoRead);
             let reading = self.delay_at(bucket, |delay| matches!(delay, Delay::Disk { .. }));
-            let reading =
-                reading.max(counter(Counter::IoPressure)).max(4.0 * MIN_MEMORY_PRESSURE * step);
-            counter(Counter::MemoryPressure).max(if is_thrashing { reading } else { 0.0 })
+            let reading = reading.max(counter(Counter::IoPressure));
+            let rereading = if is_at_limit && refaults >= MIN_REFAULTS_PER_SECOND * step {
+                reading.max(4.0 * MIN_MEMORY_PRESSURE * step)
+            } else if is_at_limit
+                && refaults >= MIN_SLOW_REFAULTS_PER_SECOND * step
+                && is_most_of_reads
+            {
+                reading
+            } else {
+                0.0
+            };
+            counter(Counter::MemoryPressure).max(rereading)
         };
         let buckets = self.episode(MIN_MEMORY_PRESSURE, MIN_EXCESS_SECONDS, seconds_at)?;
         let threads = buckets.clone().map(seconds_at).sum::<f64>() / self.seconds(&buckets);

@@ -90,6 +90,18 @@ fn throttling_is_not_blamed_on_whoever_ran_meanwhile() {
 }
 
 #[test]
+fn pages_that_are_read_back_from_a_slow_disk_are_the_fault_of_memory() {
+    let reading = |sectors| {
+        let memory = [(Counter::MemoryLimit, 8192), (Counter::MemoryPeak, 8192)];
+        let reads = [(Counter::Refaults, 200), (Counter::IoRead, sectors)];
+        let disk = Delay::Disk { function: None };
+        using(0.1).waiting(disk, MINUTE, 0.8).counting(MINUTE, &[memory, reads].concat())
+    };
+    assert_eq!(findings([("search", reading(200 * 8))]), ["search memory 0-60"]);
+    assert_eq!(findings([("backup", reading(200_000))]), ["backup disk 0-60"]);
+}
+
+#[test]
 fn a_pool_that_starts_behind_another_workload_is_not_hurt() {
     let pool = using(0.0).waiting(behind("etl"), 0..1, 30.0);
     assert_eq!(findings([("pool", pool), ("etl", using(1.0))]), [""; 0]);

@@ -10,6 +10,8 @@ use crate::view::stats::{memory_use, percent, size, throttled_share};
 
 /// A wait for a lock or a socket that has not risen is mentioned from this many threads on.
 const MIN_STEADY_THREADS: f64 = 0.2;
+/// From this many runnable threads on, neighbours are not ruled out, though none is accused.
+const MAX_HARMLESS_RUNNABLE: f64 = 0.2;
 
 /// Returns a workload's name, with its host if there are several.
 pub fn name(id: &WorkloadId, summary: &ScanSummary) -> String {
@@ -169,7 +171,10 @@ pub fn ruled_out(subject: &Subject, diagnosis: &Diagnosis, with_name: bool) -> V
             }
         });
     }
-    if is_clear(&["neighbour", "throttled", "cpu"]) && diagnosis.has_waits {
+    if is_clear(&["neighbour", "throttled", "cpu"])
+        && diagnosis.has_waits
+        && subject.runnable_threads < MAX_HARMLESS_RUNNABLE
+    {
         innocent
             .push(format!("neighbours (it waited for a CPU {})", amount(subject.runnable_threads)));
     }

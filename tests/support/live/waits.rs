@@ -136,14 +136,21 @@ impl Trial {
                 by_state.push(share(&states.join(" + "), truth, estimate));
             }
         }
-        let mut truths = Vec::from_iter(self.function.map(|function| (function, blocked)));
-        if self.phase.0 == "nap" {
-            truths.extend(["nap_often", "nap_rarely"].map(|name| (name, share_of(name))));
+        let mut by_function = Vec::new();
+        if let Some(name) = self.function {
+            let wants =
+                |state: &str, function: &str| self.states.contains(&state) && function == name;
+            by_function.push(share(name, blocked, estimate(&wants)));
         }
-        let by_function = truths
-            .into_iter()
-            .map(|(name, truth)| share(name, truth, estimate(&|_, function| function == name)));
-        Shares { by_state, by_function: by_function.collect() }
+        // The workload's own figures for these include the wait for a CPU after each sleep.
+        for name in ["nap_often", "nap_rarely"].into_iter().filter(|_| self.phase.0 == "nap") {
+            by_function.push(share(
+                name,
+                share_of(name),
+                estimate(&|_, function| function == name),
+            ));
+        }
+        Shares { by_state, by_function }
     }
 }
 
