@@ -3,7 +3,7 @@
 use super::input::InputArgs;
 use super::no_match;
 use super::stdout::{TableFormat, with_stdout};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::query::why;
 use crate::symbols::DebugNeeds;
 use crate::util::text;
@@ -29,6 +29,10 @@ impl WhyArgs {
         let paths = self.input.paths().iter();
         let input_paths: Vec<String> = paths.map(|path| path.display().to_string()).collect();
         let mut context = self.input.open()?;
+        if context.filter.cpus.is_some() || !context.filter.events.is_empty() {
+            return Err(Error::usage("findings belong to no CPU and to no event")
+                .with_remedy("Leave out --cpu and --event."));
+        }
         context.inputs.set_debug_needs(DebugNeeds::Names)?;
         let diagnosis = why::diagnose(&context.inputs, &context.filter, &self.names)?;
         context.warn_of_damage(&diagnosis.summary);

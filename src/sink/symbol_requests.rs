@@ -23,6 +23,9 @@ use std::time::Duration;
 /// The least time for which JIT code keeps one binary. A new binary makes all stacks of its process
 /// new, so code that keeps changing must not get one each second.
 const MIN_JIT_EPOCH: Duration = Duration::from_secs(5);
+/// The length of a forked child's first epoch. A file's time cannot prove that the child's first
+/// lines were written before its first samples, and only that epoch then loses their names.
+const FIRST_CHILD_EPOCH: Duration = Duration::from_millis(25);
 
 /// How many offsets have been looked up since the recording began, and how many have a name.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -92,6 +95,8 @@ struct JitState {
     code: Arc<JitCode>,
     epoch: u64,
     epoch_start: MonotonicNs,
+    /// When the first epoch ends, if the process has inherited JIT code and that is still to come.
+    first_epoch_end: Option<MonotonicNs>,
     /// Whether code has been replaced in this epoch.
     has_changed: bool,
     /// Its binary in this segment and epoch, once it has been sampled in both.
@@ -101,8 +106,8 @@ struct JitState {
 }
 
 impl JitState {
-    /// Creates it for the program of the process `pid`, which has been sampled in `image`.
-    fn new(pid: Pid, space: &AddressSpace<ImageRef>, image: &ImageRef) -> Self {
+    /// Creates it for the program of the process `pid`, which was sampled in `image` at `time`.
+    fn new(pid: Pid, space: &AddressSpace<ImageRef>, image: &ImageRef, time: MonotonicNs) -> Self {
         let mut images = space.inherited_jit.iter().chain([image]);
         let location = images.find_map(|image| image.perf_map_of(pid)).cloned();
         let inheritance = match space.exec_time {
@@ -114,6 +119,7 @@ impl JitState {
             code: JitCode::new(pid, location, space.replaced_anonymous_code_at, inheritance).into(),
             epoch: 0,
             epoch_start: MonotonicNs::ZERO,
+            first_epoch_end: space.has_inherited_anonymous_code.then(|| time + FIRST_CHILD_EPOCH),
             has_changed: false,
             binary: None,
             jitdump: None,
@@ -137,6 +143,9 @@ impl JitState {
             let dump =
                 JitdumpCode::new(image.clone(), self.code.clone(), space.exec_time.is_some());
             self.jitdump = Some(JitdumpEpochs::new(dump));
+        }
+        if self.first_epoch_end.take_if(|end| *end <= time).is_some() {
+            self.binary = None;
         }
         let new_binary = || {
             self.epoch += 1;
@@ -236,7 +245,8 @@ impl PendingSymbols {
         let ImageKind::Jit { pid: mapped_by, .. } = image.kind else {
             return Ok(Self::binary(encoder, image, time));
         };
-        let jit = self.jits.entry(space.id).or_insert_with(|| JitState::new(pid, space, image));
+        let jit =
+            self.jits.entry(space.id).or_insert_with(|| JitState::new(pid, space, image, time));
         if mapped_by != pid {
             jit.code.on_inherited_sample();
         }

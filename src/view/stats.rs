@@ -123,10 +123,7 @@ impl Stats<'_> {
 
     /// Returns the table of totals. A column that no row knows is left out.
     fn totals_table(&self) -> Table {
-        let cell = |column: &Column, row: &StatsRow| {
-            let seconds = row.span.map_or(0.0, |span| span.duration().as_secs_f64());
-            (column.cell)(&row.totals, seconds.max(0.001))
-        };
+        let cell = |column: &Column, row: &StatsRow| (column.cell)(&row.totals, row.seconds());
         let is_known = |column: &&Column| self.rows.iter().any(|row| cell(column, row).is_some());
         let columns: Vec<&Column> = COLUMNS.iter().filter(is_known).collect();
         let mut table = Table::default();

@@ -136,7 +136,7 @@ fn table(query: &TopQuery, rows: &[ReportRow], screen_width: usize) -> Table {
 
 /// Returns a workload's throttling and CPU pressure over the minute, and its latest memory.
 fn counter_cells(row: &StatsRow) -> [Option<String>; 3] {
-    let seconds = row.span.map_or(0.0, |span| span.duration().as_secs_f64()).max(0.001);
+    let seconds = row.seconds();
     [
         throttled_share(&row.totals).map(percent),
         row.totals.get(Counter::CpuPressure).map(|pressure| percent(pressure / seconds)),

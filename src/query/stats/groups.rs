@@ -134,6 +134,7 @@ fn add_up(mut members: Vec<CgroupStats>) -> Option<StatsRow> {
             sum.timeline.entry(index).and_modify(|sum| add(sum, &totals)).or_insert(totals);
         }
         sum.span = sum.span.into_iter().chain(row.span).reduce(TimeSpan::union);
+        sum.covered.add_all(&row.covered);
         sum.limited_by = sum.limited_by.or(row.limited_by);
         sum.kills.extend(row.kills);
     }

@@ -13,13 +13,16 @@ use crate::error::Result;
 use crate::format::records::OomKill;
 use crate::format::{CgroupId, ChunkHeader, CounterRow, Observations};
 use crate::model::{Counter, Pid, TimeSpan, UnixNs};
-use crate::reader::{HostName, Segment, TaskOrCgroup, describe_place};
+use crate::reader::{HostName, Segment, SpanSet, TaskOrCgroup, describe_place};
 use foldhash::{HashMap, HashSet};
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 /// The most OOM kills of one cgroup whose details are kept. All are counted.
 const MAX_KILLS: usize = 100;
+/// Consecutive intervals can be this far apart on the wall clock, as each chunk has its own offset.
+const MAX_CLOCK_JITTER: Duration = Duration::from_millis(10);
 
 /// One OOM kill, with names.
 #[derive(Clone, Debug)]
@@ -42,6 +45,8 @@ pub struct StatsRow {
     pub is_host: bool,
     /// The part of the window in which it has counters.
     pub span: Option<TimeSpan<UnixNs>>,
+    /// The parts of that for which it has them. A gap in the recording is not among them.
+    pub covered: SpanSet,
     pub totals: Totals,
     /// By the index of the time bucket. Those in which it has no counters are absent.
     pub timeline: BTreeMap<usize, Totals>,
@@ -49,6 +54,13 @@ pub struct StatsRow {
     pub kills: Vec<NamedKill>,
     /// The path of the cgroup whose CPU limit applies, if that is an ancestor's.
     pub limited_by: KeyValue,
+}
+
+impl StatsRow {
+    /// Returns the seconds that its totals are for. That is never zero, so that it can divide.
+    pub fn seconds(&self) -> f64 {
+        self.covered.duration().as_secs_f64().max(0.001)
+    }
 }
 
 /// What is the same for one cgroup in all segments.
@@ -169,6 +181,7 @@ impl<'a> StatsCollector<'a> {
         let has_end = window.contains(whole.to);
         stats.row.totals.add_interval(&row.counters, share_of(part), has_end);
         stats.row.span = Some(stats.row.span.map_or(part, |span| span.union(part)));
+        stats.row.covered.add_joining(part, MAX_CLOCK_JITTER);
         for (index, part) in buckets.iter().flat_map(|buckets| buckets.split(part)) {
             let totals = stats.row.timeline.entry(index).or_default();
             totals.add_interval(&row.counters, share_of(part), has_end && part.to == whole.to);

@@ -121,7 +121,10 @@ impl Evidence {
             let buckets = self.asked_buckets(workload);
             let counters = &workload.window_counters;
             let span = self.span_of(&buckets);
-            let seconds = span.duration().as_secs_f64().max(0.001);
+            let seconds = match counters.span {
+                Some(_) => counters.seconds(),
+                None => span.duration().as_secs_f64().max(0.001),
+            };
             let threads_in =
                 |wants: fn(&Delay) -> bool| workload.delay_seconds(&buckets, wants) / seconds;
             let counted = counters.totals.get(Counter::CpuTime).filter(|_| !counters.is_host);
@@ -155,7 +158,7 @@ impl Evidence {
     pub fn host_load(&self) -> Vec<(HostName, f64)> {
         let load_of = |(id, workload): (&WorkloadId, &WorkloadEvidence)| {
             let row = Some(&workload.window_counters).filter(|row| row.is_host)?;
-            let capacity = row.totals.get(Counter::CpuLimit)? * row.span?.duration().as_secs_f64();
+            let capacity = row.totals.get(Counter::CpuLimit)? * row.seconds();
             let load = row.totals.get(Counter::CpuTime)? / capacity;
             load.is_finite().then(|| (id.host.clone(), load.min(1.0)))
         };

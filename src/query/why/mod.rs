@@ -3,7 +3,8 @@
 //! 1. `evidence` reads the window and the time before it into one [`Series`] for each workload
 //!    and kind of delay.
 //! 2. `rules` looks in those for episodes that pass its thresholds, and gives the [`Finding`]s.
-//! 3. `functions` reads the samples of those episodes again, to say what was running.
+//! 3. In a long window, `zoom` chooses the parts for which those steps are repeated more finely.
+//! 4. `functions` reads the samples of those episodes again, to say what was running.
 
 mod evidence;
 mod functions;
@@ -11,13 +12,14 @@ mod rules;
 mod series;
 #[cfg(test)]
 mod tests;
+mod zoom;
 
 use super::stats::{NamedKill, Totals};
-use super::{Filter, Key, KeyValue, NameFilter, TimeBuckets, TimeWindow, scan};
+use super::{Filter, Key, KeyValue, TimeBuckets, TimeWindow, scan};
 use crate::error::Result;
 use crate::model::{TimeSpan, UnixNs};
 use crate::reader::{HostName, Inputs, ScanSummary};
-use evidence::EvidenceCollector;
+use evidence::{Evidence, EvidenceCollector};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -143,22 +145,16 @@ pub struct Diagnosis {
 pub fn diagnose(inputs: &Inputs, filter: &Filter, names: &[String]) -> Result<Diagnosis> {
     let Some(recorded) = filter.span_of(inputs) else { return Ok(Diagnosis::default()) };
     let Some(asked) = filter.window.clip(recorded) else { return Ok(Diagnosis::default()) };
-    let past = asked.duration().clamp(MIN_PAST, MAX_PAST);
-    let with_past = TimeSpan::new((asked.from - past).max(recorded.from), asked.to);
-    let buckets = TimeBuckets::covering_with_step(with_past, MAX_BUCKETS, MIN_STEP);
-
-    // A neighbour's own demand is evidence too, so all workloads of the hosts are read.
-    let hosts: Vec<NameFilter> =
-        filter.names.iter().filter(|names| names.key == Key::Host).cloned().collect();
-    let window = TimeWindow { since: with_past.from.min(asked.from), until: filter.window.until };
-    let everything = Filter { window, names: hosts.clone(), ..Filter::default() };
-    let in_window = Filter { window: filter.window, names: hosts, ..Filter::default() };
-    let mut collector = EvidenceCollector::new(&everything, &in_window, filter, names, buckets);
-    scan(inputs, &everything, &mut collector)?;
-    let evidence = collector.finish(asked);
-
+    let question = Question { inputs, filter, names, recorded };
+    let evidence = question.examine(asked, filter.window)?;
     let mut findings = rules::find(&evidence);
-    let summary = functions::add(inputs, &in_window, &mut findings)?;
+    for span in zoom::suspect_spans(&evidence) {
+        let closer = question.examine(span, TimeWindow { since: span.from, until: span.to })?;
+        zoom::merge(&mut findings, rules::find(&closer), span);
+    }
+    rules::sort(&mut findings);
+
+    let summary = functions::add(inputs, &question.all_workloads(filter.window), &mut findings)?;
     Ok(Diagnosis {
         findings,
         subjects: evidence.subjects(),
@@ -168,4 +164,35 @@ pub fn diagnose(inputs: &Inputs, filter: &Filter, names: &[String]) -> Result<Di
         has_waits: evidence.has_waits,
         summary,
     })
+}
+
+/// What the user has asked, of which inputs.
+struct Question<'a> {
+    inputs: &'a Inputs,
+    filter: &'a Filter,
+    names: &'a [String],
+    /// The time that the inputs span.
+    recorded: TimeSpan<UnixNs>,
+}
+
+impl Question<'_> {
+    /// Returns the filter for all workloads of the hosts. A neighbour's own demand is evidence too.
+    fn all_workloads(&self, window: TimeWindow) -> Filter {
+        let hosts = self.filter.names.iter().filter(|names| names.key == Key::Host);
+        Filter { window, names: hosts.cloned().collect(), ..Filter::default() }
+    }
+
+    /// Reads the evidence for `window`, of which `asked` was recorded, and for the time before it.
+    fn examine(&self, asked: TimeSpan<UnixNs>, window: TimeWindow) -> Result<Evidence> {
+        let past = asked.duration().clamp(MIN_PAST, MAX_PAST);
+        let with_past = TimeSpan::new((asked.from - past).max(self.recorded.from), asked.to);
+        let buckets = TimeBuckets::covering_with_step(with_past, MAX_BUCKETS, MIN_STEP);
+        let since = with_past.from.min(asked.from);
+        let everything = self.all_workloads(TimeWindow { since, until: window.until });
+        let in_window = self.all_workloads(window);
+        let mut collector =
+            EvidenceCollector::new(&everything, &in_window, self.filter, self.names, buckets);
+        scan(self.inputs, &everything, &mut collector)?;
+        Ok(collector.finish(asked))
+    }
 }

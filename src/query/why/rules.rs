@@ -53,6 +53,12 @@ pub fn find(evidence: &Evidence) -> Vec<Finding> {
         let buckets = evidence.asked_buckets(workload);
         findings.extend(Case { evidence, id, workload, buckets }.findings());
     }
+    sort(&mut findings);
+    findings
+}
+
+/// Puts the worst first.
+pub fn sort(findings: &mut [Finding]) {
     let class = |finding: &Finding| match finding.harm {
         Harm::OomKill { .. } => 0,
         Harm::CpuSpike { .. } | Harm::CpuShortage { .. } => 2,
@@ -62,7 +68,6 @@ pub fn find(evidence: &Evidence) -> Vec<Finding> {
         let by_harm = class(a).cmp(&class(b)).then(b.severity.total_cmp(&a.severity));
         by_harm.then_with(|| a.workload.cmp(&b.workload))
     });
-    findings
 }
 
 /// One workload that is examined.
@@ -86,7 +91,8 @@ fn is_for_cpu(delay: &Delay) -> bool {
 }
 
 impl Finding {
-    fn overlaps(&self, other: &Self) -> bool {
+    /// Returns whether both went on at some instant.
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
         self.span.from < other.span.to && other.span.from < self.span.to
     }
 

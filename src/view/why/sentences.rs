@@ -11,7 +11,9 @@ use crate::view::stats::{memory_use, percent, size, throttled_share};
 /// A wait for a lock or a socket that has not risen is mentioned from this many threads on.
 const MIN_STEADY_THREADS: f64 = 0.2;
 /// From this many runnable threads on, neighbours are not ruled out, though none is accused.
-const MAX_HARMLESS_RUNNABLE: f64 = 0.2;
+const MAX_HARMLESS_RUNNABLE: f64 = 0.15;
+/// The same for the share of periods in which it was throttled.
+const MAX_HARMLESS_THROTTLED: f64 = 0.25;
 
 /// Returns a workload's name, with its host if there are several.
 pub fn name(id: &WorkloadId, summary: &ScanSummary) -> String {
@@ -42,11 +44,12 @@ fn amount(threads: f64) -> String {
     }
 }
 
-fn before(threads: f64) -> String {
+/// Returns an earlier number of waiting threads, in the unit in which [`amount`] gives `now`.
+fn before(threads: f64, now: f64) -> String {
     match threads {
         ..0.005 => "none".into(),
-        ..1.0 => format!("{} of the time", percent(threads)),
-        _ => format!("{threads:.1} threads"),
+        _ if now < 1.0 => percent(threads),
+        _ => format!("{threads:.1}"),
     }
 }
 
@@ -136,12 +139,12 @@ pub fn finding(finding: &Finding) -> String {
         Harm::Lock { threads, threads_before } => format!(
             "Waited for a lock {}, up from {}{functions}.",
             amount(*threads),
-            before(*threads_before)
+            before(*threads_before, *threads)
         ),
         Harm::Io { threads, threads_before } => format!(
             "Waited on a socket or a pipe {}, up from {}{functions}.",
             amount(*threads),
-            before(*threads_before)
+            before(*threads_before, *threads)
         ),
         Harm::CpuSpike { cores, cores_before } => {
             format!("Used {cores:.2} cores, up from {cores_before:.2}{functions}.")
@@ -162,7 +165,8 @@ pub fn ruled_out(subject: &Subject, diagnosis: &Diagnosis, with_name: bool) -> V
     let is_clear = |accused: &[&str]| !accused.iter().any(|kind| kinds.contains(kind));
     let totals = &subject.totals;
     let mut innocent = Vec::new();
-    if is_clear(&["throttled"]) && totals.get(Counter::Periods).is_some() {
+    let is_seldom_throttled = throttled_share(totals).unwrap_or(0.0) < MAX_HARMLESS_THROTTLED;
+    if is_clear(&["throttled"]) && is_seldom_throttled && totals.get(Counter::Periods).is_some() {
         innocent.push(match (totals.get(Counter::CpuLimit), throttled_share(totals)) {
             (None, _) => "a CPU limit (it has none)".into(),
             (_, None | Some(0.0)) => "its CPU limit (never throttled)".into(),
