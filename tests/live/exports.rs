@@ -226,6 +226,8 @@ fn exporting_again_adds_only_what_is_new() {
     }
     recorder.stop();
 
+    // The recorder has read its counters once more as it stopped.
+    assert_contains(&export(""), &["added 0 samples"]);
     let files = dir.run("find fleet").stdout;
     assert_contains(&export(""), &["added 0 samples"]);
     assert_eq!(dir.run("find fleet").stdout, files);
