@@ -1,13 +1,15 @@
 //! The thread that reads cgroups' counters: the [`CounterObserver`].
 //!
 //! It sweeps over all [`TrackedCgroups`] at each interval. A cgroup's files vanish with it, so it is
-//! also read while it is young, when it empties, and when its container's first process exits.
+//! also read while it is young, when it empties, and when its first process exits.
 //! The same thread watches for OOM kills, with an [`OomWatch`].
 
+mod cgroup;
 mod controllers;
 mod files;
 mod host_totals;
 mod init_process;
+mod notices;
 mod oom;
 mod parse;
 mod reading;
