@@ -95,7 +95,10 @@ impl Recorder {
         let (link, inbox) = writer_channel(cpus.len(), setup.sample_ring_bytes())
             .map_err(|errno| describe_open_error(errno, None))?;
 
-        let (observers, observer_port) = Observers::open(&setup.scope(), options.observers)?;
+        let observers = Observers::open(&setup.scope(), options.observers);
+        // Their failure, or a part that they go without, may be for lack of descriptors.
+        setup.require_spare_files()?;
+        let (observers, observer_port) = observers?;
         if let Some(error) = observers.waits_error() {
             setup.add_notice(Notice::NoWaits { reason: error.message().into() });
         }

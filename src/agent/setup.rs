@@ -79,14 +79,18 @@ impl Setup {
             sizes: preferred_sizes,
             online_cpus,
         };
-        let spare_files = FILES_FOR_THREADS + setup.online_cpus.len();
-        let attached =
-            setup.attach().and_then(|cpus| open_files::require_spare(spare_files).map(|()| cpus));
-        let cpus = attached.map_err(|error| setup.event_files().explain(error))?;
+        let cpus = setup.attach().map_err(|error| setup.event_files().explain(error))?;
+        setup.require_spare_files()?;
         if setup.sizes.samples < preferred_sizes.samples {
             setup.notices.push(Notice::SmallRings { bytes: setup.sizes.samples });
         }
         Ok((setup, cpus))
+    }
+
+    /// Fails unless there are descriptors left for the threads and the output.
+    pub fn require_spare_files(&self) -> Result<()> {
+        open_files::require_spare(FILES_FOR_THREADS + self.online_cpus.len())
+            .map_err(|error| self.event_files().explain(error))
     }
 
     /// Returns the host's /proc.

@@ -8,6 +8,7 @@ use super::status::{self, StatusLine};
 use super::systemd::ServiceManager;
 use crate::agent::{MetricsFile, RecordOptions, Recorder};
 use crate::error::{Error, Result, ResultExt};
+use crate::events::describe_file_limit;
 use crate::model::{MonotonicNs, Pid};
 use crate::sink::FileOutput;
 use crate::store::{Retention, StoreWriter};
@@ -130,6 +131,9 @@ fn open_pidfds(pids: &[Pid]) -> Result<Vec<OwnedFd>> {
     for &pid in pids {
         match sys::pidfd(pid) {
             Err(Errno::ESRCH) => {}
+            Err(errno @ (Errno::EMFILE | Errno::ENFILE)) => {
+                return Err(describe_file_limit(errno, &format!("process {pid}")));
+            }
             result => pidfds.push(result.context(format_args!("cannot wait for process {pid}"))?),
         }
     }
