@@ -11,12 +11,25 @@ use nix::sys::stat::Mode;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 /// The directory of a process or thread in /proc.
 ///
 /// It keeps leading to that task, even after another has been given the same number.
 pub struct PidDir(OwnedFd);
+
+/// A thread's `schedstat`, which can be read again and again.
+pub struct RunCounter(File);
+
+impl RunCounter {
+    /// Reads how often the thread has been put on a CPU.
+    pub fn read(&self) -> Option<u64> {
+        let mut buffer = [0; 96];
+        let size = self.0.read_at(&mut buffer, 0).ok()?;
+        str::from_utf8(&buffer[..size]).ok()?.split_ascii_whitespace().nth(2)?.parse().ok()
+    }
+}
 
 /// Opens the file `name` in `dir` for reading.
 pub(super) fn open_in(dir: impl AsFd, name: &str) -> io::Result<File> {
@@ -92,11 +105,9 @@ impl PidDir {
         self.read_bounded("cgroup", 1 << 16).map(Memberships)
     }
 
-    /// Reads how often the thread has been put on a CPU, if the kernel counts that.
-    pub fn run_count(&self) -> Option<u64> {
-        let mut buffer = [0; 96];
-        let line = str::from_utf8(self.read_small("schedstat", &mut buffer)?).ok()?;
-        line.split_ascii_whitespace().nth(2)?.parse().ok()
+    /// Opens the count of the thread's turns on a CPU, if the kernel keeps one.
+    pub fn run_counter(&self) -> Option<RunCounter> {
+        open_in(self, "schedstat").ok().map(RunCounter)
     }
 
     /// Reads where the thread has entered the kernel, if it is blocked.

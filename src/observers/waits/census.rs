@@ -157,7 +157,9 @@ impl Reading {
     fn read(&mut self, mut wait: ObservedWait) -> Option<Feedback> {
         let tid = wait.thread.task.tid;
         let dir = self.shared.scope.procfs.open_thread_dir(tid).ok()?;
-        let run_count = dir.run_count();
+        let run_counter = dir.run_counter();
+        let read_run_count = || run_counter.as_ref()?.read();
+        let run_count = read_run_count();
         let stat = dir.stat().filter(|stat| !stat.is_zombie)?;
         if stat.is_kernel_thread {
             return Some(Feedback::Ignored(tid));
@@ -174,7 +176,7 @@ impl Reading {
         wait.state = functions.state_of(status, pcs.iter().copied());
         wait.stack = (status != ThreadStatus::Runnable).then(|| self.copy_stack(&dir, &pcs));
         if let Some(stack) = &mut wait.stack
-            && dir.run_count() != run_count
+            && read_run_count() != run_count
         {
             *stack = CapturedStack::default();
         }

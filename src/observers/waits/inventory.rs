@@ -11,7 +11,7 @@ use std::io::{BufRead, BufReader};
 use std::time::Duration;
 
 /// The time between two scans is this many times what one takes, up to [`MAX_SCAN_INTERVAL`].
-const SCAN_INTERVAL_FACTOR: u32 = 4000;
+const SCAN_INTERVAL_FACTOR: u32 = 8000;
 const MAX_SCAN_INTERVAL: Duration = Duration::from_secs(120);
 /// After records were lost, the next scan comes this many times sooner.
 const LOSS_SPEEDUP: u32 = 20;

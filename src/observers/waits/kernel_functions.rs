@@ -22,6 +22,7 @@ const IO_FUNCTIONS: &str = "read write readv writev pread64 pwrite64 vfs_read vf
 const THROTTLE_WORK: &str = "throttle_cfs_rq_work";
 /// What runs that work. The thread mostly leaves its CPU there.
 const TASK_WORK: &str = "task_work_run";
+const BUCKET_BITS: u32 = 14;
 const TRACEPOINT_PREFIX: &str = "perf_trace_";
 
 /// Returns the state of a thread that has left its CPU below the function `name`, if that tells.
@@ -61,11 +62,18 @@ pub struct KernelFunctions {
     hidden: Vec<Range<u64>>,
     /// Sorted.
     addresses: Vec<NamedAddress>,
+    /// For each [`bucket_of`] a hash, and for one more, where it starts in `addresses`.
+    bucket_starts: Vec<u32>,
     tells_throttling: bool,
 }
 
 fn hash(name: &[u8]) -> u64 {
     FixedState::default().hash_one(name)
+}
+
+/// Returns the top bits of a hash. A search of the whole list would miss the cache at each step.
+fn bucket_of(name_hash: u64) -> usize {
+    (name_hash >> (u64::BITS - BUCKET_BITS)) as usize
 }
 
 impl KernelFunctions {
@@ -114,6 +122,10 @@ impl KernelFunctions {
         functions.hidden.push(scheduler);
         functions.addresses.sort_unstable();
         functions.addresses.shrink_to_fit();
+        let start_of = |bucket: usize| {
+            functions.addresses.partition_point(|entry| bucket_of(entry.name_hash) < bucket) as u32
+        };
+        functions.bucket_starts = (0..=1 << BUCKET_BITS).map(start_of).collect();
         functions
     }
 
@@ -129,8 +141,10 @@ impl KernelFunctions {
 
     /// Returns the address of a function with this name.
     pub fn address_of(&self, name: &[u8]) -> Option<u64> {
-        let found = self.addresses.binary_search_by_key(&hash(name), |entry| entry.name_hash);
-        Some(self.addresses[found.ok()?].address)
+        let name_hash = hash(name);
+        let &[start, end] = self.bucket_starts.get(bucket_of(name_hash)..)?.first_chunk()?;
+        let bucket = &self.addresses[start as usize..end as usize];
+        Some(bucket.iter().find(|entry| entry.name_hash == name_hash)?.address)
     }
 
     /// Returns the state of a thread whose kernel stack has `pcs`, innermost first.

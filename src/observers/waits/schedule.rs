@@ -15,8 +15,8 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 /// How many threads are read for each CPU and second, of those that ran lately and of the rest.
-const ACTIVE_READINGS_PER_CPU_SECOND: f64 = 16.0;
-const IDLE_READINGS_PER_CPU_SECOND: f64 = 4.0;
+const ACTIVE_READINGS_PER_CPU_SECOND: f64 = 12.0;
+const IDLE_READINGS_PER_CPU_SECOND: f64 = 2.0;
 /// The times since it last ran up to which a thread is [`Activity::Hot`] and [`Activity::Warm`].
 const HOT_TIME: Duration = Duration::from_secs(3);
 const WARM_TIME: Duration = Duration::from_secs(30);

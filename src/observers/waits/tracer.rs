@@ -29,6 +29,9 @@ const WINDOW_BYTES: f64 = 0.45 * RING_BYTES as f64;
 const WINDOW_SWITCHES: f64 = 60.0;
 /// A window ends early once a ring has this much, so that a sudden storm costs no more.
 const FULL_BYTES: usize = RING_BYTES * 3 / 4;
+/// A window up to this length is not ended early, since watching the rings takes more wakeups than
+/// the window itself. A ring that fills up still cuts the window's span.
+const MAX_UNWATCHED_WINDOW: Duration = Duration::from_millis(10);
 const MIN_WINDOW: Duration = Duration::from_micros(250);
 const FIRST_WINDOW: Duration = Duration::from_millis(4);
 const MAX_WINDOW: Duration = Duration::from_millis(100);
@@ -256,8 +259,9 @@ impl Tracer {
 
     /// Sleeps until `end` or a nearly full ring, and returns the time at which either came.
     fn sleep_until(&self, end: MonotonicNs) -> MonotonicNs {
+        let watched = self.rings.iter().filter(|_| self.window_length > MAX_UNWATCHED_WINDOW);
         let mut fds: Vec<PollFd<'_>> =
-            self.rings.iter().map(|ring| PollFd::new(ring.as_fd(), PollFlags::POLLIN)).collect();
+            watched.map(|ring| PollFd::new(ring.as_fd(), PollFlags::POLLIN)).collect();
         loop {
             let now = clock::now();
             if now >= end || self.rings.iter().any(|ring| ring.used_bytes() >= FULL_BYTES) {
