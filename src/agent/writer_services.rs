@@ -19,7 +19,7 @@ use crate::sink::{FailedWrite, IoThread, LineRequests};
 use crate::symbols::{LineResponse, SymbolRequest, SymbolResponse};
 use crate::sys::Waker;
 use crate::track::{TimedEvent, TrackerEvent};
-use crate::unwind::Prerequisite;
+use crate::unwind::{LoadPurpose, Prerequisite};
 use crate::util::QueueReceiver;
 use crate::workers::{BatchHandle, HostScanner, LineWorkers, Prefetcher, SymbolWorkers};
 use foldhash::HashMap;
@@ -276,8 +276,8 @@ impl Services for WriterServices {
         self.workers.lines.take_responses()
     }
 
-    fn load(&mut self, needed: Prerequisite, timeout: Duration) -> Duration {
-        let batch = self.workers.symbols.load(needed);
+    fn load(&mut self, needed: Prerequisite, purpose: LoadPurpose, timeout: Duration) -> Duration {
+        let batch = self.workers.symbols.load(needed, purpose);
         self.wait_for(&[batch], timeout)
     }
 

@@ -173,6 +173,15 @@ impl QueryContext {
         Ok(())
     }
 
+    /// Fails if the filter has CPUs or events, which the command's `results` do not have.
+    pub fn refuse_cpus_and_events(&self, results: &str) -> Result<()> {
+        if self.filter.cpus.is_some() || !self.filter.events.is_empty() {
+            return Err(Error::usage(format!("{results} belong to no CPU and to no event"))
+                .with_remedy("Leave out --cpu and --event."));
+        }
+        Ok(())
+    }
+
     /// Warns of damage, and explains it if filters were given and no sample matched them.
     pub fn warn_of_damage_or_no_match(&self, summary: &ScanSummary) -> Result<()> {
         self.warn_of_damage(summary);

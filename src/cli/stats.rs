@@ -33,10 +33,7 @@ impl StatsArgs {
     pub fn run(self) -> Result<ExitCode> {
         let keys = parse_keys(&self.keys)?;
         let context = self.input.open()?;
-        if context.filter.cpus.is_some() || !context.filter.events.is_empty() {
-            return Err(Error::usage("counters belong to no CPU and to no event")
-                .with_remedy("Leave out --cpu and --event."));
-        }
+        context.refuse_cpus_and_events("counters")?;
         let style = Style::of_stdout();
         let buckets = self.timeline.then(|| timeline_buckets(&context, style));
         let mut collector = StatsCollector::new(&context.filter, &keys, buckets);

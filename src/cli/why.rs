@@ -3,19 +3,20 @@
 use super::input::InputArgs;
 use super::no_match;
 use super::stdout::{TableFormat, with_stdout};
-use crate::error::{Error, Result};
-use crate::query::why;
+use crate::error::Result;
+use crate::query::{Key, why};
 use crate::symbols::DebugNeeds;
 use crate::util::text;
 use crate::view::Style;
 use crate::view::why::Why;
+use clap::builder::NonEmptyStringValueParser;
 use std::process::ExitCode;
 
 /// The flags of `nsrecord why`.
 #[derive(clap::Args, Debug)]
 pub struct WhyArgs {
     /// A workload, a container, a pod or a unit, by name or glob [default: all]
-    #[arg(id = "asked", value_name = "WORKLOAD")]
+    #[arg(id = "asked", value_name = "WORKLOAD", value_parser = NonEmptyStringValueParser::new())]
     names: Vec<String>,
     #[arg(long, value_enum, default_value = "text")]
     format: TableFormat,
@@ -29,10 +30,7 @@ impl WhyArgs {
         let paths = self.input.paths().iter();
         let input_paths: Vec<String> = paths.map(|path| path.display().to_string()).collect();
         let mut context = self.input.open()?;
-        if context.filter.cpus.is_some() || !context.filter.events.is_empty() {
-            return Err(Error::usage("findings belong to no CPU and to no event")
-                .with_remedy("Leave out --cpu and --event."));
-        }
+        context.refuse_cpus_and_events("findings")?;
         context.inputs.set_debug_needs(DebugNeeds::Names)?;
         let diagnosis = why::diagnose(&context.inputs, &context.filter, &self.names)?;
         context.warn_of_damage(&diagnosis.summary);
@@ -44,6 +42,10 @@ impl WhyArgs {
                 warning += &format!("\nworkload: {}", no_match::list_distinct(by_likeness));
             }
             log::warn!("{warning}");
+        } else {
+            for name in &diagnosis.unmatched_names {
+                log::warn!("no workload matches '{}'", text::printable(name));
+            }
         }
         if self.format == TableFormat::Csv {
             context.warn_of_losses(&diagnosis.summary);
@@ -51,6 +53,7 @@ impl WhyArgs {
         let view = Why {
             diagnosis: &diagnosis,
             is_about_some: !self.names.is_empty() || context.filter.has_task_filter(),
+            has_host_filter: context.filter.names.iter().any(|names| names.key == Key::Host),
             input_paths: &input_paths,
             zone: &context.zone,
         };

@@ -40,7 +40,8 @@ pub struct Dictionary {
     pub containers: HashMap<CgroupId, ContainerMetadata>,
     pub removal_times: HashMap<CgroupId, MonotonicNs>,
     pub exit_statuses: HashMap<CgroupId, u8>,
-    pub observing: Observing,
+    /// `None` for a segment of the first release.
+    pub observing: Option<Observing>,
     pub contexts: IdTable<ContextId, TaskContext>,
     pub wait_contexts: IdTable<WaitContextId, WaitContext>,
     wait_context_ids: Vec<WaitContextId>,
@@ -68,7 +69,7 @@ impl Default for Dictionary {
             containers: HashMap::default(),
             removal_times: HashMap::default(),
             exit_statuses: HashMap::default(),
-            observing: Observing::default(),
+            observing: None,
             contexts: IdTable::new(MAX_ENTRIES),
             wait_contexts: IdTable::new(MAX_ENTRIES),
             wait_context_ids: Vec::new(),
@@ -147,7 +148,7 @@ impl Dictionary {
                 let context: TaskContext = body.fields()?;
                 self.contexts.define(context.id, context)?;
             }
-            Observing::KIND => self.observing = body.fields()?,
+            Observing::KIND => self.observing = Some(body.fields()?),
             ContainerExit::KIND => {
                 let ContainerExit { cgroup, status } = body.fields()?;
                 // It can precede its cgroup's definition, which is held back with others.

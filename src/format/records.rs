@@ -398,7 +398,7 @@ pub struct TaskEventBlock {
     pub count: u32,
 }
 
-/// What the recorder observed beside samples. A segment without this record has none of it.
+/// What the recorder observed beside samples. Only the first release wrote no such record.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Observing {
     /// The time between two readings of the counters, or zero if none were read.

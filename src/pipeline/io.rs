@@ -11,7 +11,7 @@ use crate::ring::WatermarkSource;
 use crate::sink::{FailedWrite, LineRequests};
 use crate::symbols::{LineResponse, SymbolRequest, SymbolResponse};
 use crate::track::TimedEvent;
-use crate::unwind::Prerequisite;
+use crate::unwind::{LoadPurpose, Prerequisite};
 use std::time::Duration;
 
 /// Something that has arrived for the pipeline from a reader, a worker or the supervisor.
@@ -101,7 +101,7 @@ pub trait Services {
     fn take_lines(&mut self) -> Vec<LineResponse>;
 
     /// Starts to load what a sample needs, and waits for it.
-    fn load(&mut self, needed: Prerequisite, timeout: Duration) -> Duration;
+    fn load(&mut self, needed: Prerequisite, purpose: LoadPurpose, timeout: Duration) -> Duration;
 
     /// Takes back a batch whose samples have all been processed.
     fn recycle(&mut self, batch: SampleBatch);

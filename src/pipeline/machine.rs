@@ -16,6 +16,7 @@ use crate::sink::{
     Backpressure, Boundary, FailedWrite, FailedWrites, Rotation, SealPolicy, Transition,
 };
 use crate::track::{TimedEvent, TrackerEvent};
+use crate::unwind::LoadPurpose;
 use std::time::Duration;
 
 /// How long after its time a record is processed. By then, workers have read /proc about it.
@@ -24,6 +25,8 @@ pub const REORDER_WINDOW: Duration = Duration::from_millis(50);
 const FLUSH_SLACK: Duration = Duration::from_millis(3);
 /// How much of each second may go to waiting for workers. A sample is then written within 2 s.
 const WORKER_WAIT_BUDGET: Duration = Duration::from_millis(500);
+/// The part of that which is not spent on the stacks of waits.
+const BUDGET_FOR_SAMPLES: Duration = Duration::from_millis(300);
 /// How long the end of a recording may wait for workers in all.
 const FINAL_WAIT_BUDGET: Duration = Duration::from_secs(5);
 /// How long a chunk waits for its symbols. Those that come later go into the next chunk.
@@ -276,7 +279,8 @@ impl Pipeline {
     fn process_event(&mut self, event: TimedEvent<ImageRef>, services: &mut impl Services) {
         if let TrackerEvent::Observed(observation) = &event.event {
             while let Err(needs) = self.stages.write_observation(event.time, observation) {
-                let waited = services.load(needs, self.wait_budget_left);
+                let timeout = self.wait_budget_left.saturating_sub(BUDGET_FOR_SAMPLES);
+                let waited = services.load(needs, LoadPurpose::Observation, timeout);
                 self.spend_wait_budget(waited);
             }
             return;
@@ -295,7 +299,7 @@ impl Pipeline {
         while let Some(mut run) = self.stages.attribute(&mut samples) {
             self.busiest.add(run.attribution().cgroup, run.len());
             while let Some(BlockedRun { needs, rest }) = self.stages.write_run(&run) {
-                let waited = services.load(needs, self.wait_budget_left);
+                let waited = services.load(needs, LoadPurpose::Sample, self.wait_budget_left);
                 self.spend_wait_budget(waited);
                 run = rest;
             }

@@ -112,6 +112,8 @@ impl<'a> Summarizer<'a> {
             self.event_index(segment, &mut tally, WAITS_EVENT);
         }
         self.summary.segments += 1;
+        self.summary.stats_interval = self.summary.stats_interval.max(segment.stats_interval());
+        self.summary.has_waits |= segment.has_waits();
         if segment.host().is_some() && self.seen_runs.insert(RunKey::of(segment)) {
             self.summary.add_run(segment.header());
         }

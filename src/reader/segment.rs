@@ -168,13 +168,13 @@ impl Segment {
 
     /// Returns the time between two readings of the counters, if they were read.
     pub fn stats_interval(&self) -> Option<Duration> {
-        Some(Duration::from_nanos(self.dictionary.observing.stats_interval_ns))
+        Some(Duration::from_nanos(self.dictionary.observing?.stats_interval_ns))
             .filter(|it| !it.is_zero())
     }
 
     /// Returns whether waits were recorded.
     pub fn has_waits(&self) -> bool {
-        self.dictionary.observing.has_waits
+        self.dictionary.observing.is_some_and(|observing| observing.has_waits)
     }
 
     /// Returns an event's name, or `[unknown event N]`.

@@ -230,6 +230,9 @@ pub struct ScanSummary {
     pub notices: BTreeSet<Notice>,
     /// The first segment header of each run of the recorder.
     pub runs: Vec<SegmentHeader>,
+    /// The longest time between two readings of the counters, if any were read.
+    pub stats_interval: Option<Duration>,
+    pub has_waits: bool,
     pub files: u64,
     pub segments: u64,
     pub bytes: u64,

@@ -3,7 +3,7 @@
 //! [`SymbolCache`] works these out on first use, since most queries need few of them.
 //! [`add_from_debug_files`] adds names before that, from the files of `--debug-dir`.
 
-use crate::format::records::{Binary, BinaryKind, Observing, SymbolError};
+use crate::format::records::{Binary, BinaryKind, SymbolError};
 use crate::format::{BinaryId, Dictionary, FunctionIndex, LocationId, StackId, StackNode};
 use crate::model::{StackEnd, Truncation};
 use crate::symbols::{DebugDirs, demangle};
@@ -37,8 +37,10 @@ const OUTERMOST_FUNCTIONS: &[&[u8]] = &[
     b"runtime.mcall",
 ];
 
-/// What the file names of C libraries start with.
-const LIBC_PREFIXES: [&str; 4] = ["libc.so", "libc-", "libpthread", "ld-musl"];
+/// Returns whether a file is a C library or a part of one, by its name.
+pub fn is_libc(file_name: &str) -> bool {
+    ["libc.so", "libc-2", "libpthread", "ld-musl"].iter().any(|start| file_name.starts_with(start))
+}
 
 /// What holds for a stack as a whole.
 #[derive(Clone, Copy, Debug)]
@@ -185,14 +187,11 @@ impl SymbolCache {
     /// a chain of frame pointers ends in one of them.
     fn is_started_by_stripped_libc(&self, dictionary: &Dictionary, node: &StackNode) -> bool {
         let Some(caller) = dictionary.stacks.get(node.caller) else { return false };
-        let is_in_libc = |location: LocationId| {
-            let Some(dso) = dso_at(dictionary, location) else { return false };
-            LIBC_PREFIXES.iter().any(|prefix| dso.starts_with(prefix))
-        };
+        let is_in_libc = |location| dso_at(dictionary, location).is_some_and(|dso| is_libc(&dso));
         let is_in_file =
             binary_at(dictionary, node.location).is_some_and(|it| it.kind == BinaryKind::FILE);
         // Its files read as they did, and it took a kernel frame for such a callee too.
-        let is_from_first_release = dictionary.observing == Observing::default();
+        let is_from_first_release = dictionary.observing.is_none();
         caller.caller <= StackId::LAST_EMPTY
             && self.function_index(dictionary, caller.location).is_err()
             && is_in_libc(caller.location)

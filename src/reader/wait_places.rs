@@ -5,13 +5,12 @@
 //! can.
 
 use super::Segment;
+use super::symbols::is_libc;
 use crate::format::records::BinaryKind;
 use crate::format::{LocationId, StackId, WaitContext};
 use crate::model::WaitState;
 use std::sync::Arc;
 
-/// The beginnings of the names of the files that hold the C library and its parts.
-const C_LIBRARIES: [&str; 6] = ["libc.so", "libc-2", "libpthread", "ld-musl", "ld-linux", "[vdso]"];
 /// The beginnings of the names of a static C library's inner functions, and of the functions through
 /// which Go and Rust make system calls.
 const WRAPPER_PREFIXES: [&str; 11] = [
@@ -115,8 +114,9 @@ fn telling_frames(segment: &Segment, stack: StackId) -> impl Iterator<Item = Loc
 
 /// Returns whether a location is in the kernel or the C library, through which every wait passes.
 pub fn is_system_code(segment: &Segment, location: LocationId) -> bool {
+    let is_system_file = |dso: &str| is_libc(dso) || dso.starts_with("ld-linux") || dso == "[vdso]";
     is_in_kernel(segment, location)
-        || segment.dso(location).is_some_and(|dso| C_LIBRARIES.iter().any(|it| dso.starts_with(it)))
+        || segment.dso(location).is_some_and(|dso| is_system_file(&dso))
         || segment.function_name(location).is_some_and(|name| is_wrapper(&name))
 }
 

@@ -84,9 +84,7 @@ impl SegmentWriter {
         self.lines.begin_segment();
         self.latest_samples.clear();
         let dropped = self.encoder.begin_segment(segment, time, &self.header, &self.events);
-        if self.observing != Observing::default() {
-            self.encoder.define(&self.observing);
-        }
+        self.encoder.define(&self.observing);
         dropped
     }
 

@@ -63,6 +63,14 @@ impl Prerequisite {
     }
 }
 
+/// What a [`Prerequisite`] is loaded for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LoadPurpose {
+    Sample,
+    /// A wait or an OOM kill. Waits reach the binaries of every idle daemon, so they come second.
+    Observation,
+}
+
 /// The reason why a sample cannot be unwound yet.
 #[derive(Debug)]
 pub enum Blocked {

@@ -29,18 +29,24 @@ pub enum QueueKey {
 /// A piece of work for a [`WorkerPool`]. A job that the pool refuses is dropped without being run.
 pub struct Job {
     queue_key: Option<QueueKey>,
+    is_background: bool,
     work: Box<dyn FnOnce() + Send>,
 }
 
 impl Job {
     /// Creates a job that may run beside any other.
     pub fn new(work: impl FnOnce() + Send + 'static) -> Self {
-        Self { queue_key: None, work: Box::new(work) }
+        Self { queue_key: None, is_background: false, work: Box::new(work) }
     }
 
     /// Creates a job that never runs beside another with the same key.
     pub fn with_key(queue_key: QueueKey, work: impl FnOnce() + Send + 'static) -> Self {
-        Self { queue_key: Some(queue_key), work: Box::new(work) }
+        Self { queue_key: Some(queue_key), ..Self::new(work) }
+    }
+
+    /// Makes it wait for as long as there are other jobs that can run.
+    pub fn move_to_background(&mut self) {
+        self.is_background = true;
     }
 }
 
@@ -71,12 +77,15 @@ struct State {
 }
 
 impl State {
-    /// Returns the index of the first queued job whose key is not in use.
+    /// Returns the index of the next job: the first whose key is not in use, and of those in the
+    /// background only if there is no other.
     fn first_runnable(&self) -> Option<usize> {
-        self.queue.iter().position(|job| {
+        let can_run = |job: &Job| {
             job.queue_key.is_none()
                 || self.running.iter().all(|running| running.queue_key != job.queue_key)
-        })
+        };
+        let in_foreground = self.queue.iter().position(|job| !job.is_background && can_run(job));
+        in_foreground.or_else(|| self.queue.iter().position(can_run))
     }
 
     /// Removes and returns the jobs beyond the queue's limit, and those behind a hung job.
@@ -252,5 +261,17 @@ mod tests {
         let running = lock(&pool.0.state).running.clone();
         assert_eq!(running.iter().filter(|job| job.queue_key == Some(HUNG)).count(), 1);
         drop(release_tx);
+    }
+
+    #[test]
+    fn a_background_job_runs_only_when_no_other_can() {
+        let key = QueueKey::Named("busy");
+        let mut background = Job::new(|| {});
+        background.move_to_background();
+        let mut state = State::default();
+        state.queue.extend([background, Job::with_key(key, || {})]);
+        assert_eq!(state.first_runnable(), Some(1));
+        state.running.push(RunningJob { queue_key: Some(key), started: Instant::now() });
+        assert_eq!(state.first_runnable(), Some(0));
     }
 }

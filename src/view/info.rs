@@ -74,6 +74,7 @@ pub fn write_text(
     write_section(out, "Time", or_none(time_lines(summary, zone)))?;
     write_section(out, "Size", vec![size_line(summary)])?;
     write_section(out, "Events", or_none(summary.events.iter().map(event_line).collect()))?;
+    write_section(out, "Also", observed_lines(summary))?;
     write_section(out, "Symbols", or_none(symbol_lines(summary, coverage)))?;
     write_section(out, "Missing", or_none(losses::lines(summary, zone, MAX_LISTED_GAPS)))?;
     write_section(out, "Damage", or_none(damage))
@@ -143,6 +144,15 @@ fn event_line(event: &EventSummary) -> String {
     )
 }
 
+/// Returns what was recorded beside the events, with the commands that show it.
+fn observed_lines(summary: &ScanSummary) -> Vec<String> {
+    let counters = summary.stats_interval.map(|interval| {
+        format!("cgroups' counters, every {} (nsrecord stats)", units::duration(interval))
+    });
+    let waits = summary.has_waits.then(|| "waits (nsrecord report --waits)".to_owned());
+    counters.into_iter().chain(waits).collect()
+}
+
 /// Returns the share of samples that have a function name, and the reasons for the rest.
 fn symbol_lines(summary: &ScanSummary, coverage: &SymbolCoverage) -> Vec<String> {
     let total = summary.samples();
@@ -199,6 +209,10 @@ struct InfoJson<'a> {
     symbols: SymbolsJson<'a>,
     #[serde(skip_serializing_if = "Option::is_none")]
     lines: Option<SymbolsJson<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stats_interval_seconds: Option<f64>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    has_waits: bool,
     files: u64,
     segments: u64,
     bytes: u64,
@@ -297,6 +311,8 @@ pub fn write_json(
             unknown: unknown.collect(),
         },
         lines: lines_json(summary, coverage),
+        stats_interval_seconds: summary.stats_interval.map(|interval| interval.as_secs_f64()),
+        has_waits: summary.has_waits,
         files: summary.files,
         segments: summary.segments,
         bytes: summary.bytes,

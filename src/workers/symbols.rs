@@ -4,7 +4,7 @@
 use crate::binaries::BinaryRegistry;
 use crate::symbols::{SymbolRequest, SymbolResponse, Symbolizer};
 use crate::sys::{self, clock};
-use crate::unwind::{ElfLoader, Prerequisite, UnwindTables};
+use crate::unwind::{ElfLoader, LoadPurpose, Prerequisite, UnwindTables};
 use crate::util::{
     Dropped, Job, PoolConfig, QueueKey, QueueReceiver, QueueSender, WorkerPool, byte_queue,
 };
@@ -135,7 +135,7 @@ impl SymbolWorkers {
     }
 
     /// Starts to load what a sample needs.
-    pub fn load(&self, needed: Prerequisite) -> BatchHandle {
+    pub fn load(&self, needed: Prerequisite, purpose: LoadPurpose) -> BatchHandle {
         let mut batch = Batch::new();
         match needed {
             Prerequisite::Pin { task, mapping } => {
@@ -165,6 +165,9 @@ impl SymbolWorkers {
                     elf_loader.set_code(symbolizer.exec_code())
                 });
             }
+        }
+        if purpose == LoadPurpose::Observation {
+            batch.jobs.iter_mut().for_each(Job::move_to_background);
         }
         batch.submit(&self.pool)
     }

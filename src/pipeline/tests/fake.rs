@@ -9,7 +9,7 @@ use crate::ring::{TickGrid, WatermarkSource};
 use crate::sink::{FailedWrite, LineRequests, Rotation};
 use crate::symbols::{LineResponse, ResolvedSymbols, SymbolRequest, SymbolResponse};
 use crate::testing::stages::{attributor_config, run_header};
-use crate::unwind::{Prerequisite, Unwinder};
+use crate::unwind::{LoadPurpose, Prerequisite, Unwinder};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
@@ -145,7 +145,7 @@ impl Services for FakeServices {
     }
 
     /// Nothing is ever loaded.
-    fn load(&mut self, needed: Prerequisite, timeout: Duration) -> Duration {
+    fn load(&mut self, needed: Prerequisite, _purpose: LoadPurpose, timeout: Duration) -> Duration {
         self.needed.push(needed);
         self.wait(timeout)
     }

@@ -13,6 +13,7 @@ use crate::reader::{
 };
 use foldhash::HashMap;
 use indexmap::IndexMap;
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -36,6 +37,8 @@ pub enum Delay {
 #[derive(Default)]
 pub struct WorkloadEvidence {
     pub is_asked: bool,
+    /// The positions of the names in the question that it has.
+    pub matched_names: BTreeSet<usize>,
     pub image: KeyValue,
     /// From the first bucket in which it was seen to the last.
     pub life: Option<Range<usize>>,
@@ -149,6 +152,13 @@ impl Evidence {
         subjects
     }
 
+    /// Returns those of the question's `names` that no workload in the window has.
+    pub fn unmatched_names(&self, names: &[String]) -> Vec<String> {
+        let is_matched = |index| self.in_window().any(|(_, it)| it.matched_names.contains(&index));
+        let unmatched = names.iter().enumerate().filter(|&(index, _)| !is_matched(index));
+        unmatched.map(|(_, name)| name.clone()).collect()
+    }
+
     /// Returns the names of the workloads in the window.
     pub fn workload_names(&self) -> Vec<Arc<str>> {
         self.in_window().map(|(id, _)| id.name.clone()).collect()
@@ -251,9 +261,11 @@ impl<'a> EvidenceCollector<'a> {
             NAME_KEYS.into_iter().any(|key| matches_pattern(name, key, segment, subject))
                 || labels.workload.as_deref().and_then(|path| path.strip_prefix('/')) == Some(name)
         };
-        workload.is_asked = workload.is_asked
-            || (self.question.matches(segment, subject)
-                && (self.names.is_empty() || self.names.iter().any(is_named)));
+        if self.question.matches(segment, subject) {
+            let named = (0..self.names.len()).filter(|&index| is_named(&self.names[index]));
+            workload.matched_names.extend(named);
+            workload.is_asked = self.names.is_empty() || !workload.matched_names.is_empty();
+        }
         Some(index)
     }
 

@@ -131,6 +131,8 @@ pub struct Diagnosis {
     /// The worst comes first.
     pub findings: Vec<Finding>,
     pub subjects: Vec<Subject>,
+    /// The names in the question that no workload has.
+    pub unmatched_names: Vec<String>,
     /// The names of all workloads in the window, for when none matches.
     pub known_workloads: Vec<Arc<str>>,
     /// The share of each host's CPUs that was busy.
@@ -158,6 +160,7 @@ pub fn diagnose(inputs: &Inputs, filter: &Filter, names: &[String]) -> Result<Di
     Ok(Diagnosis {
         findings,
         subjects: evidence.subjects(),
+        unmatched_names: evidence.unmatched_names(names),
         known_workloads: evidence.workload_names(),
         host_load: evidence.host_load(),
         has_counters: evidence.has_counters,

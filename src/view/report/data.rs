@@ -74,6 +74,8 @@ struct WaitsJson {
     idle_seconds: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     total_seconds: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    total_error_seconds: Option<f64>,
 }
 
 /// The fields that `--children` adds to a row.
@@ -111,6 +113,7 @@ impl<'a> RowJson<'a> {
                 error_seconds: error_seconds(row.self_weight),
                 idle_seconds: seconds(report.idle_period(row)),
                 total_seconds: report.options.totals.then(|| seconds(row.total_weight.period)),
+                total_error_seconds: report.options.totals.then(|| error_seconds(row.total_weight)),
             }),
             call_trees: report.options.call_trees.then(|| CallTreesJson {
                 callers: call_tree::flatten(&row.callers),
@@ -138,7 +141,8 @@ impl<'a> RowJson<'a> {
         }
         if let Some(waits) = &self.waits {
             let always = [waits.seconds, waits.error_seconds, waits.idle_seconds];
-            cells.extend(always.into_iter().chain(waits.total_seconds).map(csv::fraction));
+            let totals = waits.total_seconds.into_iter().chain(waits.total_error_seconds);
+            cells.extend(always.into_iter().chain(totals).map(csv::fraction));
         }
         cells
     }
@@ -156,7 +160,9 @@ fn csv_titles(report: &Report<'_>) -> Vec<&'static str> {
     }
     if report.busy_waits.is_some() {
         titles.extend(["seconds", "error_seconds", "idle_seconds"]);
-        titles.extend(report.options.totals.then_some("total_seconds"));
+        if report.options.totals {
+            titles.extend(["total_seconds", "total_error_seconds"]);
+        }
     }
     titles
 }

@@ -23,6 +23,7 @@ pub struct Why<'a> {
     pub diagnosis: &'a Diagnosis,
     /// Whether the user has asked about certain workloads, and not about all.
     pub is_about_some: bool,
+    pub has_host_filter: bool,
     /// The paths of `-i`, for the commands that show more.
     pub input_paths: &'a [String],
     pub zone: &'a Zone,
@@ -63,7 +64,7 @@ impl Why<'_> {
         };
         let mut words = vec![format!("nsrecord {command}")];
         words.extend(self.input_paths.iter().map(|path| format!("-i {}", shell_word(path))));
-        if self.diagnosis.summary.has_several_hosts() {
+        if self.has_host_filter || self.diagnosis.summary.has_several_hosts() {
             words.extend(
                 known_name(&finding.workload.host)
                     .map(|host| format!("--host {}", shell_word(host))),
