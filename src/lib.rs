@@ -9,7 +9,7 @@
 // The map of the crate. docs/architecture.md has a glossary, and follows one sample through it.
 //
 //   record:  events -> ring -> pipeline (track, unwind) -> sink -> store
-//                 observers ---^
+//      managed -> observers ---^
 //   read:    store -> reader -> query -> view | export
 
 #![deny(missing_docs, clippy::undocumented_unsafe_blocks)]
@@ -30,6 +30,7 @@ mod attributed;
 mod binaries;
 mod events;
 mod host;
+mod managed;
 mod observers;
 mod pipeline;
 mod ring;

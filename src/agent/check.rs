@@ -161,7 +161,7 @@ fn check_observers(scope: &Scope) -> [Check; 4] {
         Check::limited("pressure", "only for the host, since cgroup v1 has none", remedy)
     };
     let oom = Check::from_result("oom", probe_oom_kills(scope), "kills have a victim and a stack");
-    let options = ObserverOptions { stats_interval: None, waits: true };
+    let options = ObserverOptions { stats_interval: None, waits: true, runtime_frames: false };
     let waits = match Observers::open(scope, options) {
         Ok((observers, _)) => observers.waits_error().map_or_else(
             || Check::ok("waits", "the scheduler can be traced"),

@@ -136,6 +136,7 @@ impl Setup {
             target: self.target.clone(),
             filter: self.filter.clone(),
             call_graph: self.plan.sampling.call_graph,
+            cpus: self.plan.cpus.clone(),
         }
     }
 

@@ -76,6 +76,8 @@ impl Writer {
         };
         let unwind_tables = Arc::new(UnwindTables::default());
         let elf_loader = Arc::new(ElfLoader::default());
+        let reads_runtime_frames =
+            observers.as_ref().is_some_and(ObserverPort::reads_runtime_frames);
         let (scanner, scan_results) = HostScanner::start(host.clone(), hierarchy, runtimes)?;
         let workers = Workers {
             symbols: SymbolWorkers::new(
@@ -95,11 +97,12 @@ impl Writer {
             || run.events.iter().any(|event| event.call_graph == CallGraphKind::DWARF);
         let vdso = if copies_stacks { Vdso::get() } else { None };
         let services = WriterServices::new(inbox, workers, stats, attribution.cgroup_source);
-        let stages = Stages::new(
-            run,
-            attribution,
-            Unwinder::new(unwind_tables, vdso).with_elf_loader(elf_loader),
-        );
+        let mut unwinder = Unwinder::new(unwind_tables, vdso).with_elf_loader(elf_loader);
+        if reads_runtime_frames {
+            let clock_events = run.events.iter().filter(|event| event.is_clock());
+            unwinder = unwinder.with_runtimes(clock_events.map(|event| event.id).collect());
+        }
+        let stages = Stages::new(run, attribution, unwinder);
         Ok(Self { pipeline: Pipeline::new(stages, ticks, rotation), services })
     }
 

@@ -121,8 +121,13 @@ impl WriterServices {
 
     /// Removes and returns what has been received, followed by the workers' and observers' results.
     pub fn take_inputs(&mut self) -> impl Iterator<Item = Input> {
-        let observations = self.workers.observers.iter().flat_map(ObserverPort::take_inputs);
-        self.inputs.drain(..).chain(self.workers.scan_results.try_iter()).chain(observations)
+        let first_result = self.inputs.len();
+        self.inputs.extend(self.workers.scan_results.try_iter());
+        if let Some(observers) = &mut self.workers.observers {
+            observers.report(&self.inputs[first_result..]);
+            observers.take_inputs(&mut self.inputs);
+        }
+        self.inputs.drain(..)
     }
 
     /// Waits until the reads for all received records are done, or for `timeout`.
@@ -181,12 +186,8 @@ impl WriterServices {
             ReaderMessage::Sideband(batch) => {
                 let first_new = self.inputs.len();
                 self.workers.prefetcher.receive(&batch, self.cgroup_source, &mut self.inputs);
-                for input in &self.inputs[first_new..] {
-                    if let Input::CgroupCreated { key, path, time } = input
-                        && let Some(observers) = &self.workers.observers
-                    {
-                        observers.report_cgroup(*key, path, *time);
-                    }
+                if let Some(observers) = &mut self.workers.observers {
+                    observers.report(&self.inputs[first_new..]);
                 }
                 self.inbox.budget.remove_batch(batch.size());
                 self.inbox.pool.put_sideband(batch);
@@ -287,7 +288,17 @@ impl Services for WriterServices {
     }
 
     fn on_tick(&mut self, tick: Tick) {
-        let Tick { mut lookups, maps_checks, has_new_modules, should_shrink, stats } = tick;
+        let Tick {
+            mut lookups,
+            maps_checks,
+            unread_threads,
+            has_new_modules,
+            should_shrink,
+            stats,
+        } = tick;
+        if let Some(observers) = &mut self.workers.observers {
+            observers.request_frames(unread_threads);
+        }
         if should_shrink {
             self.inbox.pool.shrink();
             self.inputs.shrink_to_fit();

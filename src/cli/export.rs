@@ -4,7 +4,7 @@ use super::input::{InputArgs, QueryContext, check_wait_keys};
 use crate::error::{Error, Result};
 use crate::export::{self, AtomicFile, Query};
 use crate::query::Key;
-use crate::reader::{Idleness, ScanSummary};
+use crate::reader::{FrameView, Idleness, ScanSummary};
 use crate::symbols::DebugNeeds;
 use crate::util::units;
 use std::path::{Path, PathBuf};
@@ -48,6 +48,9 @@ pub struct ExportArgs {
     /// Also draw the threads that waited for work, which a flame graph of waits leaves out
     #[arg(long, requires = "waits")]
     idle: bool,
+    /// Show an interpreter's own frames too, beside those of Python, Java and JavaScript
+    #[arg(long)]
+    native: bool,
     #[command(flatten)]
     input: InputArgs,
 }
@@ -58,6 +61,12 @@ impl ExportArgs {
         let roots = parse_roots(&self.roots)?;
         check_wait_keys(&roots, self.waits)?;
         let mut context = self.input.open()?;
+        context.inputs.set_frame_view(match self.format {
+            // It has only addresses.
+            ExportFormat::Perf => FrameView::Native,
+            _ if self.native => FrameView::Both,
+            _ => FrameView::Managed,
+        });
         match self.format {
             _ if !self.waits => {}
             ExportFormat::Perf => {
@@ -142,6 +151,9 @@ impl FileExport<'_> {
             return Err(Error::new("there are no samples to draw"));
         }
         if let Some(hint) = summary.events.iter().find_map(crate::view::stacks_hint) {
+            log::warn!("{hint}");
+        }
+        for hint in summary.events.iter().flat_map(crate::view::runtime_hints) {
             log::warn!("{hint}");
         }
         let is_stream = file.is_stream();

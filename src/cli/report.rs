@@ -7,6 +7,7 @@ use crate::model::{TimeSpan, UnixNs, WaitState};
 use crate::query::{
     self, Aggregated, BusyWaits, Grouping, Key, RowOptions, StackDetail, TimeBuckets, TimeWindow,
 };
+use crate::reader::FrameView;
 use crate::reader::Idleness;
 use crate::symbols::DebugNeeds;
 use crate::view::Style;
@@ -48,6 +49,9 @@ pub struct ReportArgs {
     /// Always on; accepted as in perf
     #[arg(long)]
     stdio: bool,
+    /// Show an interpreter's own frames too, beside those of Python, Java and JavaScript
+    #[arg(long)]
+    native: bool,
     #[command(flatten)]
     input: InputArgs,
 }
@@ -69,6 +73,9 @@ impl ReportArgs {
         }
 
         let mut context = self.input.open()?;
+        if self.native {
+            context.inputs.set_frame_view(FrameView::Both);
+        }
         if self.waits {
             context.take_waits(Idleness::Idle)?;
         }

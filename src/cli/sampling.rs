@@ -107,6 +107,9 @@ pub struct SamplingArgs {
     /// Undo an earlier --waits, such as the service's
     #[arg(long)]
     no_waits: bool,
+    /// With --call-graph dwarf, do not read the functions of Python, Java and JavaScript
+    #[arg(long)]
+    no_runtime_frames: bool,
     /// The size of each CPU's sample ring, in pages or like 4M
     #[arg(short = 'm', long = "mmap-pages", value_name = "PAGES|SIZE")]
     #[arg(value_parser = parse_ring_size)]
@@ -147,6 +150,7 @@ impl SamplingArgs {
             observers: ObserverOptions {
                 stats_interval: self.stats.map_or(default_interval, |interval| interval.0),
                 waits: self.waits,
+                runtime_frames: !self.no_runtime_frames,
             },
             ring_bytes: self.ring_size,
             runtime_dirs: self.runtime_dirs.into(),

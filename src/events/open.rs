@@ -86,6 +86,14 @@ impl PerfEvent {
             .map(drop)
     }
 
+    /// Makes a tracepoint write only the records for which `filter` holds. It can be set only once.
+    pub fn set_filter(&self, filter: &str) -> nix::Result<()> {
+        let filter = std::ffi::CString::new(filter).map_err(|_| Errno::EINVAL)?;
+        // SAFETY: the request reads a string up to its NUL, and `filter` is one.
+        Errno::result(unsafe { ioctls::SET_FILTER(self.0.as_raw_fd(), filter.as_ptr().cast_mut()) })
+            .map(drop)
+    }
+
     /// Sends its records to the ring that `owner` has mapped.
     pub fn set_output(&self, owner: &Self) -> nix::Result<()> {
         // SAFETY: both descriptors are open events, and the request takes no pointer.

@@ -25,7 +25,7 @@ pub struct EventPlan {
     /// Whether events count their own lost records, as they can since Linux 6.0.
     pub counts_lost: bool,
     /// The CPUs to sample, or `None` for all.
-    cpus: Option<Vec<CpuId>>,
+    pub cpus: Option<Vec<CpuId>>,
 }
 
 impl EventPlan {

@@ -7,8 +7,8 @@ use super::id_table::IdTable;
 use super::records::{
     Binary, BinaryDetails, Cgroup, CgroupBlock, CgroupRemoved, Comm, Container, ContainerExit,
     EventInfo, FunctionBlock, LineBlock, LocationBlock, NamespaceSet, NamespaceSetBlock, Observing,
-    Record, SegmentHeader, SourceFrameBlock, SourceNameBlock, StackBlock, SymbolError, TaskContext,
-    TruncationBlock, UnnamedBlock, WaitContextBlock,
+    Record, RuntimeCode, SegmentHeader, SourceFrameBlock, SourceNameBlock, StackBlock, SymbolError,
+    TaskContext, TruncationBlock, UnnamedBlock, WaitContextBlock,
 };
 use super::source_lines::SourceTable;
 use super::unnamed::UnnamedTable;
@@ -19,7 +19,7 @@ use super::{
     namespace_sets, stacks, waits,
 };
 use crate::model::{ContainerMetadata, EventId, MonotonicNs, Truncation};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 // The limits of `docs/format.md`. The encoder ends a segment far below them.
 const MAX_DEFINITION_BYTES: usize = 32 << 20;
@@ -29,7 +29,8 @@ const MAX_ENTRIES: usize = 1 << 17;
 /// memory than in the file.
 const MAX_LIST_ITEMS: usize = 1 << 20;
 
-/// What each id of one segment stands for. Only this module changes the tables.
+/// What each id of one segment stands for. Only this module and the reader's `FrameView` change
+/// the tables.
 #[derive(Debug)]
 pub struct Dictionary {
     pub header: Option<SegmentHeader>,
@@ -47,6 +48,7 @@ pub struct Dictionary {
     wait_context_ids: Vec<WaitContextId>,
     pub binaries: IdTable<BinaryId, Binary>,
     pub binary_details: HashMap<BinaryId, BinaryDetails>,
+    pub runtime_code: HashSet<BinaryId>,
     pub functions: FunctionTable,
     pub unnamed: UnnamedTable,
     pub sources: SourceTable,
@@ -75,6 +77,7 @@ impl Default for Dictionary {
             wait_context_ids: Vec::new(),
             binaries: IdTable::new(MAX_ENTRIES),
             binary_details: HashMap::default(),
+            runtime_code: HashSet::default(),
             functions: FunctionTable::default(),
             unnamed: UnnamedTable::default(),
             sources: SourceTable::default(),
@@ -170,6 +173,12 @@ impl Dictionary {
                 self.list_items += details.loads.len();
                 if self.binaries.get(details.binary).is_some() {
                     self.binary_details.insert(details.binary, details);
+                }
+            }
+            RuntimeCode::KIND => {
+                let RuntimeCode { binary } = body.fields()?;
+                if self.binaries.get(binary).is_some() {
+                    self.runtime_code.insert(binary);
                 }
             }
             FunctionBlock::KIND => self.functions.read(body)?,

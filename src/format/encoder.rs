@@ -19,7 +19,7 @@ use super::{
     task_events, unnamed, waits,
 };
 use crate::model::{
-    AddressSpaceId, CgroupKey, ContainerMetadata, CpuId, EventId, Gap, Loss, MonotonicNs,
+    AddressSpaceId, CgroupKey, ContainerMetadata, CpuId, EventId, Gap, Language, Loss, MonotonicNs,
     Namespace, NamespaceSetKey, Pid, TaskVersion, TimeSpan, UnixNs, WallOffset,
 };
 use foldhash::{HashMap, HashSet};
@@ -53,6 +53,8 @@ pub enum BinaryKey {
     Image { path_hash: u64, content_hash: u64 },
     /// The JIT code of one address space. The epoch rises when some of that code is replaced.
     Jit { address_space: AddressSpaceId, epoch: u64 },
+    /// All managed functions of one language.
+    Managed(Language),
 }
 
 /// The recorder's name for a [`TaskContext`].

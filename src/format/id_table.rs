@@ -81,6 +81,20 @@ impl<I: TableId, T> IdTable<I, T> {
         self.index(id).map(|index| &self.entries[index])
     }
 
+    /// Returns the numbers of all ids, in their order.
+    pub fn ids(&self) -> impl Iterator<Item = u32> {
+        let ends = self.ranges.iter().skip(1).map(|range| range.first_index);
+        let ends = ends.chain([self.entries.len() as u32]);
+        self.ranges.iter().zip(ends).flat_map(|(range, end)| {
+            (0..end - range.first_index).map(|offset| range.first_id + offset)
+        })
+    }
+
+    /// Like [`Self::entries`], to change them.
+    pub fn entries_mut(&mut self) -> &mut [T] {
+        &mut self.entries
+    }
+
     /// Returns all entries, in the order of their ids.
     #[inline]
     pub fn entries(&self) -> &[T] {

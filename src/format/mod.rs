@@ -20,6 +20,7 @@ mod encoder;
 mod functions;
 mod id_table;
 mod ids;
+pub mod managed;
 mod namespace_sets;
 mod observations;
 pub mod records;

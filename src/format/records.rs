@@ -61,6 +61,7 @@ record_kinds! {
     Observing = 46,
     WaitContextBlock = 48,
     ContainerExit = 50,
+    RuntimeCode = 58,
     // In data chunks.
     SampleBlock = 32,
     TaskEventBlock = 34,
@@ -239,6 +240,8 @@ impl BinaryKind {
     pub const KERNEL: Self = Self(1);
     /// The anonymous executable memory of one process. Offsets are addresses.
     pub const JIT: Self = Self(2);
+    /// The functions of Python, Java or JavaScript. [`managed`](super::managed) has the offsets.
+    pub const MANAGED: Self = Self(3);
 }
 
 /// The path of the kernel's own [`Binary`], which is perf's name for it.
@@ -250,6 +253,12 @@ pub struct Binary {
     pub id: BinaryId,
     pub kind: BinaryKind,
     pub path: Vec<u8>,
+}
+
+/// A binary that is an interpreter or its JIT code, for whose frames managed ones stand.
+#[derive(Serialize, Deserialize)]
+pub struct RuntimeCode {
+    pub binary: BinaryId,
 }
 
 code_type! {

@@ -6,12 +6,14 @@
 //! - A [`Loss`] and a [`Gap`] say what a recording lacks, and a [`Cause`] says why.
 //! - [`Namespace`], [`ContainerMetadata`] and [`ParsedCgroupPath`] say where a task runs.
 //! - An [`Observation`] has a cgroup's [`Counters`], an OOM kill, or a wait with its [`WaitState`].
+//! - A [`ManagedStack`] has the frames of Python or JavaScript that were read from a thread.
 
 mod cgroup_path;
 mod container;
 mod counters;
 mod ids;
 mod loss;
+mod managed;
 mod namespace;
 mod observation;
 mod stack_end;
@@ -28,6 +30,10 @@ pub use ids::{
 };
 pub(crate) use loss::code_type;
 pub use loss::{Cause, Gap, Loss};
+pub use managed::{
+    AnchoredFrame, Language, ManagedFrame, ManagedFunction, ManagedReading, ManagedStack,
+    MissingCause, MissingFrames, PromptReading, RuntimeVersion, StackWord, Witness,
+};
 pub use namespace::{Namespace, NamespaceKind};
 pub use observation::{
     CapturedStack, CgroupInterval, Observation, ObservedKill, ObservedWait, TaskInCgroup, WaitState,

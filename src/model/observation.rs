@@ -1,6 +1,6 @@
 //! What the [observers](crate::observers) find out, on its way to the pipeline.
 
-use super::{CgroupKey, Counters, MonotonicNs, TaskId, TimeSpan, code_type};
+use super::{CgroupKey, Counters, ManagedReading, MonotonicNs, TaskId, TimeSpan, code_type};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -46,6 +46,8 @@ pub struct CapturedStack {
     pub regs_and_stack: Vec<u8>,
     /// Whether only the stack pointer and the program counter are known, as /proc gives no more.
     pub has_only_sp_and_pc: bool,
+    /// The frames of its runtime, if those were read while it was blocked.
+    pub managed: Option<ManagedReading>,
 }
 
 /// A process that the kernel has killed for lack of memory.

@@ -31,6 +31,7 @@ code_type! {
         OTHER_STACK = 11, "other_stack", "the callers are on another stack, which was not copied";
         BAD_ADDRESS = 12, "bad_address", "a return address is in no known code";
         NO_REGISTERS = 13, "no_registers", "/proc lacks a register that a blocked thread's frame needs";
+        MANAGED_FRAME = 14, "managed_frame", "a Java frame was half built, or failed a check";
     }
 }
 

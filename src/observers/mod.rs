@@ -2,11 +2,13 @@
 //!
 //! - `counters` reads each cgroup's counters, and catches OOM kills and containers' exits.
 //! - `waits` estimates where threads wait, from short traces of the scheduler and from /proc.
+//! - `prompt` reads the frames of Python and JavaScript right after each sample.
 //!
-//! [`Observers`] opens and starts both. They send [`Observation`]s to the writer, which puts them
-//! in time order with the samples. Neither is essential: if one hangs, the recording goes on.
+//! [`Observers`] opens and starts them. They send [`Observation`]s to the writer, which puts those
+//! in time order with the samples. None is essential: if one hangs, the recording goes on.
 
 mod counters;
+mod prompt;
 mod throttling;
 mod trace_ring;
 mod waits;
@@ -17,7 +19,8 @@ use crate::error::{Error, Result, ResultExt};
 use crate::events::CallGraph;
 use crate::format::records::Observing;
 use crate::host::{Hierarchy, Procfs};
-use crate::model::{CgroupKey, MonotonicNs, Observation, nanos};
+use crate::managed::Processes;
+use crate::model::{CgroupKey, CpuId, MonotonicNs, Observation, TaskId, nanos};
 use crate::pipeline::{Input, TargetFilter};
 use crate::ring::RecordTarget;
 use crate::sys::Waker;
@@ -25,6 +28,7 @@ use crate::track::{TimedEvent, TrackerEvent};
 use crate::util::{self, Dropped, QueueReceiver, QueueSender, byte_queue};
 use counters::CounterObserver;
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded};
+use prompt::{PromptObserver, PromptPort};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread::JoinHandle;
@@ -43,11 +47,13 @@ pub struct ObserverOptions {
     /// The time between two readings of the counters, or `None` for no counters.
     pub stats_interval: Option<Duration>,
     pub waits: bool,
+    /// Whether runtimes' frames are read, which they are only beside copies of the stack.
+    pub runtime_frames: bool,
 }
 
 impl Default for ObserverOptions {
     fn default() -> Self {
-        Self { stats_interval: Some(Duration::from_secs(10)), waits: false }
+        Self { stats_interval: Some(Duration::from_secs(10)), waits: false, runtime_frames: true }
     }
 }
 
@@ -61,6 +67,8 @@ pub struct Scope {
     /// The target as the user has named it.
     pub filter: TargetFilter,
     pub call_graph: CallGraph,
+    /// The CPUs that are sampled, or `None` for all.
+    pub cpus: Option<Vec<CpuId>>,
 }
 
 /// A cgroup that the kernel has just reported.
@@ -75,19 +83,43 @@ pub struct ObserverPort {
     observations: QueueReceiver<Input>,
     new_cgroups: Sender<NewCgroup>,
     counters_waker: Arc<Waker>,
+    prompt: Option<PromptPort>,
 }
 
 impl ObserverPort {
-    /// Tells the observers of a new cgroup. If they have no room, they find it by walking later.
-    pub fn report_cgroup(&self, key: CgroupKey, path: &[u8], time: MonotonicNs) {
-        if self.new_cgroups.try_send(NewCgroup { key, path: path.into(), time }).is_ok() {
-            self.counters_waker.wake();
+    /// Returns whether runtimes' frames are read.
+    pub fn reads_runtime_frames(&self) -> bool {
+        self.prompt.is_some()
+    }
+
+    /// Tells the observers of the cgroups and processes in inputs that have just arrived.
+    pub fn report(&mut self, inputs: &[Input]) {
+        for input in inputs {
+            // If they have no room, they find the cgroup by walking later.
+            if let Input::CgroupCreated { key, ref path, time } = *input
+                && self.new_cgroups.try_send(NewCgroup { key, path: (**path).into(), time }).is_ok()
+            {
+                self.counters_waker.wake();
+            }
+        }
+        if let Some(prompt) = &mut self.prompt {
+            prompt.observe(inputs);
         }
     }
 
-    /// Removes and returns the observations that have arrived.
-    pub fn take_inputs(&self) -> impl Iterator<Item = Input> {
-        self.observations.try_iter()
+    /// Asks for the runtimes' frames of threads whose samples have lacked them.
+    pub fn request_frames(&mut self, threads: Vec<TaskId>) {
+        if let Some(prompt) = &mut self.prompt {
+            prompt.request(threads);
+        }
+    }
+
+    /// Removes what has arrived from the observers, and appends it to `inputs`.
+    pub fn take_inputs(&mut self, inputs: &mut Vec<Input>) {
+        inputs.extend(self.observations.try_iter());
+        if let Some(prompt) = &mut self.prompt {
+            prompt.take_inputs(inputs);
+        }
     }
 }
 
@@ -104,7 +136,10 @@ impl ObservationSender {
         };
         let heap_bytes = match &observation {
             Observation::Counters(intervals) => size_of_val(&**intervals),
-            _ => stack.map_or(0, |stack| stack.callchain.len() + stack.regs_and_stack.len()),
+            _ => stack.map_or(0, |stack| {
+                let frames = stack.managed.iter().flatten().map(|it| size_of_val(&*it.frames));
+                stack.callchain.len() + stack.regs_and_stack.len() + frames.sum::<usize>()
+            }),
         };
         let event = TimedEvent::new(time, TrackerEvent::Observed(Box::new(observation)));
         self.0.send(Input::Event(event), size_of::<Observation>() + heap_bytes);
@@ -129,6 +164,7 @@ impl Stop {
 pub struct Observers {
     counters: Option<CounterObserver>,
     waits: Option<WaitObserver>,
+    prompt: Option<PromptObserver>,
     counters_waker: Arc<Waker>,
     observing: Observing,
     waits_error: Option<Error>,
@@ -143,8 +179,15 @@ impl Observers {
         let counters_waker = Arc::new(Waker::new().context("cannot make a waker")?);
         let throttling = Arc::new(ThrottleTable::default());
 
-        let waits =
-            options.waits.then(|| WaitObserver::open(scope, sender.clone(), throttling.clone()));
+        let processes = Arc::new(Processes::default());
+        let (mut prompt, mut prompt_port) = (None, None);
+        if options.runtime_frames && scope.call_graph.stack_copy_bytes().is_some() {
+            let waker = Arc::new(Waker::new().context("cannot make a waker")?);
+            (prompt, prompt_port) =
+                Some(PromptObserver::new(scope, processes.clone(), waker)).unzip();
+        }
+        let waits = (options.waits)
+            .then(|| WaitObserver::open(scope, sender.clone(), throttling.clone(), processes));
         let (waits, waits_error) = match waits.transpose() {
             Ok(waits) => (waits, None),
             Err(error) => (None, Some(error)),
@@ -157,10 +200,14 @@ impl Observers {
             stats_interval_ns: options.stats_interval.map_or(0, nanos),
             has_waits: waits.is_some(),
         };
-        let port =
-            ObserverPort { observations, new_cgroups, counters_waker: counters_waker.clone() };
+        let port = ObserverPort {
+            observations,
+            new_cgroups,
+            counters_waker: counters_waker.clone(),
+            prompt: prompt_port,
+        };
         let counters = counters.transpose()?;
-        Ok((Self { counters, waits, counters_waker, observing, waits_error }, port))
+        Ok((Self { counters, waits, prompt, counters_waker, observing, waits_error }, port))
     }
 
     /// Returns what a recording says that it observes.
@@ -193,6 +240,10 @@ impl Observers {
             let waker = Arc::new(Waker::new().context("cannot make a waker")?);
             let stop = observers.new_stop(waker, &running);
             observers.threads.push(util::spawn("nsr-waits", || waits.run(stop))?);
+        }
+        if let Some(prompt) = self.prompt {
+            let stop = observers.new_stop(prompt.waker(), &running);
+            observers.threads.push(util::spawn("nsr-runtimes", || prompt.run(stop))?);
         }
         Ok(observers)
     }
@@ -234,7 +285,9 @@ impl RunningObservers {
     pub fn join(&mut self) {
         for thread in self.threads.drain(..) {
             if thread.join().is_err() {
-                log::warn!("counters or waits are missing, because their thread has crashed");
+                log::warn!(
+                    "counters, waits or runtimes' frames are missing, because their thread has crashed"
+                );
             }
         }
     }

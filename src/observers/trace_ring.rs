@@ -289,6 +289,7 @@ pub fn capture_stack(sample: &RawSample<'_>, is_hidden: impl Fn(u64) -> bool) ->
             vec![]
         },
         has_only_sp_and_pc: false,
+        managed: None,
     }
 }
 

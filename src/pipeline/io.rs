@@ -5,7 +5,7 @@ use super::{Lookup, MapsCheck, PipelineStats};
 use crate::binaries::ImageRef;
 use crate::format::EncodedChunks;
 use crate::host::CgroupEvent;
-use crate::model::{CgroupKey, CpuId, Gap, Loss, MonotonicNs, TimeSpan};
+use crate::model::{CgroupKey, CpuId, Gap, Loss, MonotonicNs, PromptReading, TaskId, TimeSpan};
 use crate::records::SampleBatch;
 use crate::ring::WatermarkSource;
 use crate::sink::{FailedWrite, LineRequests};
@@ -33,6 +33,10 @@ pub enum Input {
     Cgroup(CgroupEvent),
     /// /proc shows anonymous code where samples have been named by a file.
     MovedCode(MovedCode),
+    /// Runtimes' frames for samples that have not been processed yet.
+    PromptReadings(Vec<PromptReading>),
+    /// Whether there can be no such readings, from now on.
+    HasNoTrigger(bool),
     /// A source will send watermarks, and has nothing older than `since`.
     NewSource {
         source: WatermarkSource,
@@ -57,6 +61,8 @@ pub enum Input {
 pub struct Tick {
     pub lookups: Vec<Lookup>,
     pub maps_checks: Vec<MapsCheck>,
+    /// The threads of runtimes whose samples have had no [`PromptReading`].
+    pub unread_threads: Vec<TaskId>,
     /// Whether the kernel's modules must be listed again.
     pub has_new_modules: bool,
     /// Whether the memory that a burst has taken should go back to the host. It is set once a

@@ -16,7 +16,7 @@ use crate::sink::{
     Backpressure, Boundary, FailedWrite, FailedWrites, Rotation, SealPolicy, Transition,
 };
 use crate::track::{TimedEvent, TrackerEvent};
-use crate::unwind::LoadPurpose;
+use crate::unwind::{LoadPurpose, PendingReadings};
 use std::time::Duration;
 
 /// How long after its time a record is processed. By then, workers have read /proc about it.
@@ -113,6 +113,16 @@ impl Pipeline {
             }
             Input::Cgroup(event) => self.on_cgroup_event(event),
             Input::MovedCode(moved) => self.stages.add_moved_code(moved),
+            Input::PromptReadings(readings) => {
+                if let Some(pending) = self.stages.pending_readings() {
+                    pending.add(readings);
+                }
+            }
+            Input::HasNoTrigger(has_no_trigger) => {
+                if let Some(pending) = self.stages.pending_readings() {
+                    pending.set_has_no_trigger(has_no_trigger);
+                }
+            }
             Input::NewSource { source, since } => self.watermarks.add_source(source, since),
             Input::Watermark { source, time } => self.watermarks.advance(source, time),
             Input::Loss(loss) => self.record_loss(loss),
@@ -343,6 +353,8 @@ impl Pipeline {
         services.on_tick(Tick {
             lookups: self.stages.take_lookups(),
             maps_checks: self.stages.take_maps_checks(time),
+            unread_threads: (self.stages.pending_readings())
+                .map_or(Vec::new(), PendingReadings::take_unread_threads),
             has_new_modules: self.stages.segments().take_has_new_modules(),
             should_shrink,
             stats: self.stats(time),

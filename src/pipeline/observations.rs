@@ -139,7 +139,7 @@ impl Stages {
             repeats: &[],
             has_previous_stack: false,
         };
-        match self.unwinder.unwind(&sample, &mut self.stack) {
+        match self.unwinder.unwind_with(&sample, captured.managed.as_ref(), &mut self.stack) {
             Err(Blocked::Needs(needs)) => return Err(needs),
             Err(Blocked::TableLoading) | Ok(()) => {}
         }

@@ -13,7 +13,7 @@ use crate::model::{Cause, CgroupKey, ContainerMetadata, Gap, Loss, MonotonicNs, 
 use crate::sink::{RunHeader, SegmentWriter};
 use crate::symbols::{SymbolRequest, SymbolResponse};
 use crate::track::{Task, TaskTransition, TimedEvent, TrackerEvent};
-use crate::unwind::{Blocked, Prerequisite, Stack, Unwinder};
+use crate::unwind::{Blocked, PendingReadings, Prerequisite, Stack, Unwinder};
 use std::collections::VecDeque;
 
 /// The most cgroups, and the most tasks, that are written before they are sampled. It keeps the
@@ -80,6 +80,11 @@ impl Stages {
     #[inline]
     pub fn segments(&mut self) -> &mut SegmentWriter {
         &mut self.segments
+    }
+
+    /// Returns the readings of runtimes' frames that wait for their samples, if any are made.
+    pub fn pending_readings(&mut self) -> Option<&mut PendingReadings> {
+        self.unwinder.pending_readings()
     }
 
     /// Returns the latest time of any event, sample or segment so far.
@@ -338,6 +343,7 @@ impl Stages {
     /// Forgets the tasks and cgroups that ended well before `time`.
     pub fn evict(&mut self, time: MonotonicNs) {
         self.attributor.evict(time);
+        self.unwinder.evict(time);
     }
 
     /// Frees the memory that a burst of tasks has left.

@@ -508,7 +508,7 @@ fn name_by_binary(segment: &Segment, location: LocationId) -> Arc<str> {
     let Some(binary) = segment.binary_at(location) else { return "[unknown]".into() };
     let suffix = match binary.kind {
         BinaryKind::KERNEL => "_[k]",
-        BinaryKind::JIT => "_[j]",
+        BinaryKind::JIT | BinaryKind::MANAGED => "_[j]",
         _ => "",
     };
     match segment.function_name(location) {

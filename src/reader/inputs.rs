@@ -125,6 +125,7 @@ pub struct Inputs {
     files: Vec<Input>,
     debug_dirs: Option<Arc<DebugDirs>>,
     needs_lines: bool,
+    frame_view: super::FrameView,
     /// The recording that each distinct perf.data was converted to.
     imports: HashMap<Fingerprint, InputReader>,
     namespace_ordinals: OnceLock<Arc<NamespaceOrdinals>>,
@@ -173,6 +174,16 @@ impl Inputs {
             self.debug_dirs = Some(debug_dirs);
         }
         Ok(())
+    }
+
+    /// Sets which frames stacks are read with.
+    pub fn set_frame_view(&mut self, view: super::FrameView) {
+        self.frame_view = view;
+    }
+
+    /// Returns which frames stacks are read with.
+    pub fn frame_view(&self) -> super::FrameView {
+        self.frame_view
     }
 
     /// Has lines looked for in the reader's own files, without any download.

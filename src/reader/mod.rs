@@ -11,6 +11,7 @@
 //! [`query::scan`](crate::query::scan()) drives all of these.
 
 mod coverage;
+mod frame_view;
 mod gaps;
 mod id_cache;
 mod inode_reuse;
@@ -32,6 +33,7 @@ mod tracepoint;
 mod wait_places;
 
 pub use coverage::{CoverageBuilder, HostCoverage};
+pub use frame_view::{FrameView, ManagedStatus};
 pub use gaps::{GapCause, WallGap};
 pub use id_cache::IdCache;
 pub use inputs::{Input, Inputs, temporary_file};

@@ -8,7 +8,7 @@ use super::namespace_ordinals::NamespaceOrdinals;
 use super::source_lines::{LocationSource, SourceTextCache};
 use super::symbols::{self, SymbolCache};
 use super::tracepoint::{TracepointFields, TracepointFormat};
-use super::{HostName, WorkloadLabels};
+use super::{FrameView, HostName, WorkloadLabels};
 #[cfg(feature = "export")]
 use crate::format::Function;
 #[cfg(feature = "export")]
@@ -102,9 +102,11 @@ pub struct Segment {
 impl Segment {
     pub(super) fn new(
         index: &SegmentIndex,
-        dictionary: Dictionary,
+        mut dictionary: Dictionary,
+        view: FrameView,
         ordinals_of_inputs: Arc<NamespaceOrdinals>,
     ) -> Self {
+        let managed_statuses = view.apply(&mut dictionary);
         let header = dictionary.header.clone().unwrap_or_else(|| SegmentHeader {
             run: RunId(index.id().0),
             has_wall_clock: true,
@@ -119,7 +121,7 @@ impl Segment {
             namespace_ordinals: OnceCell::new(),
             cgroup_labels: vec![OnceCell::new(); dictionary.cgroups.entries().len()],
             tracepoint_formats: OnceCell::new(),
-            symbols: SymbolCache::new(&dictionary),
+            symbols: SymbolCache::new(&dictionary, managed_statuses),
             source_text: SourceTextCache::default(),
             header,
             dictionary,

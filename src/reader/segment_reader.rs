@@ -143,7 +143,7 @@ impl<'a> SegmentReader<'a> {
             }
             symbols::add_from_debug_files(&mut dictionary, debug_dirs);
         }
-        Ok(Some(Segment::new(index, dictionary, inputs.namespace_ordinals())))
+        Ok(Some(Segment::new(index, dictionary, inputs.frame_view(), inputs.namespace_ordinals())))
     }
 
     /// Decodes a data chunk, or returns `None` if it is damaged.

@@ -6,7 +6,7 @@
 
 use super::coverage::Coverage;
 use super::symbols::StackFacts;
-use super::{HostCoverage, HostName, WallGap};
+use super::{HostCoverage, HostName, ManagedStatus, WallGap};
 use crate::format::records::{CallGraphKind, EventInfo, SegmentHeader};
 use crate::format::{Damage, WAITS_EVENT};
 use crate::model::{Cause, TimeSpan, Truncation, UnixNs, nanos};
@@ -78,6 +78,8 @@ pub struct EventSummary {
     pub samples: u64,
     /// How many of those have a stack that does not reach the start of its thread, by cause.
     pub truncations: BTreeMap<Truncation, u64>,
+    /// How many of them are in a runtime, by whether they have its frames.
+    pub managed: BTreeMap<ManagedStatus, u64>,
     /// The periods of the samples that passed the filter.
     pub periods: PeriodRange,
     pub losses: BTreeMap<Cause, u64>,
@@ -90,6 +92,7 @@ pub struct SampleTally {
     periods: PeriodRange,
     /// Indexed by the code of a [`Truncation`]. Codes of later releases count as unknown.
     truncations: [u64; 32],
+    managed: BTreeMap<ManagedStatus, u64>,
     has_late_names: bool,
 }
 
@@ -100,6 +103,9 @@ impl SampleTally {
         self.samples += 1;
         self.periods.add(period);
         self.has_late_names |= stack.has_late_names;
+        if let Some(status) = stack.managed {
+            *self.managed.entry(status).or_default() += 1;
+        }
         if let Some(Truncation(code)) = stack.truncation {
             let index = Some(usize::from(code)).filter(|&index| index < self.truncations.len());
             self.truncations[index.unwrap_or(0)] += 1;
@@ -307,6 +313,9 @@ impl ScanSummary {
                 cause => cause,
             };
             *event.truncations.entry(cause).or_default() += count;
+        }
+        for (&status, count) in &tally.managed {
+            *event.managed.entry(status).or_default() += count;
         }
         if tally.has_late_names {
             self.add_notice(Notice::LateJitNames);

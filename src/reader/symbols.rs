@@ -3,6 +3,7 @@
 //! [`SymbolCache`] works these out on first use, since most queries need few of them.
 //! [`add_from_debug_files`] adds names before that, from the files of `--debug-dir`.
 
+use super::ManagedStatus;
 use crate::format::records::{Binary, BinaryKind, SymbolError};
 use crate::format::{BinaryId, Dictionary, FunctionIndex, LocationId, StackId, StackNode};
 use crate::model::{StackEnd, Truncation};
@@ -49,6 +50,8 @@ pub struct StackFacts {
     pub truncation: Option<Truncation>,
     /// Whether a frame has a name from a perf map that was written long after its samples.
     pub has_late_names: bool,
+    /// `None` if it is in no runtime.
+    pub managed: Option<ManagedStatus>,
     /// What `truncation` is on a main thread, where a stripped C library starts nothing but `main`.
     main_thread_truncation: Option<Truncation>,
 }
@@ -58,7 +61,12 @@ impl StackFacts {
     const OPEN: Self = Self::ending_in(Some(Truncation::UNKNOWN));
 
     const fn ending_in(truncation: Option<Truncation>) -> Self {
-        Self { truncation, main_thread_truncation: truncation, has_late_names: false }
+        Self {
+            truncation,
+            main_thread_truncation: truncation,
+            has_late_names: false,
+            managed: None,
+        }
     }
 
     /// Returns them as they hold for the task that `is_main_thread` tells of.
@@ -79,12 +87,15 @@ pub struct SymbolCache {
     names: Vec<OnceCell<Arc<str>>>,
     /// Indexed like `Dictionary::stacks`.
     stack_facts: OnceCell<Vec<StackFacts>>,
+    /// The same, or empty.
+    managed_statuses: Vec<Option<ManagedStatus>>,
 }
 
 impl SymbolCache {
     /// Creates an empty cache for `dictionary`.
-    pub fn new(dictionary: &Dictionary) -> Self {
+    pub fn new(dictionary: &Dictionary, managed_statuses: Vec<Option<ManagedStatus>>) -> Self {
         Self {
+            managed_statuses,
             functions: vec![OnceCell::new(); dictionary.locations.entries().len()],
             names: vec![OnceCell::new(); dictionary.functions.iter().len()],
             stack_facts: OnceCell::new(),
@@ -109,7 +120,9 @@ impl SymbolCache {
         let name = self.names[index.0 as usize].get_or_init(|| {
             let symbol = &dictionary.functions.get(index).name;
             match binary_at(dictionary, location) {
-                Some(Binary { kind: BinaryKind::JIT, .. }) => text::from_bytes(symbol).into(),
+                Some(Binary { kind: BinaryKind::JIT | BinaryKind::MANAGED, .. }) => {
+                    text::from_bytes(symbol).into()
+                }
                 _ => demangle(symbol).into(),
             }
         });
@@ -167,6 +180,7 @@ impl SymbolCache {
                 }
             }
             facts.has_late_names |= has_late_names && self.has_late_name(dictionary, node.location);
+            facts.managed = self.managed_statuses.get(index).copied().flatten();
             all_facts.push(facts);
         }
         all_facts

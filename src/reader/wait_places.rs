@@ -152,8 +152,20 @@ pub fn describe_place(segment: &Segment, stack: StackId) -> Option<Arc<str>> {
     Some(match own.iter().rposition(|name| is_lock_function(name)).map(|index| &own[index..]) {
         Some([lock, caller, ..]) => format!("{lock} (called by {caller})").into(),
         Some([lock]) => lock.clone(),
-        _ => own_function(segment, stack),
+        _ => match managed_caller(segment, stack) {
+            Some(caller) => format!("{} (called by {caller})", own_function(segment, stack)).into(),
+            None => own_function(segment, stack),
+        },
     })
+}
+
+/// Returns the name of the innermost managed function, if the [`own_frame`] is an extension's.
+fn managed_caller(segment: &Segment, stack: StackId) -> Option<Arc<str>> {
+    let is_managed = |location: &LocationId| {
+        segment.binary_at(*location).is_some_and(|binary| binary.kind == BinaryKind::MANAGED)
+    };
+    let caller = segment.frames(stack).find(is_managed)?;
+    (caller != own_frame(segment, stack)).then(|| segment.frame_name(caller))
 }
 
 fn is_work_wait(name: &str) -> bool {

@@ -15,6 +15,7 @@ mod file;
 mod io_thread;
 mod jitdump_epochs;
 mod line_requests;
+mod managed_locations;
 #[cfg(feature = "top")]
 mod memory;
 mod observations;

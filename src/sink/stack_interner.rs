@@ -2,17 +2,21 @@
 //!
 //! An address means nothing once its process has gone, so each becomes a binary and an offset.
 
+use super::managed_locations::ManagedLocations;
 use super::symbol_requests::{BinaryRef, PendingSymbols};
 use crate::attributed::AttributedSample;
 use crate::binaries::{Image, ImageRef};
 use crate::format::{BinaryId, Encoder, Location, LocationId, StackId, TaskEntry, TaskEvent};
-use crate::model::{AddressSpaceId, Pid, StackEnd, TaskId, Truncation};
+use crate::model::{AddressSpaceId, Language, Pid, StackEnd, TaskId, Truncation};
 use crate::records::GUEST_ADDRESS;
 use crate::symbols::SegmentBinary;
-use crate::track::Mapping;
-use crate::unwind::{Prerequisite, Stack};
+use crate::track::{MappedImage, Mapping};
+use crate::unwind::{PlacedFrame, Prerequisite, Stack};
 use foldhash::HashSet;
 use std::ops::Range;
+
+/// Readers take no more than 1,024 frames of a stack.
+const MAX_FRAMES: usize = 1000;
 
 /// A mapping for which the segment has a [`TaskEvent::Mmap`].
 #[derive(PartialEq, Eq, Hash)]
@@ -64,6 +68,7 @@ pub struct StackInterner {
     guest: Mapping<ImageRef>,
     emitted_mappings: HashSet<EmittedMapping>,
     sampled_mappings: HashSet<SampledMapping>,
+    managed: ManagedLocations,
     /// Whether the current stack has a frame in a file that changed too close to the sample.
     has_unproven_frame: bool,
     /// The current stack, innermost first.
@@ -81,6 +86,7 @@ impl StackInterner {
             guest: Image::generated_mapping(b"[guest]", GUEST_ADDRESS, 1),
             emitted_mappings: HashSet::default(),
             sampled_mappings: HashSet::default(),
+            managed: ManagedLocations::default(),
             has_unproven_frame: false,
             locations: Vec::new(),
             previous: Vec::new(),
@@ -92,6 +98,7 @@ impl StackInterner {
     pub fn begin_segment(&mut self) {
         self.emitted_mappings.clear();
         self.sampled_mappings.clear();
+        self.managed = ManagedLocations::default();
         self.previous.clear();
     }
 
@@ -119,17 +126,40 @@ impl StackInterner {
         self.locations.clear();
         self.has_unproven_frame = false;
         self.push_kernel_frames(encoder, symbols, sample, &stack.kernel);
-        let is_all_mapped = self.push_user_frames(encoder, symbols, sample, &stack.user)?;
+        let is_all_mapped = self.push_user_frames(encoder, symbols, sample, stack)?;
         // A walk of the copy stops by itself at an address that is not mapped, and knows why.
         let is_cut_here =
             !is_all_mapped && stack.user.len() > self.locations.len() - stack.kernel.len();
-        let end = match stack.end {
+        let mut end = match stack.end {
             StackEnd::Truncated(_) if !is_cut_here => stack.end,
             _ if is_all_mapped => stack.end,
             _ => StackEnd::Truncated(Truncation::UNKNOWN),
         };
+        if let Some(language) = stack.managed.language {
+            self.insert_managed_frames(encoder, language, stack);
+        }
+        if self.locations.len() > MAX_FRAMES {
+            self.locations.truncate(MAX_FRAMES);
+            end = StackEnd::Truncated(Truncation::TOO_MANY_FRAMES);
+        }
+        if let Some(missing) = stack.managed.missing {
+            self.locations.push(ManagedLocations::missing_location(encoder, missing));
+        }
         let id = self.intern_locations(encoder, end);
         Ok(InternedStack { id, is_provisional: self.has_unproven_frame })
+    }
+
+    /// Puts the managed frames of `stack` among the locations of its native ones.
+    fn insert_managed_frames(&mut self, encoder: &mut Encoder, language: Language, stack: &Stack) {
+        let mut native = self.locations.split_off(stack.kernel.len()).into_iter();
+        let mut native_count = 0;
+        for PlacedFrame { native_index, frame } in &stack.managed.frames {
+            self.locations.extend(native.by_ref().take(native_index.saturating_sub(native_count)));
+            native_count = native_count.max(*native_index);
+            self.locations.push(self.managed.location(encoder, language, frame));
+        }
+        self.locations.extend(native);
+        self.managed.define_new(encoder, language);
     }
 
     fn push_kernel_frames(
@@ -163,12 +193,20 @@ impl StackInterner {
         encoder: &mut Encoder,
         symbols: &mut PendingSymbols,
         sample: &AttributedSample<'_>,
-        pcs: &[u64],
+        stack: &Stack,
     ) -> Result<bool, Prerequisite> {
         let mut current: Option<MappedBinary<'_>> = None;
-        for (depth, &pc) in pcs.iter().enumerate() {
+        for (depth, &pc) in stack.user.iter().enumerate() {
             if !current.as_ref().is_some_and(|current| current.mapping.contains(pc)) {
                 current = self.find_binary(encoder, symbols, sample, pc)?;
+                // Python makes no code, so anonymous code in it is an extension's.
+                if let Some(language) = stack.managed.language
+                    && let Some(MappedBinary { mapping, binary }) = &current
+                    && (stack.managed.interpreter.contains(&pc)
+                        || (language != Language::Python && mapping.image.is_anonymous()))
+                {
+                    self.managed.mark_runtime_code(encoder, binary.id);
+                }
             }
             let Some(MappedBinary { mapping, binary }) = &current else {
                 // Code without frame pointers leaves junk from here on. The sampled address is

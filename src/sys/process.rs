@@ -1,12 +1,16 @@
 //! Calls that concern processes, threads and the kernel's settings.
 
 use super::own_new_fd;
-use crate::model::{Pid, Tid};
+use crate::model::{CpuId, Pid, Tid};
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::{SysconfVar, gettid, sysconf};
 use std::io::IoSliceMut;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+
+const RAISED_NICE: i32 = -15;
 
 /// Returns the size of a page in bytes.
 pub fn page_size() -> usize {
@@ -63,22 +67,73 @@ pub fn exit_code_of_reaped(pidfd: impl AsFd) -> Option<i32> {
 pub fn append_memory(tid: Tid, address: u64, max_bytes: usize, out: &mut Vec<u8>) {
     let start = out.len();
     out.resize(start + max_bytes, 0);
-    let remote = RemoteIoVec { base: address as usize, len: max_bytes };
-    let thread = nix::unistd::Pid::from_raw(tid.0 as i32);
-    let size = process_vm_readv(thread, &mut [IoSliceMut::new(&mut out[start..])], &[remote]);
+    let size = copy_memory(tid, [(address, max_bytes)], &mut out[start..]);
     out.truncate(start + size.unwrap_or(0));
+}
+
+/// Copies ranges of a thread's memory, each an address and a size, to `buffer`. It stops at the
+/// first byte that is not mapped, and returns how many it has copied.
+pub fn copy_memory(
+    tid: Tid,
+    ranges: impl IntoIterator<Item = (u64, usize)>,
+    buffer: &mut [u8],
+) -> nix::Result<usize> {
+    let to_remote = |(address, len): (u64, usize)| RemoteIoVec { base: address as usize, len };
+    let remote: Vec<RemoteIoVec> = ranges.into_iter().map(to_remote).collect();
+    let thread = nix::unistd::Pid::from_raw(tid.0 as i32);
+    process_vm_readv(thread, &mut [IoSliceMut::new(buffer)], &remote)
+}
+
+/// Tries to make the calling thread run only on `cpu`, and returns whether it does now.
+pub fn pin_thread(cpu: CpuId) -> bool {
+    let mut cpus = CpuSet::new();
+    let this_thread = nix::unistd::Pid::from_raw(0);
+    cpus.set(cpu.0 as usize).and_then(|()| sched_setaffinity(this_thread, &cpus)).is_ok()
+}
+
+/// Makes the calling thread get its CPU as soon after a wakeup as is allowed, and returns whether
+/// that is by the lowest real-time priority.
+///
+/// That comes only with a limit on how long any such thread of the process may run without
+/// sleeping. Else the thread asks for a short slice, which has much the same effect from Linux 6.12.
+pub fn make_thread_prompt() -> bool {
+    const MAX_RUN_MICROS: u64 = 1_000_000;
+    const SLICE_NANOS: u64 = 100_000;
+    let has_limit = getrlimit(Resource::RLIMIT_RTTIME).and_then(|(soft, hard)| {
+        setrlimit(Resource::RLIMIT_RTTIME, soft.min(MAX_RUN_MICROS), hard)
+    });
+    let set_policy = |policy: i32, sched_priority: u32, sched_nice: i32, sched_runtime: u64| {
+        let attr = libc::sched_attr {
+            size: size_of::<libc::sched_attr>() as u32,
+            sched_policy: policy as u32,
+            sched_flags: 0,
+            sched_nice,
+            sched_priority,
+            sched_runtime,
+            sched_deadline: 0,
+            sched_period: 0,
+        };
+        // SAFETY: the call reads one `sched_attr`, of the size that it states.
+        unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attr, 0) == 0 }
+    };
+    let is_real_time = has_limit.is_ok() && set_policy(libc::SCHED_FIFO, 1, 0, 0);
+    if !is_real_time {
+        log::debug!("cannot run in real time: {}", std::io::Error::last_os_error());
+        let nice = if raise_thread_priority() { RAISED_NICE } else { 0 };
+        set_policy(libc::SCHED_OTHER, 0, nice, SLICE_NANOS);
+    }
+    is_real_time
 }
 
 /// Tries to make the calling thread run ahead of ordinary tasks, and returns whether it does now.
 ///
 /// This is for threads that lose data when they are late.
 pub fn raise_thread_priority() -> bool {
-    const NICE: i32 = -15;
     let tid = gettid().as_raw() as libc::id_t;
     // SAFETY: neither call takes a pointer.
     let is_raised = unsafe {
-        libc::getpriority(libc::PRIO_PROCESS, tid) <= NICE
-            || libc::setpriority(libc::PRIO_PROCESS, tid, NICE) == 0
+        libc::getpriority(libc::PRIO_PROCESS, tid) <= RAISED_NICE
+            || libc::setpriority(libc::PRIO_PROCESS, tid, RAISED_NICE) == 0
     };
     if !is_raised {
         log::debug!("cannot raise a thread's priority: {}", std::io::Error::last_os_error());

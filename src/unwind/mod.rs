@@ -6,6 +6,9 @@
 //! It does no I/O: where a table is not in the [`UnwindTables`] yet, it returns [`Blocked`], and
 //! the caller has a worker load that [`Prerequisite`].
 //!
+//! `runtimes` adds the managed frames: Java's during the walk, and by `placing`, those that were
+//! read right after the sample.
+//!
 //! framehop is not used because it cannot pass a signal frame, and falls back to frame pointers
 //! without saying so.
 
@@ -15,10 +18,12 @@ mod exec;
 mod frame_sizes;
 mod go;
 mod inference;
+mod placing;
 mod recent_cache;
 mod registers;
 mod rule;
 mod rules;
+mod runtimes;
 mod table;
 mod tables;
 #[cfg(test)]
@@ -30,14 +35,19 @@ pub use exec::ElfLoader;
 #[cfg(feature = "testing")]
 pub use inference::InferredRules;
 pub use registers::registers_of_sp_and_pc;
+pub use runtimes::PendingReadings;
 pub use table::UnwindTable;
 pub use tables::{TableKind, UnwindTables};
 pub use unwinder::Unwinder;
 
 use crate::binaries::{ImageRef, PinnedBinary};
-use crate::model::{MonotonicNs, StackEnd, TaskId, Truncation};
+use crate::managed::JvmRequest;
+use crate::model::{
+    Language, ManagedFrame, MissingFrames, MonotonicNs, StackEnd, TaskId, Truncation,
+};
 use crate::records::Callchain;
 use crate::track::Mapping;
+use std::ops::Range;
 use std::sync::Arc;
 
 /// Something that a worker must load before a sample's frames can be found or named.
@@ -51,6 +61,8 @@ pub enum Prerequisite {
     FrameSize { binary: Arc<PinnedBinary>, offset: u64, since: MonotonicNs },
     /// The records that a jitdump has got up to `time`.
     Jitdump { dump: Arc<crate::symbols::JitdumpCode>, time: MonotonicNs },
+    /// The compiled code and the methods in a stack of a Java process.
+    JavaFrames(Box<JvmRequest>),
     /// The addresses of the [`ElfLoader`].
     ElfLoader,
 }
@@ -88,11 +100,43 @@ pub struct Stack {
     pub kernel: Vec<u64>,
     pub user: Vec<u64>,
     pub end: StackEnd,
+    pub managed: ManagedFrames,
+}
+
+/// A managed frame, which is right inside the frame of [`Stack::user`] with this index. One beyond
+/// the last is outside all of them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PlacedFrame {
+    pub native_index: usize,
+    pub frame: ManagedFrame,
+}
+
+/// The managed frames of a [`Stack`], or why it lacks them.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ManagedFrames {
+    /// It is set if there are frames.
+    pub language: Option<Language>,
+    /// Innermost first.
+    pub frames: Vec<PlacedFrame>,
+    /// The addresses of the interpreter that they stand for, if there is one.
+    pub interpreter: Range<u64>,
+    pub missing: Option<MissingFrames>,
+}
+
+impl ManagedFrames {
+    #[inline]
+    fn clear(&mut self) {
+        self.frames.clear();
+        self.language = None;
+        self.interpreter = 0..0;
+        self.missing = None;
+    }
 }
 
 impl Stack {
     /// Replaces its frames with those that the kernel found.
     pub fn copy_callchain(&mut self, callchain: Callchain<'_>) {
+        self.managed.clear();
         self.kernel.clear();
         self.kernel.extend(callchain.kernel_pcs());
         self.user.clear();

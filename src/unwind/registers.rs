@@ -53,6 +53,11 @@ impl<'a> Registers<'a> {
         Some(registers)
     }
 
+    /// Returns the copy of the stack, with the address of its first byte.
+    pub fn copy(&self) -> (&'a [u8], u64) {
+        (self.stack, self.stack_address)
+    }
+
     /// Forgets all registers but the stack pointer and the program counter.
     pub fn keep_only_sp_and_pc(&mut self) {
         self.known_mask &= 1 << STACK_POINTER | 1 << PROGRAM_COUNTER;
@@ -158,7 +163,12 @@ impl<'a> Registers<'a> {
     }
 
     /// Forgets all registers but these three.
-    fn become_caller(&mut self, pc: u64, stack_pointer: Option<u64>, frame_pointer: Option<u64>) {
+    pub fn become_caller(
+        &mut self,
+        pc: u64,
+        stack_pointer: Option<u64>,
+        frame_pointer: Option<u64>,
+    ) {
         self.known_mask = 0;
         self.set(FRAME_POINTER, frame_pointer);
         self.set(STACK_POINTER, stack_pointer);

@@ -247,8 +247,12 @@ fn jit_code_is_unwound_by_its_frame_pointers() {
     let regs = sampled_regs(0x1010, 0x7000, 0x7008);
     let frames = bytes_of([99, 0x7018, 0x1100, 0x7028, 0x1200, 0x7038, 0]);
     let callchain = [callchain_marker::KERNEL, 0xf000, callchain_marker::USER, 0x1010];
-    let expected =
-        Stack { kernel: vec![0xf000], user: vec![0x1010, 0x10ff, 0x11ff], end: StackEnd::Complete };
+    let expected = Stack {
+        kernel: vec![0xf000],
+        user: vec![0x1010, 0x10ff, 0x11ff],
+        end: StackEnd::Complete,
+        ..Stack::default()
+    };
     assert_eq!(unwind(&run_of(jit_maps(), &regs, &frames, &callchain)), expected);
 }
 
@@ -271,7 +275,8 @@ fn a_loop_of_frame_pointers_ends() {
         Stack {
             kernel: Vec::new(),
             user: vec![0x1010, 0x10ff],
-            end: StackEnd::Truncated(Truncation::JIT_CODE)
+            end: StackEnd::Truncated(Truncation::JIT_CODE),
+            ..Stack::default()
         }
     );
 }

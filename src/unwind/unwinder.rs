@@ -1,14 +1,19 @@
 //! Choosing how a sample's frames are found: from its callchain, or by a [`Walk`] of its stack.
 
 use super::arch::{HAS_LINK_REGISTER, PROGRAM_COUNTER, SAMPLED_REGISTERS};
+use super::placing::{SampledState, place};
 use super::registers::Registers;
 use super::rule::UnwindRule;
 use super::rules::Rules;
+use super::runtimes::{PendingReadings, Runtimes};
 use super::walk::Walk;
 use super::{Blocked, ElfLoader, Stack, UnwindTables};
 use crate::attributed::AttributedSample;
 use crate::binaries::{ImageRef, Vdso};
-use crate::model::StackEnd;
+use crate::managed::language_of_file;
+use crate::model::{
+    EventId, Language, ManagedReading, MissingFrames, MonotonicNs, PromptReading, StackEnd,
+};
 use crate::track::Maps;
 use std::sync::Arc;
 
@@ -19,18 +24,45 @@ pub struct Unwinder {
     elf_loader: Option<Arc<ElfLoader>>,
     /// The user frames of the current walk.
     pcs: Vec<u64>,
+    /// Their stack pointers, as far as those are known.
+    stack_pointers: Vec<u64>,
+    /// `None` unless managed frames are wanted.
+    runtimes: Option<Runtimes>,
 }
 
 impl Unwinder {
     /// Creates an unwinder that looks tables up in `tables`. Without `vdso`, it has no rules for
     /// that.
     pub fn new(tables: Arc<UnwindTables>, vdso: Option<&'static Vdso>) -> Self {
-        Self { rules: Rules::new(tables, vdso), elf_loader: None, pcs: Vec::new() }
+        Self {
+            rules: Rules::new(tables, vdso),
+            elf_loader: None,
+            pcs: Vec::new(),
+            stack_pointers: Vec::new(),
+            runtimes: None,
+        }
     }
 
     /// Makes it leave out the user frames of samples inside `execve`, which are the old program's.
     pub fn with_elf_loader(self, elf_loader: Arc<ElfLoader>) -> Self {
         Self { elf_loader: Some(elf_loader), ..self }
+    }
+
+    /// Makes it add managed frames. The samples of `clock_events` can have prompt readings.
+    pub fn with_runtimes(self, clock_events: Vec<EventId>) -> Self {
+        Self { runtimes: Some(Runtimes::new(clock_events)), ..self }
+    }
+
+    /// Returns the readings that wait for their samples, if it adds managed frames.
+    pub fn pending_readings(&mut self) -> Option<&mut PendingReadings> {
+        Some(&mut self.runtimes.as_mut()?.pending)
+    }
+
+    /// Forgets what no sample from `time` on needs.
+    pub fn evict(&mut self, time: MonotonicNs) {
+        if let Some(runtimes) = &mut self.runtimes {
+            runtimes.evict(time);
+        }
     }
 
     /// Replaces `stack` with the frames of `sample`: from its copy of the user stack if it has one,
@@ -39,6 +71,17 @@ impl Unwinder {
     pub fn unwind(
         &mut self,
         sample: &AttributedSample<'_>,
+        stack: &mut Stack,
+    ) -> Result<(), Blocked> {
+        self.unwind_with(sample, None, stack)
+    }
+
+    /// Like [`Self::unwind`], for a thread whose managed frames may have been read with its stack.
+    #[inline]
+    pub fn unwind_with(
+        &mut self,
+        sample: &AttributedSample<'_>,
+        reading: Option<&ManagedReading>,
         stack: &mut Stack,
     ) -> Result<(), Blocked> {
         stack.copy_callchain(sample.callchain);
@@ -64,14 +107,20 @@ impl Unwinder {
             registers.keep_only_sp_and_pc();
         }
         self.pcs.clear();
+        self.stack_pointers.clear();
+        let process = self.runtimes.as_mut().map(|it| it.processes.get(sample, address_space));
+        let prompt_language = process.as_ref().and_then(|process| process.prompt_language);
         let walk = Walk {
             sample,
             maps: &address_space.maps,
             rules: &mut self.rules,
             callchain: &stack.user,
             pcs: &mut self.pcs,
+            stack_pointers: &mut self.stack_pointers,
+            java: process.and_then(|process| process.java.as_mut()),
+            managed: &mut stack.managed,
         };
-        let end = walk.run(registers)?;
+        let end = walk.run(registers).inspect_err(|_| stack.managed.clear())?;
         // The registers can be those of the interrupt, and the callchain has the precise address.
         if stack.kernel.is_empty()
             && let Some(&sampled @ 1..) = stack.user.first()
@@ -80,7 +129,44 @@ impl Unwinder {
             *leaf = sampled;
         }
         stack.set_user_frames(&self.pcs, end);
+        if let Some(language) = prompt_language.filter(|_| stack.managed.language.is_none())
+            && let Err(missing) = self.add_read_frames(sample, &registers, language, reading, stack)
+        {
+            let is_in_runtime = |&pc: &u64| {
+                let mapping = address_space.maps.find(pc);
+                mapping.is_some_and(|it| language_of_file(&it.image.path) == Some(missing.language))
+            };
+            stack.managed.missing = stack.user.iter().any(is_in_runtime).then_some(missing);
+        }
         Ok(())
+    }
+
+    /// Adds the frames of `reading`, or else those that were read right after `sample`.
+    fn add_read_frames(
+        &mut self,
+        sample: &AttributedSample<'_>,
+        registers: &Registers<'_>,
+        language: Language,
+        reading: Option<&ManagedReading>,
+        stack: &mut Stack,
+    ) -> Result<(), MissingFrames> {
+        let Some(Runtimes { pending, .. }) = &mut self.runtimes else { return Ok(()) };
+        let (copy, sp) = registers.copy();
+        let pc = registers.get(PROGRAM_COUNTER).unwrap_or_default();
+        let reading = match (reading, pending.find(sample, pc, sp)) {
+            (Some(reading), _) | (_, Some(PromptReading { frames: Some(reading), .. })) => reading,
+            (None, Some(_)) => return Ok(()),
+            (None, None) => {
+                return Err(MissingFrames::new(language, pending.explain_absence(sample)));
+            }
+        };
+        let read = reading.as_ref().map_err(|&missing| missing)?;
+        let sampled = SampledState {
+            regs_and_stack: sample.regs_and_stack,
+            copy,
+            stack_pointers: &self.stack_pointers,
+        };
+        place(read, &sampled, stack).map_err(|cause| MissingFrames::new(read.language, cause))
     }
 
     /// Adds the caller of the innermost user frame to a callchain, if only the link register has

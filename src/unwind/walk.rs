@@ -4,15 +4,17 @@
 //! copy, because the stack is deep or Go has switched to another, it goes on along the kernel's
 //! callchain, for as long as each frame is known to keep a frame pointer.
 
-use super::Blocked;
-use super::arch::{FRAME_POINTER, HAS_LINK_REGISTER, PROGRAM_COUNTER, SIGNAL_RULE};
+use super::arch::{FRAME_POINTER, HAS_LINK_REGISTER, PROGRAM_COUNTER, SIGNAL_RULE, STACK_POINTER};
 use super::registers::Registers;
 use super::rule::{CallersFramePointer, GoFunctionKind, GoRule, InferredFrame, UnwindRule};
 use super::rules::Rules;
+use super::runtimes::JavaProcess;
+use super::{Blocked, ManagedFrames, PlacedFrame};
 use crate::attributed::AttributedSample;
 use crate::binaries::ImageRef;
-use crate::model::{StackEnd, Truncation};
-use crate::track::{Mapping, Maps};
+use crate::managed::{JavaCaller, JavaStart};
+use crate::model::{Language, StackEnd, Truncation};
+use crate::track::{MappedImage, Mapping, Maps};
 use std::sync::Arc;
 
 const MAX_FRAMES: usize = 512;
@@ -44,6 +46,12 @@ pub struct Walk<'a> {
     pub callchain: &'a [u64],
     /// Receives the sampled address, and then the last byte of each call.
     pub pcs: &'a mut Vec<u64>,
+    /// Receives the stack pointer of each of those frames that is in the copy.
+    pub stack_pointers: &'a mut Vec<u64>,
+    /// The process's Java virtual machine, until that has refused a frame.
+    pub java: Option<&'a mut JavaProcess>,
+    /// Receives its frames.
+    pub managed: &'a mut ManagedFrames,
 }
 
 impl<'a> Walk<'a> {
@@ -72,6 +80,17 @@ impl<'a> Walk<'a> {
                 }
                 return Ok(StackEnd::Truncated(bad_address));
             };
+            if mapping.image.is_anonymous()
+                && let Some(caller) = self.walk_java(&registers, pc, is_after_call)?
+            {
+                let caller = match caller {
+                    Ok(caller) => caller,
+                    Err(cause) => return Ok(StackEnd::Truncated(cause)),
+                };
+                registers.become_caller(caller.pc, Some(caller.sp), caller.rbp);
+                (pc, is_after_call, callee) = (caller.pc.wrapping_sub(1), true, None);
+                continue;
+            }
             if self.sample.has_only_sp_and_pc
                 && registers.get(FRAME_POINTER).is_none()
                 && self.rules.get(self.sample, mapping, pc)?.needs_frame_pointer()
@@ -88,6 +107,7 @@ impl<'a> Walk<'a> {
             }
             // A handler returns to the first byte of the code that leaves the signal frame.
             self.pcs.push(pc + u64::from(is_after_call && is_signal_return(rule)));
+            self.stack_pointers.extend(registers.get(STACK_POINTER));
             if rule.is_outermost() {
                 return Ok(StackEnd::Complete);
             }
@@ -132,6 +152,44 @@ impl<'a> Walk<'a> {
             callee = Some(Callee { mapping, closure_parent });
         }
         Ok(StackEnd::Truncated(Truncation::TOO_MANY_FRAMES))
+    }
+
+    /// Adds the Java frames from the one at `pc` on, and returns the native code that has called
+    /// them, or why that was not reached. Returns `None` if that is no Java frame.
+    fn walk_java(
+        &mut self,
+        registers: &Registers<'a>,
+        pc: u64,
+        is_after_call: bool,
+    ) -> Result<Option<Result<JavaCaller, Truncation>>, Blocked> {
+        const R13: u8 = 13;
+        let (Some(java), Some(sp)) = (&mut self.java, registers.get(STACK_POINTER)) else {
+            return Ok(None);
+        };
+        let (copy, stack_address) = registers.copy();
+        let frame =
+            JavaCaller { pc: pc + u64::from(is_after_call), sp, rbp: registers.get(FRAME_POINTER) };
+        let r13 = registers.get(R13);
+        let start = JavaStart { time: self.sample.time, frame, is_after_call, r13, stack_address };
+        let walk = match java.walk(start, copy)? {
+            Ok(walk) => walk,
+            Err(_) if self.managed.language.is_some() => {
+                return Ok(Some(Err(Truncation::MANAGED_FRAME)));
+            }
+            Err(missing) => {
+                self.managed.missing = Some(missing);
+                self.java = None;
+                return Ok(None);
+            }
+        };
+        for physical in walk.frames {
+            let native_index = self.pcs.len();
+            self.pcs.push(physical.pc);
+            let frames = physical.methods.into_iter();
+            self.managed.frames.extend(frames.map(|frame| PlacedFrame { native_index, frame }));
+        }
+        self.managed.language = (!self.managed.frames.is_empty()).then_some(Language::Java);
+        Ok(Some(walk.caller))
     }
 
     /// Adds the frames of `rest`, the part of the callchain that starts at the frame pointer of the
@@ -252,8 +310,7 @@ fn leave_python_trampoline(
     {
         return None;
     }
-    let has_frame_pointer =
-        registers.get(FRAME_POINTER) == registers.get(super::arch::STACK_POINTER);
+    let has_frame_pointer = registers.get(FRAME_POINTER) == registers.get(STACK_POINTER);
     let mut caller = *registers;
     let frame_pointer = if has_frame_pointer {
         CallersFramePointer::Saved(8)

@@ -1,6 +1,7 @@
 //! The output of `nsrecord info`: what a recording is and lacks, as text or an [`InfoJson`].
 
 use super::losses::{self, EventCountsJson, SummaryJson};
+use super::runtimes::LanguageCoverage;
 use super::{ABSENT, Zone, json};
 use crate::format::records::{CallGraphKind, SegmentHeader, SymbolError};
 use crate::model::{CpuId, TimeSpan, UnixNs};
@@ -76,6 +77,7 @@ pub fn write_text(
     write_section(out, "Events", or_none(summary.events.iter().map(event_line).collect()))?;
     write_section(out, "Also", observed_lines(summary))?;
     write_section(out, "Symbols", or_none(symbol_lines(summary, coverage)))?;
+    write_section(out, "Runtimes", runtime_lines(summary))?;
     write_section(out, "Missing", or_none(losses::lines(summary, zone, MAX_LISTED_GAPS)))?;
     write_section(out, "Damage", or_none(damage))
 }
@@ -185,6 +187,21 @@ fn symbol_lines(summary: &ScanSummary, coverage: &SymbolCoverage) -> Vec<String>
     lines
 }
 
+/// Returns how many samples of each language have their functions. With several events, each line
+/// names its own.
+fn runtime_lines(summary: &ScanSummary) -> Vec<String> {
+    let mut lines = Vec::new();
+    for event in &summary.events {
+        let prefix =
+            if summary.events.len() > 1 { format!("{}, ", event.name) } else { String::new() };
+        let coverage = LanguageCoverage::of(event);
+        lines.extend(
+            coverage.iter().flat_map(LanguageCoverage::lines).map(|line| format!("{prefix}{line}")),
+        );
+    }
+    lines
+}
+
 /// Returns a colon and the names of the binaries with the most samples, or nothing without names.
 fn busiest_binaries(binaries: &BTreeMap<&str, u64>) -> String {
     let mut names: Vec<&str> = binaries.keys().copied().filter(|&name| name != ABSENT).collect();
@@ -239,6 +256,8 @@ struct EventJson<'a> {
     call_graph: &'static str,
     /// The counts of incomplete stacks by the labels of their causes.
     incomplete_causes: IndexMap<&'static str, u64>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    runtimes: Vec<LanguageCoverage>,
 }
 
 /// How many samples have a function name or a source line, and why others have none.
@@ -289,6 +308,7 @@ pub fn write_json(
         frequency: event.frequency,
         period: event.period,
         call_graph: call_graph_name(event.call_graph),
+        runtimes: LanguageCoverage::of(event),
         incomplete_causes: event
             .truncations
             .iter()

@@ -20,6 +20,7 @@ mod json;
 mod key_columns;
 pub mod losses;
 pub mod report;
+mod runtimes;
 mod stack_advice;
 pub mod stats;
 mod table;
@@ -34,4 +35,5 @@ pub use times::Zone;
 /// What text shows for a value that is unknown or does not apply.
 const ABSENT: &str = "-";
 
+pub use runtimes::runtime_hints;
 pub use stack_advice::stacks_hint;

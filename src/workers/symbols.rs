@@ -158,6 +158,9 @@ impl SymbolWorkers {
                 let process = QueueKey::Process(dump.code().pid().0);
                 batch.add(process, move || dump.read_ahead(&registry, time));
             }
+            Prerequisite::JavaFrames(request) => {
+                batch.add(QueueKey::Process(request.jvm.pid().0), move || request.run());
+            }
             Prerequisite::ElfLoader => {
                 let symbolizer = self.symbolizer.clone();
                 let elf_loader = self.elf_loader.clone();

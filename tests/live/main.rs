@@ -27,6 +27,7 @@ mod hosts;
 mod install;
 mod jit_names;
 mod losses;
+mod managed_frames;
 mod model;
 mod monitoring;
 mod native_names;

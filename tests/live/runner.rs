@@ -8,6 +8,7 @@ use crate::live::{perf_event_hierarchy, workload_path};
 use libtest_mimic::{Arguments, Trial};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Instant;
 
 /// Something without which a test is ignored.
 #[derive(Clone, Copy, PartialEq)]
@@ -133,7 +134,10 @@ impl LiveTest {
                 // Scripts call the workload by name, so it must exist before they start.
                 workload_path();
             }
+            let start = Instant::now();
             (self.function)();
+            // The suite has a limit on its time, so the long tests must be known.
+            print!("{:.0} s ", start.elapsed().as_secs_f64());
             Ok(())
         });
         trial.with_ignored_flag(reason.is_some()).with_kind(reason.unwrap_or_default())

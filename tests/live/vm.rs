@@ -9,7 +9,7 @@ live_tests! {
     cgroup_v1_on_linux_6_1: [Root, Downloads],
     cgroup_v2_on_linux_6_12: [Root, Downloads],
     hybrid_ids_resolve_in_the_hierarchy_that_owns_perf_event: [Root, Downloads],
-    sixty_four_cpus: [Root, Downloads],
+    sixty_four_cpus: [Root, Slow],
     exactly_the_online_cpus_are_sampled: [Root, Downloads],
     debians_paranoid_level_is_named: [Root, Downloads, Program("setpriv")],
     proc_stands_in_where_the_kernels_cgroup_ids_say_nothing: [Root, Downloads],

@@ -9,14 +9,14 @@ live_tests! {
     musl_is_unwound_static_and_dynamic: [Root, Program("musl-gcc")],
     a_program_with_only_debug_frame_or_no_table_at_all_is_unwound: [Root],
     the_stubs_of_each_linker_are_unwound: [Root, Program("ld.gold"), Program("ld.lld"), Program("mold")],
-    pythons_trampolines_are_passed: [Root, OptionalProgram("perf-python")],
+    pythons_trampolines_are_passed: [Root, OptionalProgram("lab-python3.12")],
     the_advice_follows_the_commonest_cause: [Root],
     a_stack_that_is_cut_in_a_stripped_libc_is_marked: [Root, Program("musl-gcc")],
 }
 
 /// Records `command` with copies of the stack, and returns its stacks without the labels of roots.
 fn record(dir: &TestDir, command: &str) -> Stacks {
-    dir.run(&format!("nsrecord -F 1999 --call-graph dwarf -- {command}"));
+    dir.run(&format!("nsrecord -F 1999 --call-graph dwarf --no-runtime-frames -- {command}"));
     dir.stacks("-s ''")
 }
 
@@ -151,7 +151,7 @@ fn pythons_trampolines_are_passed() {
         ]
         .join("\n"),
     );
-    let stacks = record(&dir, "perf-python -X perf x.py");
+    let stacks = record(&dir, "lab-python3.12 -X perf x.py");
     dir.run("rm $(readlink map)");
     let position =
         |stack: &[String], name: &str| stack.iter().position(|frame| frame.starts_with(name));

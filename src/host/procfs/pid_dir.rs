@@ -2,7 +2,7 @@
 
 use super::parse::{self, Memberships, NamespaceIds, Stat, UserPlace};
 use crate::error::ResultExt;
-use crate::model::Tid;
+use crate::model::{Pid, Tid};
 use crate::records::RawMapping;
 use crate::sys;
 use nix::dir::Dir;
@@ -81,6 +81,14 @@ impl PidDir {
         let mut buffer = [0; 64];
         let line = self.read_small("comm", &mut buffer)?;
         Some(line.strip_suffix(b"\n").unwrap_or(line).into())
+    }
+
+    /// Reads the pid of the thread's process.
+    pub fn process_id(&self) -> Option<Pid> {
+        let mut buffer = [0; 512];
+        let mut lines = self.read_small("status", &mut buffer)?.split(|&byte| byte == b'\n');
+        let digits = lines.find_map(|line| line.strip_prefix(b"Tgid:"))?;
+        str::from_utf8(digits).ok()?.trim().parse().ok().map(Pid)
     }
 
     /// Reads the pid that the process has in its own namespace, and the user that it makes files

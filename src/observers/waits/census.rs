@@ -10,9 +10,10 @@ use super::schedule::{Feedback, LastReading, SilentThread};
 use super::window::{Holder, Window};
 use crate::events::CallGraph;
 use crate::host::{PidDir, ThreadStatus};
+use crate::managed::{FrameReader, ProcessMemory, ProcessState, Processes, Readers, SampledThread};
 use crate::model::{
-    CapturedStack, CgroupKey, CpuId, MonotonicNs, Observation, ObservedWait, Pid, TaskInCgroup,
-    WaitState,
+    CapturedStack, CgroupKey, CpuId, ManagedReading, ManagedStack, MissingFrames, MonotonicNs,
+    Observation, ObservedWait, Pid, TaskInCgroup, WaitState, Witness,
 };
 use crate::observers::throttling::{RunnableSigns, ThrottleTable};
 use crate::observers::{ObservationSender, Scope};
@@ -23,7 +24,7 @@ use crate::unwind::registers_of_sp_and_pc;
 use crate::util::{Job, PoolConfig, QueueKey, WorkerPool};
 use crossbeam_channel::{Receiver, Sender};
 use foldhash::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 const POOL: PoolConfig = PoolConfig {
@@ -33,6 +34,9 @@ const POOL: PoolConfig = PoolConfig {
     hang_timeout: Duration::from_millis(500),
 };
 const COPY_BYTES: usize = 32 << 10;
+/// Its readers of runtimes' frames have the budget of one in this many CPUs.
+const READERS_SHARE: usize = 4;
+const READER_LIFETIME: Duration = Duration::from_secs(120);
 /// A thread's cgroup is read again when it was last confirmed this long ago.
 const MAX_CGROUP_AGE: Duration = Duration::from_secs(2);
 /// A wait is long once its thread has not run for this long.
@@ -45,6 +49,8 @@ struct Shared {
     throttling: Arc<ThrottleTable>,
     sender: ObservationSender,
     feedback: Sender<Feedback>,
+    processes: Arc<Processes>,
+    frame_readers: Mutex<Readers>,
 }
 
 /// What ran on each CPU at the end of a window. An idle CPU has `None`.
@@ -65,10 +71,20 @@ impl Census {
         functions: Arc<KernelFunctions>,
         throttling: Arc<ThrottleTable>,
         sender: ObservationSender,
+        processes: Arc<Processes>,
     ) -> Self {
         // Each reading gives one report at most, and they are taken before the next are started.
         let (feedback, receiver) = crossbeam_channel::unbounded();
-        let shared = Shared { scope: scope.clone(), functions, throttling, sender, feedback };
+        let frame_readers = Mutex::new(Readers::new(READERS_SHARE));
+        let shared = Shared {
+            scope: scope.clone(),
+            functions,
+            throttling,
+            sender,
+            feedback,
+            processes,
+            frame_readers,
+        };
         let pool = WorkerPool::new(POOL);
         Self { shared: Arc::new(shared), pool, feedback: receiver, random: Random::new() }
     }
@@ -164,7 +180,15 @@ impl Reading {
         if stat.is_kernel_thread {
             return Some(Feedback::Ignored(tid));
         }
+        if wait.thread.task.pid == Pid::NONE && !self.shared.processes.is_empty() {
+            wait.thread.task.pid = dir.process_id()?;
+            self.silent.thread.task.pid = wait.thread.task.pid;
+        }
         let status = stat.status;
+        if status == ThreadStatus::Runnable && self.silent.counts_only_if_blocked {
+            let SilentThread { thread, cgroup_time, .. } = self.silent;
+            return Some(Feedback::Read { thread, cgroup_time, reading: None });
+        }
         let functions = &self.shared.functions;
         let mut pcs = Vec::new();
         if status != ThreadStatus::Runnable || functions.tells_throttling() {
@@ -200,6 +224,7 @@ impl Reading {
     fn copy_stack(&self, dir: &PidDir, kernel_pcs: &[u64]) -> CapturedStack {
         let mut callchain = [&[callchain_marker::KERNEL], kernel_pcs].concat();
         let mut regs_and_stack = Vec::new();
+        let mut managed = None;
         match dir.blocked_at() {
             Some(place) => {
                 callchain.extend([callchain_marker::USER, place.pc]);
@@ -207,12 +232,47 @@ impl Reading {
                     regs_and_stack = registers_of_sp_and_pc(place.sp, place.pc);
                     let tid = self.silent.thread.task.tid;
                     sys::append_memory(tid, place.sp, COPY_BYTES, &mut regs_and_stack);
+                    managed = self.read_runtime_frames(place.pc, place.sp);
                 }
             }
             None => callchain.push(callchain_marker::CUT),
         }
         let callchain = callchain.into_iter().flat_map(u64::to_ne_bytes).collect();
-        CapturedStack { callchain, regs_and_stack, has_only_sp_and_pc: true }
+        CapturedStack { callchain, regs_and_stack, has_only_sp_and_pc: true, managed }
+    }
+
+    /// Returns the managed frames of a blocked thread, if its process has such a runtime.
+    fn read_runtime_frames(&self, pc: u64, sp: u64) -> Option<ManagedReading> {
+        let Shared { scope, processes, frame_readers, .. } = &*self.shared;
+        let task = self.silent.thread.task;
+        let pid = task.pid;
+        if matches!(processes.get(pid)?, ProcessState::Candidate) {
+            processes
+                .begin_probe(pid, self.time)?
+                .run(scope.procfs.try_pid_dir(pid.leader()).as_ref());
+        }
+        let process = match processes.get(pid)? {
+            ProcessState::Attached(process) => process,
+            ProcessState::Refused { missing, .. } => return Some(Err(missing)),
+            _ => return None,
+        };
+        let memory = ProcessMemory::new(task.tid);
+        let thread = SampledThread { time: self.time, pc, stack_pointer: sp, frame_pointer: None };
+        let read = |reader: &mut dyn FrameReader| reader.read(&memory, thread, &mut || ());
+        // A worker that hangs keeps the lock.
+        let mut stack = match frame_readers.try_lock() {
+            Ok(mut readers) => {
+                readers.evict_unused(self.time - READER_LIFETIME);
+                readers.with_reader(pid, &process, self.time, read)
+            }
+            Err(_) => read(&mut *process.reader.fresh_copy()),
+        };
+        // The caller checks that the thread has not run.
+        if let Ok(ManagedStack { witness: witness @ Witness::PointsInto(_), .. }) = &mut stack {
+            *witness = Witness::None;
+        }
+        let stack = memory.failure().map_or(stack, Err);
+        Some(stack.map_err(|cause| MissingFrames::new(process.language, cause)))
     }
 
     /// Returns the thread's cgroup, or `None` if that is outside the target.

@@ -6,7 +6,7 @@
 
 use crate::model::{CpuId, MonotonicNs};
 use crate::observers::trace_ring::TraceRing;
-use crate::sys::clock;
+use crate::sys::{self, clock};
 use foldhash::HashMap;
 use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use nix::unistd::Pid;
@@ -30,12 +30,6 @@ pub struct Control {
     /// Until when the thread moves to idle CPUs.
     moves_until: MonotonicNs,
     idle_until: HashMap<CpuId, MonotonicNs>,
-}
-
-/// Moves this thread to `cpu`. Where that is not allowed, it stays, and its call is only slower.
-fn move_to(cpu: CpuId) {
-    let mut cpus = CpuSet::new();
-    let _ = cpus.set(cpu.0 as usize).and_then(|()| sched_setaffinity(THIS_THREAD, &cpus));
 }
 
 impl Control {
@@ -62,7 +56,8 @@ impl Control {
             let is_allowed = |cpus: &CpuSet| cpus.is_set(ring.cpu.0 as usize) == Ok(true);
             if is_idle && Some(ring.cpu) != own_cpu && allowed_cpus.as_ref().is_some_and(is_allowed)
             {
-                move_to(ring.cpu);
+                // Where that is not allowed, the thread stays, and its call is only slower.
+                sys::pin_thread(ring.cpu);
             }
             ring.set_enabled(enabled);
             let ended = clock::thread_cpu_time();

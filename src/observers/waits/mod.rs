@@ -8,6 +8,9 @@
 //!   /proc: `schedule` chooses which, and `census` reads them on a worker, since that can hang.
 //!
 //! `draw` thins the first kind out to a bounded number. Only those stacks leave the ring.
+//!
+//! Python's frames can be read only while their thread is blocked. So the census also reads such
+//! threads that were not silent, and those readings replace their blocked waits of the first kind.
 
 mod census;
 mod control;
@@ -23,16 +26,18 @@ mod window;
 use super::throttling::{RunnableSigns, ThrottleTable};
 use super::{ObservationSender, Scope, Stop};
 use crate::error::{Error, Result};
+use crate::managed::{ProcessState, Processes};
 use crate::model::{
-    CapturedStack, MonotonicNs, Observation, ObservedWait, TaskInCgroup, Tid, WaitState,
+    CapturedStack, Language, MonotonicNs, Observation, ObservedWait, TaskInCgroup, Tid, WaitState,
 };
 use crate::sys::{self, clock};
 use census::Census;
 use draw::Draws;
+use foldhash::HashMap;
 use inventory::Inventory;
 use kernel_functions::KernelFunctions;
 use random::Random;
-use schedule::Schedule;
+use schedule::{Schedule, SilentThread};
 use std::sync::Arc;
 use std::time::Duration;
 use tracer::{Trace, Tracer};
@@ -51,6 +56,7 @@ pub struct WaitObserver {
     inventory: Inventory,
     schedule: Schedule,
     census: Census,
+    processes: Arc<Processes>,
     draws: Draws,
     functions: Arc<KernelFunctions>,
     throttling: Arc<ThrottleTable>,
@@ -64,6 +70,7 @@ impl WaitObserver {
         scope: &Scope,
         sender: ObservationSender,
         throttling: Arc<ThrottleTable>,
+        processes: Arc<Processes>,
     ) -> Result<Self> {
         if !scope.procfs.in_root_pid_ns() || !scope.procfs.is_own_pid_ns() {
             return Err(Error::new("the scheduler's tracepoints have the pids of the host")
@@ -76,7 +83,14 @@ impl WaitObserver {
             tracer,
             inventory: Inventory::new(scope),
             schedule: Schedule::new(cpus, Random::new()),
-            census: Census::new(scope, functions.clone(), throttling.clone(), sender.clone()),
+            census: Census::new(
+                scope,
+                functions.clone(),
+                throttling.clone(),
+                sender.clone(),
+                processes.clone(),
+            ),
+            processes,
             draws: Draws::new(TRACED_WAITS_PER_CPU_SECOND * cpus, Random::new()),
             functions,
             throttling,
@@ -126,19 +140,62 @@ impl WaitObserver {
         for feedback in self.census.take_feedback() {
             self.schedule.apply_feedback(feedback);
         }
+        let python_threads = self.python_threads(&window);
+        let polled = self.choose_polled(&python_threads, trace.span.to);
         let silent = self.schedule.next_window(trace.span.to, |tid| window.has_seen(tid));
-        self.census.start(silent, &window, trace.span.to, period);
+        self.census.start([polled, silent].concat(), &window, trace.span.to, period);
         for tid in window.seen() {
             self.schedule.mark_active(tid, trace.span.to);
         }
-        self.send_traced_waits(&trace, &window, period);
+        self.send_traced_waits(&trace, &window, period, &python_threads);
     }
 
-    fn send_traced_waits(&mut self, trace: &Trace, window: &Window, period: Duration) {
+    /// Returns the threads of Python processes that a window has seen.
+    fn python_threads(&self, window: &Window) -> HashMap<Tid, TaskInCgroup> {
+        let runs_python = |thread: &TaskInCgroup| match self.processes.get(thread.task.pid) {
+            Some(ProcessState::Attached(process)) => process.language == Language::Python,
+            _ => false,
+        };
+        let observed = window.seen().filter(|&tid| self.schedule.is_observed(tid));
+        let threads =
+            observed.filter_map(|tid| window.identity(tid).or(self.schedule.identity(tid)));
+        threads.filter(runs_python).map(|thread| (thread.task.tid, thread)).collect()
+    }
+
+    /// Returns some of `threads` for the census to read, each counting for those that are left out.
+    fn choose_polled(
+        &mut self,
+        threads: &HashMap<Tid, TaskInCgroup>,
+        now: MonotonicNs,
+    ) -> Vec<SilentThread> {
+        let stride = threads.len().div_ceil(self.tracer.cpu_count().max(MIN_BUDGET_CPUS)).max(1);
+        let first = (self.random.fraction() * stride as f64) as usize;
+        let to_polled = |&thread: &TaskInCgroup| SilentThread {
+            thread,
+            cgroup_time: now,
+            windows: stride as u32,
+            last_active: now,
+            last_reading: None,
+            counts_only_if_blocked: true,
+        };
+        threads.values().skip(first).step_by(stride).map(to_polled).collect()
+    }
+
+    /// Sends the waits that were traced, other than those in which `polled` threads were blocked.
+    fn send_traced_waits(
+        &mut self,
+        trace: &Trace,
+        window: &Window,
+        period: Duration,
+        polled: &HashMap<Tid, TaskInCgroup>,
+    ) {
         let identify = |tid: Tid| window.identity(tid).or_else(|| self.schedule.identity(tid));
         let mut candidates: Vec<(TaskInCgroup, &TracedWait)> = Vec::new();
         for wait in window.waits().iter().filter(|wait| self.schedule.is_observed(wait.tid)) {
-            candidates.extend(identify(wait.tid).map(|thread| (thread, wait)));
+            let wants_cpu = matches!(wait.state, WaitState::RUNNABLE | WaitState::THROTTLED);
+            if wants_cpu || !polled.contains_key(&wait.tid) {
+                candidates.extend(identify(wait.tid).map(|thread| (thread, wait)));
+            }
         }
         self.draws.begin_window(
             candidates.iter().map(|(thread, wait)| (thread.cgroup, wait.weight)),

@@ -57,6 +57,8 @@ pub struct SilentThread {
     pub windows: u32,
     pub last_active: MonotonicNs,
     pub last_reading: Option<LastReading>,
+    /// It is set for a thread that was not silent, whose time in a run queue the trace has.
+    pub counts_only_if_blocked: bool,
 }
 
 /// The census's report on one thread.
@@ -236,6 +238,7 @@ impl Schedule {
                     self.silent_share += 0.01 * (f64::from(is_silent) - self.silent_share);
                 }
                 silent.extend(is_silent.then_some(SilentThread {
+                    counts_only_if_blocked: false,
                     thread: TaskInCgroup {
                         task: TaskId { pid: thread.pid, tid },
                         cgroup: thread.cgroup,

@@ -5,6 +5,7 @@ use crate::query::{ReportRow, TimeBuckets};
 use crate::util::{text, units};
 use crate::view::table::{ColumnKind, Table, shorten, sparkline};
 use crate::view::{ABSENT, Style, Zone, call_tree, key_columns, losses};
+use crate::view::{runtime_hints, stacks_hint};
 use std::io::{self, Write};
 
 /// With more events than this, those without samples are left out. Of the tracepoints that a glob
@@ -81,7 +82,7 @@ impl TextView<'_> {
                 "# These are estimates, each within its ± 19 times in 20. Sleeps and idle waits come last"
             )?;
         }
-        if let Some(hint) = crate::view::stacks_hint(section.event) {
+        for hint in stacks_hint(section.event).into_iter().chain(runtime_hints(section.event)) {
             writeln!(out, "# {hint}")?;
         }
         if section.table.rows.is_empty() {

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 const KERNEL_BINARY: u64 = 1;
+const MANAGED_BINARY: u64 = 3;
 const FIRST_STACK_ID: u64 = 3;
 const MAX_STACK_DEPTH: usize = 1024;
 
@@ -103,6 +104,7 @@ pub struct Definitions {
     exit_statuses: HashMap<u64, u64>,
     binaries: HashMap<u64, Binary>,
     binary_details: BTreeMap<u64, Value>,
+    runtime_code: Vec<u64>,
     functions: Vec<Function>,
     source_lines: SourceLines,
     locations: HashMap<u64, Location>,
@@ -144,6 +146,7 @@ impl Definitions {
             50 => {
                 self.exit_statuses.insert(body.num(), body.byte());
             }
+            58 => self.runtime_code.push(body.num()),
             _ => panic!("the page has no definition of kind {kind}"),
         }
     }
@@ -336,7 +339,7 @@ impl Definitions {
         for _ in 0..count {
             id += stacks.varint();
             assert_eq!(self.stacks[&id].caller, 2);
-            assert!(causes.varint() <= 13);
+            assert!(causes.varint() <= 14);
         }
         assert_exhausted([stacks, causes]);
     }
@@ -402,12 +405,30 @@ impl Definitions {
         (!first.is_empty() && names.all(|name| name == first)).then_some(first)
     }
 
+    /// Returns the locations of a stack that are shown, innermost first.
+    fn shown_locations(&self, mut stack: u64) -> Vec<&Location> {
+        let mut locations = Vec::new();
+        while stack >= FIRST_STACK_ID {
+            locations.push(&self.locations[&self.stacks[&stack].location]);
+            stack = self.stacks[&stack].caller;
+        }
+        let is_managed = |location: &&Location| {
+            self.binaries.get(&location.binary).is_some_and(|it| it.kind == MANAGED_BINARY)
+        };
+        let is_runtime = |location: &&Location| self.runtime_code.contains(&location.binary);
+        locations.retain(|location| !is_managed(location) || location.offset >= 1 << 24);
+        if let Some(outermost) = locations.iter().rposition(is_managed) {
+            let outer = locations.split_off(outermost + 1);
+            locations.retain(|location| !is_runtime(location));
+            locations.extend(outer.into_iter().skip_while(is_runtime));
+        }
+        locations
+    }
+
     /// Returns the frames of a stack, innermost first.
-    pub fn frames(&self, mut stack: u64) -> Vec<Value> {
+    pub fn frames(&self, stack: u64) -> Vec<Value> {
         let mut frames = Vec::new();
-        while stack >= FIRST_STACK_ID && frames.len() < MAX_STACK_DEPTH {
-            let node = &self.stacks[&stack];
-            let location = &self.locations[&node.location];
+        for location in self.shown_locations(stack).into_iter().take(MAX_STACK_DEPTH) {
             let binary = self.binaries.get(&location.binary);
             let is_kernel = binary.is_some_and(|binary| binary.kind == KERNEL_BINARY);
             let offset = if is_kernel { !location.offset } else { location.offset };
@@ -421,7 +442,6 @@ impl Definitions {
                 location.offset,
                 frames.last_mut().unwrap(),
             );
-            stack = node.caller;
         }
         frames
     }

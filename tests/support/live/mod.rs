@@ -14,6 +14,7 @@ mod recorder;
 mod sandbox;
 mod stacks;
 mod symbols;
+pub mod truth;
 mod vm;
 pub mod waits;
 mod workload;

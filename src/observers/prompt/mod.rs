@@ -1,0 +1,209 @@
+//! Reading a thread's Python or JavaScript frames right after it was sampled: the *prompt read*.
+//!
+//! A sample's own ring cannot wake a reader for some programs only. So a second event, the
+//! *trigger*, is the tracepoint of the timer that takes samples, with a filter on the thread's
+//! name. It fires in the same interrupt, and wakes a real-time thread that is bound to that CPU.
+//! That thread displaces the sampled one, and reads it before it has run again.
+//!
+//! - The [`PromptPort`] follows runtimes' processes through the writer's records.
+//! - The [`PromptObserver`] keeps the triggers' `names` up to date, and has processes probed.
+//! - `cpu_reader` is the thread of one CPU, and `timing` its deadline and its limit on CPU time.
+//!
+//! Nothing is opened, and no CPU has a thread, before a runtime's process has been seen.
+
+mod cpu_reader;
+mod names;
+mod port;
+mod timing;
+mod triggers;
+
+pub use port::PromptPort;
+
+use super::{Scope, Stop};
+use crate::error::{Result, ResultExt};
+use crate::managed::{ProcessState, Processes};
+use crate::model::{MonotonicNs, Pid, PromptReading, TaskId};
+use crate::sys::{self, Waker, clock};
+use crate::util::{Job, PoolConfig, QueueKey, WorkerPool};
+use crate::workers::LiveTarget;
+use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
+use names::ThreadNames;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+use triggers::Triggers;
+
+const POOL: PoolConfig = PoolConfig {
+    thread_name: "nsr-probe",
+    raises_priority: true,
+    spawn_after: Duration::from_millis(100),
+    hang_timeout: Duration::from_secs(2),
+};
+const MAX_WANTED_THREADS: usize = 4096;
+/// How often the CPUs' threads and the table of processes are checked, while there are triggers.
+const CHECK_INTERVAL: Duration = Duration::from_secs(2);
+const CHECKS_PER_EXIT_CHECK: u32 = 32;
+/// The triggers are closed once there has been no runtime for this long.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// What all threads of the prompt read share. None of it has a lock.
+struct Shared {
+    processes: Arc<Processes>,
+    /// It wakes the observer.
+    waker: Arc<Waker>,
+    /// How many frames the readings have that the writer has not taken.
+    queued_frames: AtomicUsize,
+    has_no_trigger: AtomicBool,
+}
+
+/// The state of the thread that manages the triggers.
+pub struct PromptObserver {
+    scope: Scope,
+    shared: Arc<Shared>,
+    target: Arc<LiveTarget>,
+    /// Threads whose names should be in the triggers' filter.
+    wanted: Receiver<TaskId>,
+    new_queues: Sender<rtrb::Consumer<PromptReading>>,
+    names: ThreadNames,
+    triggers: Option<Triggers>,
+    pool: WorkerPool,
+    last_runtime: MonotonicNs,
+    check_count: u32,
+}
+
+impl PromptObserver {
+    /// Creates it, with the writer's end of the connection. This opens nothing.
+    pub(super) fn new(
+        scope: &Scope,
+        processes: Arc<Processes>,
+        waker: Arc<Waker>,
+    ) -> (Self, PromptPort) {
+        let shared = Arc::new(Shared {
+            processes,
+            waker,
+            queued_frames: AtomicUsize::new(0),
+            has_no_trigger: AtomicBool::new(false),
+        });
+        let (wanted_sender, wanted) = bounded(MAX_WANTED_THREADS);
+        // There is one for each CPU's thread that is started.
+        let (new_queues, queue_receiver) = unbounded();
+        let target =
+            LiveTarget::new(scope.filter.clone(), scope.procfs.clone(), scope.hierarchy.clone());
+        let observer = Self {
+            scope: scope.clone(),
+            shared: shared.clone(),
+            target: Arc::new(target),
+            wanted,
+            new_queues,
+            names: ThreadNames::default(),
+            triggers: None,
+            pool: WorkerPool::new(POOL),
+            last_runtime: MonotonicNs::ZERO,
+            check_count: 0,
+        };
+        (observer, PromptPort::new(shared, wanted_sender, queue_receiver))
+    }
+
+    /// Returns the waker that its thread waits on.
+    pub(super) fn waker(&self) -> Arc<Waker> {
+        self.shared.waker.clone()
+    }
+
+    /// Runs until it is stopped.
+    pub(super) fn run(mut self, stop: Stop) {
+        sys::raise_thread_priority();
+        let mut next_check = clock::now() + CHECK_INTERVAL;
+        while !stop.is_requested() {
+            if let Err(error) = self.add_wanted_names()
+                && !self.shared.has_no_trigger.swap(true, Relaxed)
+            {
+                log::warn!("Python's and JavaScript's functions cannot be read: {error}");
+            }
+            self.probe_sampled_processes();
+            if clock::now() >= next_check {
+                self.check();
+                next_check = clock::now() + CHECK_INTERVAL;
+            }
+            let is_idle = self.triggers.is_none();
+            stop.waker.wait([], if is_idle { next_check + IDLE_TIMEOUT } else { next_check });
+        }
+        drop(stop);
+    }
+
+    fn add_wanted_names(&mut self) -> Result<()> {
+        let mut has_changed = false;
+        for task in self.wanted.try_iter().take(MAX_WANTED_THREADS) {
+            let name = self.scope.procfs.try_pid_dir(task.tid).and_then(|dir| dir.comm());
+            if let Some(name) = name.filter(|name| !self.names.contains(name))
+                && self.target.includes(task.pid, &[])
+            {
+                self.names.add(&name);
+                has_changed = true;
+            }
+        }
+        if !has_changed {
+            return Ok(());
+        }
+        self.last_runtime = clock::now();
+        let triggers = match &mut self.triggers {
+            Some(triggers) => triggers,
+            none => {
+                let (shared, new_queues) = (self.shared.clone(), self.new_queues.clone());
+                none.insert(Triggers::new(&self.scope, shared, new_queues)?)
+            }
+        };
+        triggers.set_names(&self.names)?;
+        self.shared.has_no_trigger.store(false, Relaxed);
+        Ok(())
+    }
+
+    /// Has workers look for the runtimes of the processes that the CPUs' threads do not know.
+    fn probe_sampled_processes(&mut self) {
+        let Some(triggers) = &mut self.triggers else { return };
+        let mut jobs = Vec::new();
+        for pid in triggers.take_unknown_processes() {
+            let Some(probe) = self.shared.processes.begin_probe(pid, clock::now()) else {
+                continue;
+            };
+            let (procfs, target) = (self.scope.procfs.clone(), self.target.clone());
+            jobs.push(Job::with_key(QueueKey::Process(pid.0), move || {
+                let dir = procfs.try_pid_dir(pid.leader()).filter(|_| target.includes(pid, &[]));
+                probe.run(dir.as_ref());
+            }));
+        }
+        self.pool.submit(jobs);
+    }
+
+    /// Forgets the processes that are not to be read, and follows CPUs that come, go or hang.
+    fn check(&mut self) {
+        let now = clock::now();
+        self.check_count = self.check_count.wrapping_add(1);
+        let mut forgotten: Vec<(Pid, Option<ProcessState>)> = Vec::new();
+        for (pid, state) in self.shared.processes.all() {
+            let is_kept = match state {
+                // The record of its exit may have been lost.
+                _ if pid.0.wrapping_add(self.check_count).is_multiple_of(CHECKS_PER_EXIT_CHECK)
+                    && self.scope.procfs.try_pid_dir(pid.leader()).is_none() =>
+                {
+                    false
+                }
+                ProcessState::Attached(_) => self.target.includes(pid, &[]),
+                ProcessState::Other { .. } => !state.needs_probe(now),
+                _ => true,
+            };
+            if !is_kept {
+                forgotten.push((pid, None));
+            } else if state.of_child().is_some() {
+                self.last_runtime = now;
+            }
+        }
+        self.shared.processes.update(&forgotten);
+        if now > self.last_runtime + IDLE_TIMEOUT {
+            self.names = ThreadNames::default();
+            self.triggers = None;
+        }
+        if let Some(triggers) = &mut self.triggers {
+            triggers.check().ok_or_debug("cannot read runtimes' frames on a CPU");
+        }
+    }
+}
