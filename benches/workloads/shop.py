@@ -46,6 +46,7 @@ class Server(gunicorn.app.base.BaseApplication):
 
 
 listener = socket.create_server(("127.0.0.1", 0))
+listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 server = os.fork()
 if server == 0:
     Server().run()

@@ -1,17 +1,19 @@
 //! Bounded reads of another process's [`Memory`], and of the fields in what was read.
 
-use crate::model::{MissingCause, Tid};
-use crate::sys;
+use crate::model::{MissingCause, MonotonicNs, Tid};
+use crate::sys::{self, clock};
 use crate::util::uint_from_le;
 use nix::errno::Errno;
 use std::cell::Cell;
 use std::ops::Range;
+use std::time::Duration;
 
 /// The most regions in one system call, which is `IOV_MAX`.
 const MAX_REGIONS_PER_CALL: usize = 1024;
 /// A block never crosses the end of a page, so it can be read if any part of it can.
 const BLOCK_BYTES: u64 = 4096;
 const MAX_BLOCKS: usize = 16;
+const MAX_STACK_TIME: Duration = Duration::from_millis(50);
 
 /// Some bytes of a process's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,12 +98,20 @@ impl Gathered {
 pub struct ProcessMemory {
     tid: Tid,
     failure: Cell<Option<MissingCause>>,
+    /// No read begins after this.
+    deadline: MonotonicNs,
 }
 
 impl ProcessMemory {
     /// Creates it. This reads nothing.
     pub fn new(tid: Tid) -> Self {
-        Self { tid, failure: Cell::new(None) }
+        Self { tid, failure: Cell::new(None), deadline: MonotonicNs::MAX }
+    }
+
+    /// Like [`Self::new`], for one thread's frames. Its reads soon fail, so that no contents can
+    /// keep a [`FrameReader`](super::FrameReader) busy.
+    pub fn for_one_stack(tid: Tid) -> Self {
+        Self { deadline: clock::now() + MAX_STACK_TIME, ..Self::new(tid) }
     }
 
     /// Returns why a read has failed, if that was not for its address.
@@ -112,6 +122,9 @@ impl ProcessMemory {
 
 impl Memory for ProcessMemory {
     fn copy(&self, regions: &[Region], buffer: &mut [u8]) -> usize {
+        if clock::now() > self.deadline {
+            self.failure.set(Some(MissingCause::STALLED));
+        }
         if self.failure().is_some() {
             return 0;
         }
@@ -281,6 +294,15 @@ mod tests {
         let parts = [0, 1, 2].map(|index| gathered.get(index));
         assert_eq!(parts, [Some(&b"flight"[..]), None, Some(b"recorder")]);
         assert_eq!(memory.failure(), None);
+    }
+
+    #[test]
+    fn nothing_is_read_after_the_deadline() {
+        let own = ProcessMemory::new(Tid(std::process::id()));
+        assert!((&own as &dyn Memory).word(sys::initial_stack_address(), 0).is_some());
+        let late = ProcessMemory { deadline: MonotonicNs::ZERO, ..own };
+        assert_eq!((&late as &dyn Memory).word(sys::initial_stack_address(), 0), None);
+        assert_eq!(late.failure(), Some(MissingCause::STALLED));
     }
 
     #[test]

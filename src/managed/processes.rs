@@ -43,6 +43,7 @@ pub enum ProcessState {
     },
     /// It has no such runtime, or is outside the target.
     Other {
+        is_in_target: bool,
         until: MonotonicNs,
     },
 }
@@ -61,10 +62,15 @@ impl ProcessState {
         match *self {
             Self::Candidate => true,
             Self::Attached(_) => false,
-            Self::Probing { until } | Self::Refused { until, .. } | Self::Other { until } => {
+            Self::Probing { until } | Self::Refused { until, .. } | Self::Other { until, .. } => {
                 now > until
             }
         }
+    }
+
+    /// Returns whether a thread of the recorder hangs on the process, or on its parent.
+    pub fn is_hung(&self) -> bool {
+        matches!(self, Self::Refused { missing, .. } if missing.cause == MissingCause::STALLED)
     }
 
     /// Returns the state of a process that is forked from this one, if that may have a runtime.
@@ -139,7 +145,10 @@ impl Probe {
     /// and sets its state. This can hang.
     pub fn run(self, dir: Option<&PidDir>) {
         let found = dir.and_then(|dir| self.find_runtime(dir));
-        let state = found.unwrap_or(ProcessState::Other { until: clock::now() + OTHER_LIFETIME });
+        let state = found.unwrap_or(ProcessState::Other {
+            is_in_target: dir.is_some(),
+            until: clock::now() + OTHER_LIFETIME,
+        });
         // The process may have run another program meanwhile.
         if let Some(ProcessState::Probing { until }) = self.processes.get(self.pid)
             && until == self.until
@@ -165,7 +174,7 @@ impl Probe {
 }
 
 impl CandidateFile {
-    /// Returns the state of its process, unless the file holds no runtime or has gone.
+    /// Returns the state of its process, unless the file holds no runtime.
     fn probe(&self, pid: Pid, dir: &PidDir) -> Option<ProcessState> {
         let language = self.language;
         let until = clock::now() + REFUSAL_LIFETIME;
@@ -173,7 +182,8 @@ impl CandidateFile {
             |cause| ProcessState::Refused { missing: MissingFrames::new(language, cause), until };
         let file = match self.open(dir) {
             Err(SymbolError::DENIED) => return Some(refused(MissingCause::DENIED)),
-            file => file.ok()?,
+            Err(_) => return Some(refused(MissingCause::GONE)),
+            Ok(file) => file,
         };
         let elf = Elf::parse(&file).ok()?;
         let binary =

@@ -21,13 +21,14 @@ pub struct Readers {
     entries: HashMap<Pid, Entry>,
     heap_bytes: usize,
     budget_bytes: usize,
+    learned_bytes: usize,
 }
 
 impl Readers {
     /// Creates it for one of `thread_count` threads.
     pub fn new(thread_count: usize) -> Self {
         let budget_bytes = (TOTAL_BYTES / thread_count.max(1)).max(MIN_THREAD_BYTES);
-        Self { entries: HashMap::default(), heap_bytes: 0, budget_bytes }
+        Self { entries: HashMap::default(), heap_bytes: 0, budget_bytes, learned_bytes: 0 }
     }
 
     /// Calls `read` with the reader of a process, and returns its result.
@@ -40,7 +41,10 @@ impl Readers {
     ) -> T {
         let known = self.remove(pid).filter(|entry| Arc::ptr_eq(&entry.process, process));
         let mut reader = known.map_or_else(|| process.reader.fresh_copy(), |entry| entry.reader);
+        let bytes_before = reader.heap_bytes();
         let result = read(&mut *reader);
+        self.learned_bytes =
+            self.learned_bytes.wrapping_add(reader.heap_bytes().saturating_sub(bytes_before));
         self.heap_bytes += reader.heap_bytes();
         self.entries.insert(pid, Entry { process: process.clone(), reader, last_used: now });
         while (self.heap_bytes > self.budget_bytes || self.entries.len() > MAX_READERS)
@@ -49,6 +53,11 @@ impl Readers {
             self.remove(oldest);
         }
         result
+    }
+
+    /// Returns by how many bytes the readers have grown in all. It wraps around.
+    pub fn learned_bytes(&self) -> usize {
+        self.learned_bytes
     }
 
     /// Forgets the readers that have not been used since `time`.

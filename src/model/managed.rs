@@ -151,11 +151,15 @@ pub struct PromptReading {
     pub stack_pointer: u64,
     /// `None` if its process has no runtime.
     pub frames: Option<ManagedReading>,
+    /// The size of the names that were read for it. It may be their last owner.
+    pub new_name_bytes: usize,
 }
 
 impl PromptReading {
-    /// Returns how many frames it counts as in a budget. It is about as large as four itself.
-    pub fn frame_count(&self) -> usize {
-        4 + self.frames.iter().flatten().map(|stack| stack.frames.len()).sum::<usize>()
+    /// Returns about how many bytes it takes.
+    pub fn heap_bytes(&self) -> usize {
+        const FRAME_BYTES: usize = size_of::<AnchoredFrame>() + size_of::<StackWord>();
+        let frame_count: usize = self.frames.iter().flatten().map(|it| it.frames.capacity()).sum();
+        size_of::<Self>() + frame_count * FRAME_BYTES + self.new_name_bytes
     }
 }

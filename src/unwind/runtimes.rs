@@ -23,7 +23,7 @@ const JAVA_BUDGET_BYTES: usize = 48 << 20;
 const EVICTION_INTERVAL: Duration = Duration::from_secs(5);
 /// The trigger fires at most this long before its sample is taken, in the same interrupt.
 const MAX_TRIGGER_LEAD: Duration = Duration::from_millis(5);
-const MAX_WAITING_FRAMES: usize = 2 << 20;
+const MAX_WAITING_BYTES: usize = 64 << 20;
 const MAX_UNREAD_THREADS: usize = 256;
 
 /// A process's Java virtual machine.
@@ -52,7 +52,7 @@ pub struct PendingReadings {
     clock_events: Vec<EventId>,
     has_no_trigger: bool,
     readings: BTreeMap<(Tid, MonotonicNs), PromptReading>,
-    frame_count: usize,
+    byte_count: usize,
     /// The threads that have had samples without readings since the last tick.
     unread: HashSet<TaskId>,
 }
@@ -142,8 +142,8 @@ impl PendingReadings {
     /// Adds readings, as far as there is room.
     pub fn add(&mut self, readings: Vec<PromptReading>) {
         for reading in readings {
-            if self.frame_count < MAX_WAITING_FRAMES {
-                self.frame_count += reading.frame_count();
+            if self.byte_count < MAX_WAITING_BYTES {
+                self.byte_count += reading.heap_bytes();
                 self.readings.insert((reading.tid, reading.time), reading);
             }
         }
@@ -196,6 +196,6 @@ impl Runtimes {
         self.processes.evict(time);
         let pending = &mut self.pending;
         pending.readings.retain(|_, reading| reading.time + MAX_TRIGGER_LEAD >= time);
-        pending.frame_count = pending.readings.values().map(PromptReading::frame_count).sum();
+        pending.byte_count = pending.readings.values().map(PromptReading::heap_bytes).sum();
     }
 }

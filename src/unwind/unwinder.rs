@@ -118,6 +118,7 @@ impl Unwinder {
             pcs: &mut self.pcs,
             stack_pointers: &mut self.stack_pointers,
             java: process.and_then(|process| process.java.as_mut()),
+            has_v8: prompt_language == Some(Language::JavaScript),
             managed: &mut stack.managed,
         };
         let end = walk.run(registers).inspect_err(|_| stack.managed.clear())?;

@@ -12,7 +12,7 @@ use super::runtimes::JavaProcess;
 use super::{Blocked, ManagedFrames, PlacedFrame};
 use crate::attributed::AttributedSample;
 use crate::binaries::ImageRef;
-use crate::managed::{JavaCaller, JavaStart};
+use crate::managed::{JavaCaller, JavaStart, language_of_file};
 use crate::model::{Language, StackEnd, Truncation};
 use crate::track::{MappedImage, Mapping, Maps};
 use std::sync::Arc;
@@ -50,7 +50,9 @@ pub struct Walk<'a> {
     pub stack_pointers: &'a mut Vec<u64>,
     /// The process's Java virtual machine, until that has refused a frame.
     pub java: Option<&'a mut JavaProcess>,
-    /// Receives its frames.
+    /// Whether the process has V8, all of whose code keeps frame pointers.
+    pub has_v8: bool,
+    /// Receives the Java frames.
     pub managed: &'a mut ManagedFrames,
 }
 
@@ -129,8 +131,10 @@ impl<'a> Walk<'a> {
                 _ => step(rule, &mut registers, bad_address),
             };
             // arm64's ABI has every function that calls keep a frame record.
-            let is_guess =
-                matches!(rule, UnwindRule::Missing(_)) && !(HAS_LINK_REGISTER && is_after_call);
+            let is_guess = matches!(rule, UnwindRule::Missing(_))
+                && !(HAS_LINK_REGISTER && is_after_call)
+                && !(self.has_v8
+                    && language_of_file(&mapping.image.path) == Some(Language::JavaScript));
             let closure_parent = rule.go_neighbour(GoFunctionKind::Closure, pc);
             match step {
                 Step::Returns(0) if is_guess => return Ok(StackEnd::Truncated(bad_address)),
@@ -170,7 +174,14 @@ impl<'a> Walk<'a> {
         let frame =
             JavaCaller { pc: pc + u64::from(is_after_call), sp, rbp: registers.get(FRAME_POINTER) };
         let r13 = registers.get(R13);
-        let start = JavaStart { time: self.sample.time, frame, is_after_call, r13, stack_address };
+        let start = JavaStart {
+            time: self.sample.time,
+            frame,
+            is_after_call,
+            r13,
+            stack_address,
+            inner_frame_count: self.managed.frames.len(),
+        };
         let walk = match java.walk(start, copy)? {
             Ok(walk) => walk,
             Err(_) if self.managed.language.is_some() => {

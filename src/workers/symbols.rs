@@ -136,6 +136,8 @@ impl SymbolWorkers {
 
     /// Starts to load what a sample needs.
     pub fn load(&self, needed: Prerequisite, purpose: LoadPurpose) -> BatchHandle {
+        // Samples of a Java process cannot make a request while another is open.
+        let may_wait = !matches!(needed, Prerequisite::JavaFrames(_));
         let mut batch = Batch::new();
         match needed {
             Prerequisite::Pin { task, mapping } => {
@@ -169,7 +171,7 @@ impl SymbolWorkers {
                 });
             }
         }
-        if purpose == LoadPurpose::Observation {
+        if purpose == LoadPurpose::Observation && may_wait {
             batch.jobs.iter_mut().for_each(Job::move_to_background);
         }
         batch.submit(&self.pool)

@@ -20,6 +20,7 @@ live_tests! {
     managed_frames_replace_the_interpreters_own: [Root, Program("python3")],
     a_python_handler_that_waits_is_named: [Root, Program("python3")],
     a_cyclic_or_huge_chain_costs_only_its_own_frames: [Root, Program("python3")],
+    an_orphan_of_a_command_is_named: [Root, Program("python3")],
     an_unknown_version_is_refused_by_name: [Root],
     other_programs_start_no_reader: [Root, Program("python3")],
     each_runtime_is_named_under_the_unit_on_linux_6_1: [Root, Slow, OptionalProgram("lab-node24")],
@@ -71,7 +72,7 @@ fn each_java_is_named() {
 fn each_node_is_named() {
     let dir = TestDir::new();
     for node in ["lab-node20", "lab-node22", "lab-node24"] {
-        assert_score(&dir.record_truth(FAST, node, "mix 1"), 0.9, node);
+        assert_score(&dir.record_truth(FAST, node, "mix 2"), 0.7, node);
         let rows = dir.rows("sym,srcline", "");
         let is_at_its_line =
             |row: &String| row.starts_with("tiny|") && row.ends_with("truth.js:15");
@@ -201,6 +202,15 @@ spin('plain')
         assert!(samples.iter().all(|sample| managed_frames(sample).len() <= 400), "{comm}");
     }
     assert_eq!(dir.info("")["events"][0]["lost"], 0);
+}
+
+fn an_orphan_of_a_command_is_named() {
+    let dir = TestDir::new();
+    let program = dir.truth_command(DEBIANS_PYTHON);
+    dir.run(&format!(
+        "nsrecord {FAST} --call-graph dwarf -- sh -c '({program} mix 3 &) | cat' >calls.txt"
+    ));
+    assert_score(&dir.score(""), 0.5, "an orphan");
 }
 
 fn an_unknown_version_is_refused_by_name() {

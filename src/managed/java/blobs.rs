@@ -1,6 +1,7 @@
 //! Reading a [`Blob`]: one piece of the code that the VM has made.
 
 use super::cache::Fingerprint;
+use super::methods::is_name;
 use super::prologue::PartialFrames;
 use super::stream::Stream;
 use super::structs::{BlobLayout, CodeHeap, Layout, Parts};
@@ -188,6 +189,7 @@ impl Blob {
             b"Interpreter" => BlobKind::Interpreter,
             // These replace their caller's frame, so the stack has parts of the old one and the new.
             b"DeoptimizationBlob" | b"UncommonTrapBlob" => return None,
+            name if !is_name(name) => return None,
             b"nmethod" | b"native nmethod" => {
                 // It rises with each compilation.
                 add_to_fingerprint(start, header, fields.compile_id)?;
@@ -216,6 +218,16 @@ impl Blob {
         // It may have been replaced while its parts were read.
         let blob = Self { addresses, code_start, frame_bytes, kind };
         fingerprint.still_holds(memory).then_some((blob, fingerprint))
+    }
+
+    /// Returns whether `pc` is in a part of a code heap that holds no blob.
+    pub fn is_free(layout: &Layout, memory: &dyn Memory, pc: u64) -> bool {
+        let Some(heap) = layout.heaps.iter().find(|heap| heap.addresses.contains(&pc)) else {
+            return false;
+        };
+        let field = layout.blob.block_is_used;
+        let is_used = |block| memory.bytes(block, field.offset, field.size)?.uint(0, field.size);
+        find_block(heap, memory, pc).and_then(is_used) == Some(0)
     }
 
     /// Returns about how many bytes it takes.

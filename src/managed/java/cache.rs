@@ -13,6 +13,7 @@ use crate::model::{MissingCause, MonotonicNs};
 use foldhash::HashMap;
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 /// Entries that were used within this time are checked together, which saves a wakeup for each.
@@ -23,7 +24,12 @@ const REUSE_MEMORY: Duration = Duration::from_secs(20);
 const LAST_SAMPLES: Duration = Duration::from_secs(3);
 /// Nothing is added to a cache of this size before some of it has been evicted.
 const MAX_BYTES: usize = 64 << 20;
+/// The same for the caches of all VMs together.
+const MAX_TOTAL_BYTES: usize = 160 << 20;
 const MAX_ABSENT: usize = 4096;
+
+/// The sum of all caches' sizes.
+static TOTAL_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 /// Some regions of memory that tell one object from any later one at its address.
 #[derive(Default)]
@@ -167,8 +173,8 @@ impl Presence {
     }
 }
 
-/// Checks those `entries` that were used lately. Returns whether one has been freed within about
-/// two checks after it ran.
+/// Checks those `entries` that were used lately. Returns whether more than a hundredth of those that
+/// had just run at their last check have been freed since.
 fn check_together<'a>(
     entries: impl Iterator<Item = &'a mut Presence>,
     memory: &ProcessMemory,
@@ -184,15 +190,17 @@ fn check_together<'a>(
         return false;
     }
     let mut first = 0;
-    let mut has_freed_hot_entry = false;
+    let (mut hot_count, mut freed_hot_count) = (0, 0);
     for presence in recent {
         let is_unchanged = presence.fingerprint.matches(&gathered, first);
         first += presence.fingerprint.regions.len();
-        has_freed_hot_entry |=
-            !is_unchanged && presence.last_seen.since(presence.last_used) < RECENT / 3;
+        if presence.last_seen.since(presence.last_used) < RECENT / 2 {
+            hot_count += 1;
+            freed_hot_count += u32::from(!is_unchanged);
+        }
         presence.set_checked(is_unchanged, now);
     }
-    has_freed_hot_entry
+    freed_hot_count * 100 > hot_count
 }
 
 impl Cache {
@@ -228,13 +236,19 @@ impl Cache {
         self.methods.retain(|_, entry| entry.presence.last_used >= time);
         self.absent.retain(|_, checked| *checked >= time);
         let blobs = self.blobs.values().map(|entry| entry.value.heap_bytes());
-        self.heap_bytes =
+        let heap_bytes =
             blobs.chain(self.methods.values().map(|entry| entry.value.heap_bytes())).sum();
+        self.set_heap_bytes(heap_bytes);
     }
 
     /// Returns about how many bytes it keeps.
     pub fn heap_bytes(&self) -> usize {
         self.heap_bytes
+    }
+
+    fn set_heap_bytes(&mut self, heap_bytes: usize) {
+        TOTAL_BYTES.fetch_add(heap_bytes, Relaxed);
+        TOTAL_BYTES.fetch_sub(std::mem::replace(&mut self.heap_bytes, heap_bytes), Relaxed);
     }
 
     /// Removes the blobs that overlap `blob`, and returns whether any had been seen lately.
@@ -245,6 +259,12 @@ impl Cache {
         let starts: Vec<u64> = overlapping.map(|(&start, _)| start).collect();
         let removed = starts.iter().filter_map(|start| self.blobs.remove(start));
         removed.filter(|entry| now < entry.presence.last_seen + RECENT).count() > 0
+    }
+}
+
+impl Drop for Cache {
+    fn drop(&mut self) {
+        self.set_heap_bytes(0);
     }
 }
 
@@ -264,14 +284,14 @@ impl Source<'_> {
         let (blob, fingerprint, now) = self.read_new(pc, Blob::read)?;
         let has_predecessor = self.cache.remove_predecessors(&blob, now);
         let blob = Arc::new(blob);
-        self.cache.heap_bytes += blob.heap_bytes();
+        self.cache.set_heap_bytes(self.cache.heap_bytes + blob.heap_bytes());
         let presence = Presence::new(fingerprint, now, has_predecessor);
         self.cache.blobs.insert(blob.addresses.start, Entry { value: blob.clone(), presence });
         Ok(blob)
     }
 
     /// Returns whether `blob` may have been made only after the sample, in the place of the code that
-    /// ran. Nothing in its own frame would show that.
+    /// ran. Its frame need not show that.
     pub fn may_be_successor(&self, blob: &Blob) -> bool {
         let entry = self.cache.blobs.get(&blob.addresses.start);
         self.sample_time < self.cache.reuses_code_until
@@ -279,17 +299,33 @@ impl Source<'_> {
             && entry.is_none_or(|entry| self.sample_time < entry.presence.first_seen)
     }
 
+    /// Notes that the VM frees what has just run, if `pc`, which was running, is in no blob.
+    pub fn check_if_freed(&mut self, pc: u64) {
+        if let Some(Live { memory, now }) = self.live
+            && Blob::is_free(self.layout, memory, pc)
+        {
+            for until in [&mut self.cache.reuses_code_until, &mut self.cache.reuses_methods_until] {
+                *until = (*until).max(now + RECENT);
+            }
+        }
+    }
+
     /// Returns the method that was at `address` when the sample was taken.
     pub fn method_at(&mut self, address: u64) -> Result<Arc<Method>, Unavailable> {
-        let Cache { methods, failure, .. } = &mut *self.cache;
+        let Cache { methods, failure, reuses_methods_until, .. } = &mut *self.cache;
         if let Some(entry) = methods.get_mut(&address)
             && let Some(verdict) = entry.presence.verdict(self.sample_time, self.live, *failure)
         {
+            // Another may have been at its address between two checks, unless it has lasted.
+            let is_young = self.sample_time < entry.presence.first_seen + RECENT;
+            if verdict.is_ok() && is_young && self.sample_time < *reuses_methods_until {
+                return Err(Unavailable::Refused(MissingCause::CHANGED));
+            }
             return verdict.map(|()| entry.value.clone());
         }
         let (method, fingerprint, now) = self.read_new(address, Method::read)?;
         let method = Arc::new(method);
-        self.cache.heap_bytes += method.heap_bytes();
+        self.cache.set_heap_bytes(self.cache.heap_bytes + method.heap_bytes());
         let may_have_predecessor =
             self.cache.methods.contains_key(&address) || now < self.cache.reuses_methods_until;
         let presence = Presence::new(fingerprint, now, may_have_predecessor);
@@ -314,7 +350,7 @@ impl Source<'_> {
         if self.cache.absent.get(&address).is_some_and(|&checked| self.sample_time <= checked) {
             return Err(inconsistent);
         }
-        if self.cache.heap_bytes > MAX_BYTES {
+        if self.cache.heap_bytes > MAX_BYTES || TOTAL_BYTES.load(Relaxed) > MAX_TOTAL_BYTES {
             return Err(Unavailable::Refused(MissingCause::TOO_MANY));
         }
         let live = self.live.ok_or(Unavailable::NotRead)?;

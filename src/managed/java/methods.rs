@@ -1,7 +1,7 @@
 //! Reading a [`Method`]: its name, its file and its lines.
 
 use super::cache::Fingerprint;
-use super::stream::Stream;
+use super::stream::{LineStart, Stream};
 use super::structs::{Field, Layout, MethodLayout};
 use crate::managed::memory::{Fields, Region};
 use crate::managed::{MAX_NAME_BYTES, Memory};
@@ -20,8 +20,7 @@ pub struct Method {
     function: Arc<ManagedFunction>,
     /// The addresses of its bytecodes. A native method has none.
     pub bytecode: Range<u64>,
-    line_table: Box<[u8]>,
-    major_version: u8,
+    lines: Box<[LineStart]>,
 }
 
 /// A reader that adds all that it reads to a fingerprint.
@@ -50,7 +49,7 @@ impl MethodReader<'_> {
 
     /// Returns the text of a symbol, and adds it to the fingerprint.
     fn identifying_symbol(&mut self, symbol: u64) -> Option<Vec<u8>> {
-        self.fingerprint.read(self.memory, self.symbol_region(symbol)?)
+        self.fingerprint.read(self.memory, self.symbol_region(symbol)?).filter(|it| is_name(it))
     }
 
     fn pool_entry(&self, index: u64) -> Field {
@@ -60,8 +59,13 @@ impl MethodReader<'_> {
     fn source_file(&self, pool: u64) -> Option<Vec<u8>> {
         let index = self.field(pool, self.layout.source_file_index).filter(|&index| index != 0)?;
         let region = self.symbol_region(self.field(pool, self.pool_entry(index))?)?;
-        self.memory.bytes(region.address, 0, region.size)
+        self.memory.bytes(region.address, 0, region.size).filter(|it| is_name(it))
     }
+}
+
+/// Returns whether bytes can be a name, and not whatever a stale pointer leads to.
+pub fn is_name(bytes: &[u8]) -> bool {
+    !bytes.is_empty() && !bytes.iter().any(u8::is_ascii_control)
 }
 
 /// Returns a class's name as programmers write it, and without the address of a hidden class.
@@ -98,25 +102,27 @@ impl Method {
             0 => 0,
             _ => end.checked_sub(code_end)?.min(MAX_LINE_TABLE_BYTES),
         };
+        let table = memory.bytes(code_end, 0, table_size as usize)?;
         let method = Self {
             function: Arc::new(function),
             bytecode: code_start..code_end,
-            line_table: memory.bytes(code_end, 0, table_size as usize)?.into(),
-            major_version: layout.major_version,
+            lines: Stream::new(&table, layout.major_version).line_starts().into(),
         };
         Some((method, reader.fingerprint))
     }
 
     /// Returns its frame at the bytecode with this index, if that is known.
     pub fn frame_at(&self, index: Option<i32>) -> ManagedFrame {
-        let table = Stream::new(&self.line_table, self.major_version);
-        let line = index.and_then(|index| table.line_of(index.max(0))).unwrap_or(0);
+        let count =
+            |index: i32| self.lines.partition_point(|it| i32::from(it.index) <= index.max(0));
+        let start = index.and_then(|index| self.lines[..count(index)].last());
+        let line = start.map_or(0, |start| start.line.into());
         ManagedFrame { function: self.function.clone(), line }
     }
 
     /// Returns about how many bytes it takes.
     pub fn heap_bytes(&self) -> usize {
-        ENTRY_BYTES + 2 * self.function.name.len() + self.line_table.len()
+        ENTRY_BYTES + 2 * self.function.name.len() + size_of_val(&*self.lines)
     }
 }
 

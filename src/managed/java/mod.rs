@@ -25,14 +25,19 @@ use crate::track::Mapping;
 use crate::util::lock;
 use cache::{Cache, Source};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 use structs::Layout;
 use walk::Walker;
 
 /// How far the recorder has got with a VM.
 enum State {
     New,
-    Refused(MissingFrames),
-    Attached { layout: Box<Layout>, cache: Cache },
+    /// It is tried again for samples after this time, since its library may not have been pinned.
+    Refused(MissingFrames, MonotonicNs),
+    Attached {
+        layout: Box<Layout>,
+        cache: Cache,
+    },
 }
 
 /// One Java virtual machine.
@@ -78,8 +83,8 @@ impl Jvm {
             return Some(Err(missing(MissingCause::STALLED)));
         };
         match &mut *state {
-            State::New => None,
-            State::Refused(missing) => Some(Err(*missing)),
+            State::Refused(missing, until) if start.time < *until => Some(Err(*missing)),
+            State::New | State::Refused(..) => None,
             State::Attached { layout, cache } => {
                 let source = Source { layout, cache, live: None, sample_time: start.time };
                 Walker::new(source, start, stack).run().map(|walk| walk.map_err(missing))
@@ -108,10 +113,15 @@ impl JvmRequest {
     pub fn run(&self) {
         let memory = ProcessMemory::new(self.jvm.pid.leader());
         let mut state = lock(&self.jvm.state);
-        if let State::New = *state {
+        if let State::New | State::Refused(..) = *state {
             *state = match self.read_layout(&memory) {
                 Ok(layout) => State::Attached { layout: layout.into(), cache: Cache::default() },
-                Err(refusal) => State::Refused(memory.failure().map_or(refusal, missing)),
+                Err(refusal) => {
+                    let refusal = memory.failure().map_or(refusal, missing);
+                    let is_lasting = refusal.cause == MissingCause::UNSUPPORTED;
+                    let pause = Duration::from_secs(if is_lasting { 600 } else { 1 });
+                    State::Refused(refusal, self.start.time + pause)
+                }
             };
         }
         if let State::Attached { layout, cache } = &mut *state {

@@ -3,6 +3,7 @@
 use iced_x86::{Code, Decoder, DecoderOptions, Register};
 use std::ops::Range;
 
+const MAX_EPILOGUES: usize = 1024;
 /// The longest prologue that is decoded. One with a large frame touches each of its pages.
 const MAX_PROLOGUE_BYTES: usize = 512;
 const POP_RBP: u8 = 0x5d;
@@ -78,7 +79,7 @@ impl PartialFrames {
         let long_form = [&[0x48, 0x81, 0xc4], &size.to_le_bytes()[..], &[POP_RBP]].concat();
         let short_form = vec![0x48, 0x83, 0xc4, size as u8, POP_RBP];
         for pattern in [long_form].into_iter().chain((size < 0x80).then_some(short_form)) {
-            for start in memchr::memmem::find_iter(code, &pattern) {
+            for start in memchr::memmem::find_iter(code, &pattern).take(MAX_EPILOGUES) {
                 let after_pop = start + pattern.len();
                 let end = after_pop + bytes_until_return(&code[after_pop..]);
                 self.0.extend([

@@ -36,30 +36,33 @@ impl<'a> Stream<'a> {
         Some((value >> 1) as i32 ^ -((value & 1) as i32))
     }
 
-    /// Takes the stream for a method's line table, and returns the line of the bytecode at `index`.
-    pub fn line_of(mut self, index: i32) -> Option<u32> {
+    /// Takes the stream for a method's line table, and returns its entries by their first bytecodes.
+    pub fn line_starts(mut self) -> Vec<LineStart> {
         const END: u8 = 0;
         const LONG_FORM: u8 = 0xff;
-        let mut start = 0_i32;
-        let mut line = 0_i32;
-        // The entries are in any order. The one that starts last before the bytecode counts.
-        let mut best: Option<[i32; 2]> = None;
+        let mut entries = Vec::new();
+        let mut entry = LineStart { index: 0, line: 0 };
         while let Some(byte) = self.byte().filter(|&byte| byte != END) {
-            let [start_delta, line_delta] = match byte {
-                LONG_FORM => [self.signed()?, self.signed()?],
-                _ => [i32::from(byte >> 3), i32::from(byte & 7)],
+            let deltas = match byte {
+                LONG_FORM => self.signed().zip(self.signed()),
+                _ => Some((i32::from(byte >> 3), i32::from(byte & 7))),
             };
-            start = start.wrapping_add(start_delta);
-            line = line.wrapping_add(line_delta);
-            if start == index {
-                return line.try_into().ok();
-            }
-            if start < index && best.is_none_or(|[best_start, _]| start >= best_start) {
-                best = Some([start, line]);
-            }
+            let Some((index_delta, line_delta)) = deltas else { break };
+            entry.index = entry.index.wrapping_add(index_delta as u16);
+            entry.line = entry.line.wrapping_add(line_delta as u16);
+            entries.push(entry);
         }
-        best?[1].try_into().ok()
+        entries.sort_by_key(|entry| entry.index);
+        entries.dedup_by_key(|entry| entry.index);
+        entries
     }
+}
+
+/// The index of the bytecode with which a line starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LineStart {
+    pub index: u16,
+    pub line: u16,
 }
 
 #[cfg(test)]
@@ -77,10 +80,9 @@ mod tests {
     }
 
     #[test]
-    fn a_bytecode_has_the_line_of_the_last_entry_before_it() {
-        // The bytecodes 0, 4 and 9 start the lines 30, 32 and 31.
+    fn a_line_table_has_a_short_and_a_long_form() {
         let table = [0xff, 0, 60, 4 << 3 | 2, 0xff, 10, 1, 0];
-        let lines = [0, 3, 4, 8, 9, 99].map(|index| Stream::new(&table, 17).line_of(index));
-        assert_eq!(lines, [30, 30, 32, 32, 31, 31].map(Some));
+        let expected = [(0, 30), (4, 32), (9, 31)].map(|(index, line)| LineStart { index, line });
+        assert_eq!(Stream::new(&table, 17).line_starts(), expected);
     }
 }

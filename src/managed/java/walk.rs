@@ -36,6 +36,8 @@ pub struct JavaStart {
     pub is_after_call: bool,
     /// The interpreter keeps the address of its bytecode here.
     pub r13: Option<u64>,
+    /// How many Java frames the stack has inside this one.
+    pub inner_frame_count: usize,
     /// The address of the first byte of the copy.
     pub stack_address: u64,
 }
@@ -94,7 +96,7 @@ impl<'a> Walker<'a> {
     pub fn run(mut self) -> Option<Result<JavaWalk, MissingCause>> {
         let mut frames = Vec::new();
         let mut kept_count = 0;
-        let mut method_count = 0;
+        let mut method_count = self.start.inner_frame_count;
         let mut frame = self.start.frame;
         let mut arrival =
             if self.start.is_after_call { Arrival::FromLeafCall } else { Arrival::Interrupted };
@@ -112,6 +114,9 @@ impl<'a> Walker<'a> {
                 Err(Unavailable::NotRead) => return None,
                 Err(Unavailable::Refused(cause)) => {
                     refusal = cause;
+                    if frames.is_empty() {
+                        self.source.check_if_freed(frame.pc);
+                    }
                     break Err(Truncation::MANAGED_FRAME);
                 }
             };
@@ -200,6 +205,9 @@ impl<'a> Walker<'a> {
         frame: JavaCaller,
         arrival: Arrival,
     ) -> Result<Step, Unavailable> {
+        if self.source.may_be_successor(blob) {
+            return Err(Unavailable::Refused(MissingCause::CHANGED));
+        }
         let mut pc = frame.pc;
         if pc == code.deopt_handler && arrival != Arrival::Interrupted {
             pc = self.read(frame.sp.wrapping_add(code.original_pc_offset)).ok_or(INCONSISTENT)?;
@@ -219,17 +227,14 @@ impl<'a> Walker<'a> {
             None if arrival == Arrival::FromJava && !code.is_native_wrapper() => {
                 return Err(INCONSISTENT);
             }
-            None if self.source.may_be_successor(blob) => {
-                return Err(Unavailable::Refused(MissingCause::CHANGED));
-            }
             None => methods.push(self.source.method_at(code.method)?.frame_at(None)),
         }
         let whole = PartialFrame {
             depth: blob.frame_bytes.saturating_sub(8),
             has_saved_rbp: blob.frame_bytes > 8,
         };
-        let partial =
-            code.partial_frames.at(offset as usize).filter(|_| arrival == Arrival::Interrupted);
+        let is_interrupted = arrival == Arrival::Interrupted;
+        let partial = is_interrupted.then(|| code.partial_frames.at(offset as usize)).flatten();
         Ok(Step {
             methods,
             is_confirmed: scopes.is_some(),

@@ -27,7 +27,7 @@ const MAX_SEARCHED_PAGES: u64 = 64;
 const MAX_TRIED_HEADERS: usize = 16;
 const FOREIGN_PAGES_LIFETIME: Duration = Duration::from_secs(5);
 const MAX_FOREIGN_PAGES: usize = 8192;
-const MAX_TABLE_BYTES: usize = 64 << 10;
+const MAX_TABLE_BYTES: usize = 256 << 10;
 const MAX_INLINING_DEPTH: usize = 64;
 /// About what an entry takes beside its tables.
 const ENTRY_BYTES: usize = 300;
@@ -176,7 +176,7 @@ impl Optimized {
             let literal = fields.int(8)?.try_into().ok();
             Some(Inlining { caller: inlining_of(fields.word(0)?), literal, function: None })
         };
-        let table = heap.byte_array(header.positions, MAX_TABLE_BYTES).unwrap_or_default();
+        let table = heap.byte_array(header.positions, MAX_TABLE_BYTES)?;
         Some(Self {
             host_id: header.host(heap, functions)?.id,
             host: None,

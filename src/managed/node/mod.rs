@@ -110,6 +110,9 @@ impl FrameReader for NodeReader {
             let earlier_count = naming.frames.len();
             let is_leaf = index == 0 && chain.exit_sp.is_none();
             naming.add(&chain, frame, shared_info, is_leaf).ok_or(MissingCause::INCONSISTENT)?;
+            if naming.frames.len() > MAX_FRAMES {
+                break;
+            }
             if naming.frames.len() > earlier_count {
                 let address = frame.frame_pointer - chain::CLOSURE_SLOT;
                 words.extend(frame.closure.map(|value| StackWord { address, value }));

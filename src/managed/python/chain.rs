@@ -59,6 +59,7 @@ struct KnownThread {
 pub struct Threads {
     known: Vec<KnownThread>,
     next_listing: MonotonicNs,
+    is_listing_cut: bool,
 }
 
 /// A walk along one thread's frames.
@@ -86,7 +87,10 @@ impl Threads {
             return found?.ok_or(MissingCause::NOT_READ);
         }
         self.list(interpreter, &mut blocks, thread.time);
-        self.copy_nearest(interpreter, &mut blocks, thread).map(Option::unwrap_or_default)
+        match self.copy_nearest(interpreter, &mut blocks, thread)? {
+            None if self.is_listing_cut => Err(MissingCause::TOO_MANY),
+            chain => Ok(chain.unwrap_or_default()),
+        }
     }
 
     /// Copies the frames of the known thread whose stack is nearest, if they are those of `thread`.
@@ -113,7 +117,7 @@ impl Threads {
 
     fn list(&mut self, interpreter: &Interpreter, blocks: &mut Blocks<'_>, now: MonotonicNs) {
         let layout = interpreter.threads;
-        self.known.clear();
+        let earlier = std::mem::take(&mut self.known);
         let mut thread_count = 0;
         let mut frame_count = 0;
         let mut next_interpreter = blocks.word(interpreter.runtime, layout.first_interpreter);
@@ -129,10 +133,15 @@ impl Threads {
                 next_state = blocks.word(state, layout.next_thread);
                 let chain = ChainWalk { interpreter, blocks, wanted_frames: 1 }.run(state);
                 frame_count += chain.as_ref().map_or(MAX_FOLLOWED_FRAMES, |it| it.frames.len());
-                let anchor = chain.and_then(|chain| Some(chain.frames.first()?.anchor));
+                let anchor = match chain {
+                    Some(chain) => chain.frames.first().map(|frame| frame.anchor),
+                    // Its frames may be whole again at its next sample.
+                    None => earlier.iter().find(|it| it.state == state).map(|it| it.stack_address),
+                };
                 self.known.extend(anchor.map(|stack_address| KnownThread { state, stack_address }));
             }
         }
+        self.is_listing_cut = thread_count >= MAX_THREADS || frame_count >= MAX_LISTED_FRAMES;
         let work = frame_count + 10 * thread_count;
         self.next_listing = now + LISTING_INTERVAL.mul_f64(work as f64 / 100.0);
     }
@@ -161,6 +170,7 @@ impl ChainWalk<'_, '_> {
         };
         let mut frames: Vec<RawFrame> = Vec::new();
         let mut run_start = 0;
+        let mut last_anchor = 0;
         for _ in 0..MAX_FOLLOWED_FRAMES {
             if address == 0 || run_start >= wanted_frames {
                 break;
@@ -193,7 +203,7 @@ impl ChainWalk<'_, '_> {
             frames.extend(instruction.map(|instruction| RawFrame { code, instruction, anchor: 0 }));
             if let Some(anchor) = anchor {
                 // Outer calls are higher on the stack. This also ends any cycle through them.
-                if frames[..run_start].last().is_some_and(|inner| inner.anchor >= anchor) {
+                if std::mem::replace(&mut last_anchor, anchor) >= anchor {
                     return None;
                 }
                 for frame in &mut frames[run_start..] {

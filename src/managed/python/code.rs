@@ -148,9 +148,10 @@ impl NewCode {
     ) -> Option<Self> {
         let (code, objects) = (&interpreter.layout.code, &interpreter.layout.objects);
         let (start, size) = match code.bytecode {
-            Bytecode::Separate { .. } => {
-                (header.bytecode + objects.bytes_data as u64, object(3)?.word(objects.length)?)
-            }
+            Bytecode::Separate { .. } => (
+                header.bytecode.checked_add(objects.bytes_data as u64)?,
+                object(3)?.word(objects.length)?,
+            ),
             Bytecode::Inline { .. } => {
                 (address + code.size as u64, header.bytecode.checked_mul(INSTRUCTION_BYTES)?)
             }

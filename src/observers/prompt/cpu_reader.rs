@@ -39,8 +39,8 @@ pub const FORMAT: SampleFormat = SampleFormat {
 };
 /// The writer takes the readings at least once a second.
 pub const MAX_QUEUED_READINGS: usize = 2048;
-/// The most frames in the queues of all CPUs.
-const MAX_QUEUED_FRAMES: usize = 1 << 20;
+/// The most in the queues of all CPUs.
+const MAX_QUEUED_BYTES: usize = 48 << 20;
 const MAX_UNKNOWN_PROCESSES: usize = 64;
 const EVICTION_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -206,16 +206,19 @@ impl CpuReader {
         {
             self.shared.waker.wake();
         }
+        let learned_before = self.readers.learned_bytes();
         let frames = match state {
             _ if self.readings.is_full() => return,
             Some(ProcessState::Attached(process)) => Some(self.read(&process, hit, start)),
             Some(ProcessState::Refused { missing, .. }) => Some(Err(missing)),
-            Some(ProcessState::Other { .. }) => None,
-            Some(ProcessState::Candidate | ProcessState::Probing { .. }) | None => return,
+            Some(ProcessState::Other { is_in_target: true, .. }) => None,
+            _ => return,
         };
         let SampledThread { time, pc, stack_pointer, .. } = hit.thread;
-        let reading = PromptReading { tid: hit.task.tid, time, pc, stack_pointer, frames };
-        self.shared.queued_frames.fetch_add(reading.frame_count(), Relaxed);
+        let new_name_bytes = self.readers.learned_bytes().wrapping_sub(learned_before);
+        let reading =
+            PromptReading { tid: hit.task.tid, time, pc, stack_pointer, frames, new_name_bytes };
+        self.shared.queued_bytes.fetch_add(reading.heap_bytes(), Relaxed);
         // There is room, since only this thread fills the queue.
         let _ = self.readings.push(reading);
     }
@@ -231,12 +234,12 @@ impl CpuReader {
         if self.deadline.has_passed(start, began) {
             return Err(missing(MissingCause::LATE));
         }
-        if self.shared.queued_frames.load(Relaxed) > MAX_QUEUED_FRAMES {
+        if self.shared.queued_bytes.load(Relaxed) > MAX_QUEUED_BYTES {
             return Err(missing(MissingCause::TOO_MANY));
         }
         self.control.read_pid.store(hit.task.pid.0, Relaxed);
         self.control.read_since.store(began.0, Relaxed);
-        let memory = ProcessMemory::new(hit.task.tid);
+        let memory = ProcessMemory::for_one_stack(hit.task.tid);
         let mut copied_at = None;
         let stack = self.readers.with_reader(hit.task.pid, process, began, |reader| {
             reader.read(&memory, hit.thread, &mut || copied_at = Some(clock::now()))

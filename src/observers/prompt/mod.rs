@@ -20,13 +20,14 @@ mod triggers;
 pub use port::PromptPort;
 
 use super::{Scope, Stop};
-use crate::error::{Result, ResultExt};
+use crate::error::Result;
 use crate::managed::{ProcessState, Processes};
 use crate::model::{MonotonicNs, Pid, PromptReading, TaskId};
 use crate::sys::{self, Waker, clock};
 use crate::util::{Job, PoolConfig, QueueKey, WorkerPool};
 use crate::workers::LiveTarget;
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
+use foldhash::HashSet;
 use names::ThreadNames;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -40,9 +41,10 @@ const POOL: PoolConfig = PoolConfig {
     hang_timeout: Duration::from_secs(2),
 };
 const MAX_WANTED_THREADS: usize = 4096;
+const MAX_THREADS_OF_NEW_PROCESS: usize = 16;
 /// How often the CPUs' threads and the table of processes are checked, while there are triggers.
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
-const CHECKS_PER_EXIT_CHECK: u32 = 32;
+const CHECKS_PER_SLOW_CHECK: u32 = 32;
 /// The triggers are closed once there has been no runtime for this long.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -51,9 +53,19 @@ struct Shared {
     processes: Arc<Processes>,
     /// It wakes the observer.
     waker: Arc<Waker>,
-    /// How many frames the readings have that the writer has not taken.
-    queued_frames: AtomicUsize,
+    /// How many bytes the readings have that the writer has not taken.
+    queued_bytes: AtomicUsize,
     has_no_trigger: AtomicBool,
+}
+
+/// Threads whose names should be in the triggers' filter.
+#[derive(Clone, Copy)]
+enum Wanted {
+    Thread(TaskId),
+    /// One that has been sampled, and so is in the target.
+    Sampled(TaskId),
+    /// The first few of a process. Their own records may have come earlier, from another CPU.
+    Process(Pid),
 }
 
 /// The state of the thread that manages the triggers.
@@ -61,8 +73,11 @@ pub struct PromptObserver {
     scope: Scope,
     shared: Arc<Shared>,
     target: Arc<LiveTarget>,
-    /// Threads whose names should be in the triggers' filter.
-    wanted: Receiver<TaskId>,
+    wanted: Receiver<Wanted>,
+    /// Processes that descend from the target's, which /proc does not show for an orphan.
+    descendants: HashSet<Pid>,
+    /// Whether the triggers lack some of `names`.
+    has_new_names: bool,
     new_queues: Sender<rtrb::Consumer<PromptReading>>,
     names: ThreadNames,
     triggers: Option<Triggers>,
@@ -81,7 +96,7 @@ impl PromptObserver {
         let shared = Arc::new(Shared {
             processes,
             waker,
-            queued_frames: AtomicUsize::new(0),
+            queued_bytes: AtomicUsize::new(0),
             has_no_trigger: AtomicBool::new(false),
         });
         let (wanted_sender, wanted) = bounded(MAX_WANTED_THREADS);
@@ -94,6 +109,8 @@ impl PromptObserver {
             shared: shared.clone(),
             target: Arc::new(target),
             wanted,
+            descendants: HashSet::default(),
+            has_new_names: false,
             new_queues,
             names: ThreadNames::default(),
             triggers: None,
@@ -114,47 +131,78 @@ impl PromptObserver {
         sys::raise_thread_priority();
         let mut next_check = clock::now() + CHECK_INTERVAL;
         while !stop.is_requested() {
-            if let Err(error) = self.add_wanted_names()
-                && !self.shared.has_no_trigger.swap(true, Relaxed)
-            {
-                log::warn!("Python's and JavaScript's functions cannot be read: {error}");
+            if self.add_wanted_names() {
+                self.has_new_names = true;
+                self.last_runtime = clock::now();
+                self.update_triggers();
             }
             self.probe_sampled_processes();
             if clock::now() >= next_check {
                 self.check();
                 next_check = clock::now() + CHECK_INTERVAL;
             }
-            let is_idle = self.triggers.is_none();
+            let is_idle = self.triggers.is_none() && !self.has_new_names;
             stop.waker.wait([], if is_idle { next_check + IDLE_TIMEOUT } else { next_check });
         }
         drop(stop);
     }
 
-    fn add_wanted_names(&mut self) -> Result<()> {
+    /// Returns whether any of the wanted names is new.
+    fn add_wanted_names(&mut self) -> bool {
         let mut has_changed = false;
-        for task in self.wanted.try_iter().take(MAX_WANTED_THREADS) {
-            let name = self.scope.procfs.try_pid_dir(task.tid).and_then(|dir| dir.comm());
-            if let Some(name) = name.filter(|name| !self.names.contains(name))
-                && self.target.includes(task.pid, &[])
-            {
-                self.names.add(&name);
-                has_changed = true;
+        for wanted in self.wanted.try_iter().take(MAX_WANTED_THREADS) {
+            let procfs = &self.scope.procfs;
+            let (pid, tids) = match wanted {
+                Wanted::Thread(task) | Wanted::Sampled(task) => (task.pid, vec![task.tid]),
+                Wanted::Process(pid) => {
+                    (pid, procfs.try_pid_dir(pid.leader()).map_or(Vec::new(), |dir| dir.tids()))
+                }
+            };
+            if let Wanted::Sampled(_) = wanted {
+                if let None | Some(ProcessState::Other { .. }) = self.shared.processes.get(pid) {
+                    self.shared.processes.update(&[(pid, Some(ProcessState::Candidate))]);
+                }
+                self.descendants.extend((!self.target.pids().is_empty()).then_some(pid));
+            }
+            for tid in tids.into_iter().take(MAX_THREADS_OF_NEW_PROCESS) {
+                let name = procfs.try_pid_dir(tid).and_then(|dir| dir.comm());
+                if let Some(name) = name.filter(|name| !self.names.contains(name))
+                    && self.is_in_target(pid)
+                {
+                    self.names.add(&name);
+                    has_changed = true;
+                }
             }
         }
-        if !has_changed {
-            return Ok(());
+        has_changed
+    }
+
+    fn is_in_target(&self, pid: Pid) -> bool {
+        self.descendants.contains(&pid) || self.target.includes(pid, &[])
+    }
+
+    /// Opens or mends the triggers, and says so once if that fails.
+    fn update_triggers(&mut self) {
+        let result = self.try_update_triggers();
+        let has_failed_before = self.shared.has_no_trigger.swap(result.is_err(), Relaxed);
+        if let Some(error) = result.err().filter(|_| !has_failed_before) {
+            log::warn!("Python's and JavaScript's functions cannot be read: {error}");
         }
-        self.last_runtime = clock::now();
+    }
+
+    fn try_update_triggers(&mut self) -> Result<()> {
         let triggers = match &mut self.triggers {
             Some(triggers) => triggers,
+            None if !self.has_new_names => return Ok(()),
             none => {
                 let (shared, new_queues) = (self.shared.clone(), self.new_queues.clone());
                 none.insert(Triggers::new(&self.scope, shared, new_queues)?)
             }
         };
-        triggers.set_names(&self.names)?;
-        self.shared.has_no_trigger.store(false, Relaxed);
-        Ok(())
+        if std::mem::take(&mut self.has_new_names) {
+            triggers.set_names(&self.names);
+        }
+        triggers.check()
     }
 
     /// Has workers look for the runtimes of the processes that the CPUs' threads do not know.
@@ -166,8 +214,11 @@ impl PromptObserver {
                 continue;
             };
             let (procfs, target) = (self.scope.procfs.clone(), self.target.clone());
+            let is_descendant = self.descendants.contains(&pid);
             jobs.push(Job::with_key(QueueKey::Process(pid.0), move || {
-                let dir = procfs.try_pid_dir(pid.leader()).filter(|_| target.includes(pid, &[]));
+                let dir = procfs
+                    .try_pid_dir(pid.leader())
+                    .filter(|_| is_descendant || target.includes(pid, &[]));
                 probe.run(dir.as_ref());
             }));
         }
@@ -182,12 +233,15 @@ impl PromptObserver {
         for (pid, state) in self.shared.processes.all() {
             let is_kept = match state {
                 // The record of its exit may have been lost.
-                _ if pid.0.wrapping_add(self.check_count).is_multiple_of(CHECKS_PER_EXIT_CHECK)
+                _ if pid.0.wrapping_add(self.check_count).is_multiple_of(CHECKS_PER_SLOW_CHECK)
                     && self.scope.procfs.try_pid_dir(pid.leader()).is_none() =>
                 {
                     false
                 }
-                ProcessState::Attached(_) => self.target.includes(pid, &[]),
+                // A process cannot cease to descend from another, but it can leave a cgroup.
+                ProcessState::Attached(_) => {
+                    !self.target.pids().is_empty() || self.is_in_target(pid)
+                }
                 ProcessState::Other { .. } => !state.needs_probe(now),
                 _ => true,
             };
@@ -198,12 +252,15 @@ impl PromptObserver {
             }
         }
         self.shared.processes.update(&forgotten);
+        self.descendants.retain(|&pid| self.shared.processes.get(pid).is_some());
         if now > self.last_runtime + IDLE_TIMEOUT {
             self.names = ThreadNames::default();
+            self.has_new_names = false;
             self.triggers = None;
         }
-        if let Some(triggers) = &mut self.triggers {
-            triggers.check().ok_or_debug("cannot read runtimes' frames on a CPU");
+        // Looking for the tracepoint is slow, so a failure of that is seldom tried again.
+        if self.triggers.is_some() || self.check_count.is_multiple_of(CHECKS_PER_SLOW_CHECK) {
+            self.update_triggers();
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The writer's end of the prompt read: the [`PromptPort`].
 
-use super::Shared;
 use super::cpu_reader::MAX_QUEUED_READINGS;
+use super::{Shared, Wanted};
 use crate::binaries::ImageRef;
 use crate::managed::{ProcessState, prompt_language_of_file};
 use crate::model::{Pid, PromptReading, TaskId};
@@ -15,7 +15,7 @@ use std::sync::atomic::Ordering::Relaxed;
 /// What keeps the table of processes up to date from the writer's inputs, and takes the readings.
 pub struct PromptPort {
     shared: Arc<Shared>,
-    wanted: Sender<TaskId>,
+    wanted: Sender<Wanted>,
     new_queues: Receiver<rtrb::Consumer<PromptReading>>,
     queues: Vec<rtrb::Consumer<PromptReading>>,
     /// The changes to the table that the current inputs have made.
@@ -31,7 +31,7 @@ fn is_runtime(mapping: &Mapping<ImageRef>) -> bool {
 impl PromptPort {
     pub(super) fn new(
         shared: Arc<Shared>,
-        wanted: Sender<TaskId>,
+        wanted: Sender<Wanted>,
         new_queues: Receiver<rtrb::Consumer<PromptReading>>,
     ) -> Self {
         Self {
@@ -61,7 +61,7 @@ impl PromptPort {
     /// Asks for threads to be read from now on, whose samples have had no reading.
     pub fn request(&mut self, threads: Vec<TaskId>) {
         for task in threads {
-            self.want(task);
+            self.want(Wanted::Sampled(task));
         }
         self.observe(&[]);
     }
@@ -70,16 +70,18 @@ impl PromptPort {
         self.changes.get(&pid).cloned().unwrap_or_else(|| self.shared.processes.get(pid))
     }
 
-    fn want(&mut self, task: TaskId) {
+    fn want(&mut self, wanted: Wanted) {
         // Without room, its samples will ask again.
-        self.has_wanted |= self.wanted.try_send(task).is_ok();
+        self.has_wanted |= self.wanted.try_send(wanted).is_ok();
     }
 
     fn apply(&mut self, event: &TrackerEvent<ImageRef>) {
         match event {
             TrackerEvent::Mmap { pid, mapping } if is_runtime(mapping) => {
-                self.changes.insert(*pid, Some(ProcessState::Candidate));
-                self.want(TaskId::leader_of(*pid));
+                if !self.state(*pid).is_some_and(|state| state.is_hung()) {
+                    self.changes.insert(*pid, Some(ProcessState::Candidate));
+                }
+                self.want(Wanted::Process(*pid));
             }
             TrackerEvent::Snapshot(process)
                 if process.mappings.iter().flatten().any(is_runtime) =>
@@ -89,7 +91,7 @@ impl PromptPort {
                 }
                 let mut names = HashSet::default();
                 for thread in process.threads.iter().filter(|thread| names.insert(&thread.comm)) {
-                    self.want(TaskId { pid: process.pid, tid: thread.tid });
+                    self.want(Wanted::Thread(TaskId { pid: process.pid, tid: thread.tid }));
                 }
             }
             TrackerEvent::Fork { task, parent } if task.is_leader() => {
@@ -101,7 +103,7 @@ impl PromptPort {
             TrackerEvent::Comm { task, is_exec: false, .. }
                 if self.state(task.pid).and_then(ProcessState::of_child).is_some() =>
             {
-                self.want(*task);
+                self.want(Wanted::Thread(*task));
             }
             TrackerEvent::Comm { task, is_exec: true, .. } | TrackerEvent::Exit { task }
                 if task.is_leader() && self.state(task.pid).is_some() =>
@@ -122,8 +124,8 @@ impl PromptPort {
             is_open
         });
         if !readings.is_empty() {
-            let frame_count = readings.iter().map(PromptReading::frame_count).sum();
-            self.shared.queued_frames.fetch_sub(frame_count, Relaxed);
+            let byte_count = readings.iter().map(PromptReading::heap_bytes).sum();
+            self.shared.queued_bytes.fetch_sub(byte_count, Relaxed);
             inputs.push(Input::PromptReadings(readings));
         }
         if self.shared.has_no_trigger.load(Relaxed) != self.has_no_trigger {

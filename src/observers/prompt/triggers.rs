@@ -10,12 +10,14 @@ use crate::managed::ProcessState;
 use crate::model::{CpuId, Language, MissingCause, MissingFrames, Pid, PromptReading};
 use crate::observers::Scope;
 use crate::observers::trace_ring::KernelTracepoint;
-use crate::ring::{MappedRing, Ring};
+use crate::ring::{MappedRing, RecordTarget, Ring};
 use crate::symbols::for_each_kallsyms_line;
 use crate::sys::clock;
 use crossbeam_channel::Sender;
+use nix::errno::Errno;
 use perf_event_open_sys::bindings;
 use std::ops::ControlFlow;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,14 +25,15 @@ use std::time::Duration;
 const TIMER_FUNCTION: &str = "perf_swevent_hrtimer";
 /// A thread whose read has lasted this long is left behind, and another is started.
 const HANG_TIMEOUT: Duration = Duration::from_secs(1);
-/// A process on which a thread has hung is not read again for this long.
-const HUNG_PROCESS_PAUSE: Duration = Duration::from_secs(3600);
+/// A process on which a thread has hung is not read again for this long, or until that returns.
+const HUNG_PROCESS_PAUSE: Duration = Duration::from_secs(300);
 const MAX_HUNG_THREADS: usize = 16;
 
 /// What belongs to one CPU.
 struct CpuTrigger {
     cpu: CpuId,
-    trigger: PerfEvent,
+    /// One for each cgroup of the target, or else one for all tasks.
+    triggers: Vec<PerfEvent>,
     owner: Arc<PerfEvent>,
     reader: CpuReaderHandle,
 }
@@ -41,11 +44,13 @@ pub struct Triggers {
     new_queues: Sender<rtrb::Consumer<PromptReading>>,
     /// `None` for all that are online.
     sampled_cpus: Option<Vec<CpuId>>,
+    target: RecordTarget,
     tracepoint: u64,
     timer_function: u64,
     filter: String,
     cpus: Vec<CpuTrigger>,
-    hung_threads: Vec<CpuReaderHandle>,
+    /// With the processes that they hang on.
+    hung_threads: Vec<(CpuReaderHandle, Pid)>,
 }
 
 fn find_timer_function(scope: &Scope) -> Result<u64> {
@@ -66,7 +71,7 @@ fn find_timer_function(scope: &Scope) -> Result<u64> {
 }
 
 impl Triggers {
-    /// Finds the tracepoint. No CPU has a trigger before [`Self::set_names`].
+    /// Finds the tracepoint. No CPU has a trigger before [`Self::set_names`] and [`Self::check`].
     pub fn new(
         scope: &Scope,
         shared: Arc<Shared>,
@@ -80,6 +85,7 @@ impl Triggers {
             shared,
             new_queues,
             sampled_cpus: scope.cpus.clone(),
+            target: scope.target.clone(),
             tracepoint: KernelTracepoint::load(&Tracefs::open()?, "timer:hrtimer_expire_entry")?.id,
             timer_function: find_timer_function(scope)?,
             filter: String::new(),
@@ -89,17 +95,17 @@ impl Triggers {
     }
 
     /// Makes the triggers fire for the threads with these names.
-    pub fn set_names(&mut self, names: &ThreadNames) -> Result<()> {
+    pub fn set_names(&mut self, names: &ThreadNames) {
         self.filter = format!("function == {:#x} && ({})", self.timer_function, names.filter());
         // An event's filter can be set only once.
         for index in 0..self.cpus.len() {
             let CpuTrigger { cpu, owner, .. } = &self.cpus[index];
-            if let Some(trigger) = self.open_trigger(*cpu, owner).ok_or_debug("cannot set a filter")
+            if let Some(triggers) =
+                self.open_triggers(*cpu, owner).ok_or_debug("cannot set a filter")
             {
-                self.cpus[index].trigger = trigger;
+                self.cpus[index].triggers = triggers;
             }
         }
-        self.check()
     }
 
     /// Removes and returns the sampled processes that the CPUs' threads know nothing of.
@@ -110,7 +116,9 @@ impl Triggers {
     /// Gives each online CPU a trigger and a thread, unless it has both in working order.
     pub fn check(&mut self) -> Result<()> {
         let now = clock::now();
-        self.hung_threads.retain(|thread| !thread.has_ended());
+        for (_, pid) in self.hung_threads.extract_if(.., |(thread, _)| thread.has_ended()) {
+            self.shared.processes.update(&[(pid, None)]);
+        }
         for cpu in std::mem::take(&mut self.cpus) {
             let before = cpu.owner.counts().time_enabled;
             let has_been_online = cpu.owner.counts().time_enabled > before;
@@ -123,7 +131,7 @@ impl Triggers {
                 let refused = ProcessState::Refused { missing, until: now + HUNG_PROCESS_PAUSE };
                 self.shared.processes.update(&[(pid, Some(refused))]);
                 cpu.reader.stop();
-                self.hung_threads.push(cpu.reader);
+                self.hung_threads.push((cpu.reader, pid));
             } else if has_been_online && !cpu.reader.has_ended() {
                 self.cpus.push(cpu);
             }
@@ -132,12 +140,14 @@ impl Triggers {
         cpus.retain(|cpu| self.sampled_cpus.as_ref().is_none_or(|sampled| sampled.contains(cpu)));
         let cpu_count = cpus.len();
         for cpu in cpus {
-            if self.cpus.iter().all(|other| other.cpu != cpu)
-                && self.hung_threads.len() < MAX_HUNG_THREADS
-            {
-                let trigger = self.open_cpu(cpu, cpu_count)?;
-                self.cpus.push(trigger);
+            if self.cpus.iter().any(|other| other.cpu == cpu) {
+                continue;
             }
+            if self.hung_threads.len() >= MAX_HUNG_THREADS {
+                return Err(Error::new("too many threads hang on the memory of processes"));
+            }
+            let trigger = self.open_cpu(cpu, cpu_count)?;
+            self.cpus.push(trigger);
         }
         Ok(())
     }
@@ -148,27 +158,41 @@ impl Triggers {
             owner_attr.set_disabled(0);
             let owner = Arc::new(PerfEvent::open(owner_attr, Target::AllTasks, cpu)?);
             let ring = Ring::new(MappedRing::of_event(&owner, crate::sys::page_size())?);
-            Ok((self.open_trigger(cpu, &owner)?, owner, ring))
+            Ok((self.open_triggers(cpu, &owner)?, owner, ring))
         };
-        let (trigger, owner, ring) = open().map_err(|errno| describe_open_error(errno, None))?;
+        let (triggers, owner, ring) = open().map_err(|errno| describe_open_error(errno, None))?;
         let config = cpu_reader::Config { cpu, cpu_count, shared: self.shared.clone() };
         let (reader, readings) = cpu_reader::start(config, owner.clone(), ring)?;
         // The writer has ended if nobody receives it.
         let _ = self.new_queues.send(readings);
-        Ok(CpuTrigger { cpu, trigger, owner, reader })
+        Ok(CpuTrigger { cpu, triggers, owner, reader })
     }
 
-    fn open_trigger(&self, cpu: CpuId, owner: &PerfEvent) -> nix::Result<PerfEvent> {
+    fn open_triggers(&self, cpu: CpuId, owner: &PerfEvent) -> nix::Result<Vec<PerfEvent>> {
         let mut attr = attr::dummy(false);
         attr.type_ = bindings::PERF_TYPE_TRACEPOINT;
         attr.config = self.tracepoint;
         attr.__bindgen_anon_1.sample_period = 1;
         attr.sample_type = cpu_reader::FORMAT.fields.bits();
         attr.sample_regs_user = cpu_reader::FORMAT.regs_user;
-        let trigger = PerfEvent::open(attr, Target::AllTasks, cpu)?;
-        trigger.set_filter(&self.filter)?;
-        trigger.set_output(owner)?;
-        trigger.set_enabled(true)?;
-        Ok(trigger)
+        let targets = match &self.target {
+            RecordTarget::Cgroups(dirs) => {
+                dirs.iter().map(|dir| Target::Cgroup(dir.as_fd())).collect()
+            }
+            RecordTarget::Host | RecordTarget::Threads { .. } => vec![Target::AllTasks],
+        };
+        let mut triggers = Vec::new();
+        for target in targets {
+            let trigger = match PerfEvent::open(attr, target, cpu) {
+                // The cgroup has been removed.
+                Err(Errno::ENOENT) if matches!(target, Target::Cgroup(_)) => continue,
+                trigger => trigger?,
+            };
+            trigger.set_filter(&self.filter)?;
+            trigger.set_output(owner)?;
+            trigger.set_enabled(true)?;
+            triggers.push(trigger);
+        }
+        Ok(triggers)
     }
 }

@@ -152,7 +152,11 @@ struct Reading {
 
 impl Drop for Reading {
     fn drop(&mut self) {
-        if let Some(wait) = self.wait.take() {
+        // A thread that was not silent may have been running.
+        let may_be_no_wait = |wait: &ObservedWait| {
+            self.silent.counts_only_if_blocked && wait.state == WaitState::UNKNOWN
+        };
+        if let Some(wait) = self.wait.take().filter(|wait| !may_be_no_wait(wait)) {
             self.shared.sender.send(self.time, Observation::Wait(wait));
         }
     }
@@ -189,6 +193,12 @@ impl Reading {
             let SilentThread { thread, cgroup_time, .. } = self.silent;
             return Some(Feedback::Read { thread, cgroup_time, reading: None });
         }
+        // The memory of a thread that has left the target is not read.
+        let mut cgroup_time = self.silent.cgroup_time;
+        if self.time > cgroup_time + MAX_CGROUP_AGE {
+            wait.thread.cgroup = self.read_cgroup(&dir)?;
+            cgroup_time = self.time;
+        }
         let functions = &self.shared.functions;
         let mut pcs = Vec::new();
         if status != ThreadStatus::Runnable || functions.tells_throttling() {
@@ -205,11 +215,6 @@ impl Reading {
             *stack = CapturedStack::default();
         }
 
-        let mut cgroup_time = self.silent.cgroup_time;
-        if self.time > cgroup_time + MAX_CGROUP_AGE {
-            wait.thread.cgroup = self.read_cgroup(&dir)?;
-            cgroup_time = self.time;
-        }
         let thread = wait.thread;
         wait.is_long = self.is_long(run_count);
         self.wait = match status {
@@ -256,7 +261,7 @@ impl Reading {
             ProcessState::Refused { missing, .. } => return Some(Err(missing)),
             _ => return None,
         };
-        let memory = ProcessMemory::new(task.tid);
+        let memory = ProcessMemory::for_one_stack(task.tid);
         let thread = SampledThread { time: self.time, pc, stack_pointer: sp, frame_pointer: None };
         let read = |reader: &mut dyn FrameReader| reader.read(&memory, thread, &mut || ());
         // A worker that hangs keeps the lock.
