@@ -18,8 +18,9 @@ use std::time::Duration;
 
 /// Entries that were used within this time are checked together, which saves a wakeup for each.
 const RECENT: Duration = Duration::from_secs(3);
-/// For how long the VM counts as reusing the space of hot code, after that was last seen.
-const REUSE_MEMORY: Duration = Duration::from_secs(20);
+/// For how long the VM counts as reusing the space of hot code, after a check has shown that. It
+/// holds for the samples that are waiting then. A VM that keeps doing so shows it at each check.
+const REUSE_MEMORY: Duration = Duration::from_millis(200);
 /// After the process has gone, an entry holds for this long after it was last seen.
 const LAST_SAMPLES: Duration = Duration::from_secs(3);
 /// Nothing is added to a cache of this size before some of it has been evicted.
@@ -173,7 +174,7 @@ impl Presence {
     }
 }
 
-/// Checks those `entries` that were used lately. Returns whether more than a hundredth of those that
+/// Checks those `entries` that were used lately. Returns whether more than a tenth of those that
 /// had just run at their last check have been freed since.
 fn check_together<'a>(
     entries: impl Iterator<Item = &'a mut Presence>,
@@ -200,7 +201,12 @@ fn check_together<'a>(
         }
         presence.set_checked(is_unchanged, now);
     }
-    freed_hot_count * 100 > hot_count
+    if freed_hot_count > 0 {
+        log::debug!(
+            "a JVM has freed {freed_hot_count} of {hot_count} blobs or methods that had just run"
+        );
+    }
+    freed_hot_count * 10 > hot_count
 }
 
 impl Cache {
@@ -304,6 +310,7 @@ impl Source<'_> {
         if let Some(Live { memory, now }) = self.live
             && Blob::is_free(self.layout, memory, pc)
         {
+            log::debug!("a JVM has freed code before its sample was read");
             for until in [&mut self.cache.reuses_code_until, &mut self.cache.reuses_methods_until] {
                 *until = (*until).max(now + RECENT);
             }
@@ -326,8 +333,8 @@ impl Source<'_> {
         let (method, fingerprint, now) = self.read_new(address, Method::read)?;
         let method = Arc::new(method);
         self.cache.set_heap_bytes(self.cache.heap_bytes + method.heap_bytes());
-        let may_have_predecessor =
-            self.cache.methods.contains_key(&address) || now < self.cache.reuses_methods_until;
+        let may_have_predecessor = self.cache.methods.contains_key(&address)
+            || self.sample_time < self.cache.reuses_methods_until;
         let presence = Presence::new(fingerprint, now, may_have_predecessor);
         self.cache.methods.insert(address, Entry { value: method.clone(), presence });
         if may_have_predecessor {

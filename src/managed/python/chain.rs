@@ -68,6 +68,8 @@ struct ChainWalk<'a, 'm> {
     blocks: &'a mut Blocks<'m>,
     /// It stops at the end of the first run after this many frames.
     wanted_frames: usize,
+    /// It counts the frames that are read.
+    step_count: &'a mut usize,
 }
 
 impl Threads {
@@ -105,7 +107,7 @@ impl Threads {
         else {
             return Ok(None);
         };
-        let walk = ChainWalk { interpreter, blocks, wanted_frames: MAX_FRAMES };
+        let walk = ChainWalk { interpreter, blocks, wanted_frames: MAX_FRAMES, step_count: &mut 0 };
         let chain = walk.run(known.state).ok_or(MissingCause::INCONSISTENT)?;
         let anchor = chain.frames.first().map(|frame| frame.anchor);
         let Some(anchor) = anchor.filter(|anchor| anchor.abs_diff(sp) < MAX_LOOP_DISTANCE) else {
@@ -131,8 +133,13 @@ impl Threads {
             {
                 thread_count += 1;
                 next_state = blocks.word(state, layout.next_thread);
-                let chain = ChainWalk { interpreter, blocks, wanted_frames: 1 }.run(state);
-                frame_count += chain.as_ref().map_or(MAX_FOLLOWED_FRAMES, |it| it.frames.len());
+                let chain = ChainWalk {
+                    interpreter,
+                    blocks,
+                    wanted_frames: 1,
+                    step_count: &mut frame_count,
+                }
+                .run(state);
                 let anchor = match chain {
                     Some(chain) => chain.frames.first().map(|frame| frame.anchor),
                     // Its frames may be whole again at its next sample.
@@ -157,7 +164,7 @@ impl ChainWalk<'_, '_> {
     ///
     /// A *run* is the frames that one native call of the loop runs. They share their anchor.
     fn run(self, state: u64) -> Option<RawChain> {
-        let Self { interpreter, blocks, wanted_frames } = self;
+        let Self { interpreter, blocks, wanted_frames, step_count } = self;
         let layout = interpreter.layout;
         let mut cframe = blocks.word(state, interpreter.threads.current)?;
         let mut address = match layout.chain {
@@ -175,6 +182,7 @@ impl ChainWalk<'_, '_> {
             if address == 0 || run_start >= wanted_frames {
                 break;
             }
+            *step_count += 1;
             let fields = blocks.get(address, layout.frame.size)?;
             let code = fields.word(layout.frame.code)? & !REFERENCE_FLAGS;
             let previous = fields.word(layout.frame.previous)?;
