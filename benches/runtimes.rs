@@ -13,10 +13,9 @@ mod common;
 mod live;
 
 use common::{TestDir, array, number};
+use live::Cgroup;
 use live::truth::Score;
-use live::{Cgroup, Process};
 use std::collections::BTreeMap;
-use std::fs;
 
 const PYTHONS: [&str; 5] =
     ["lab-python3.10", "/usr/bin/python3", "lab-python3.12", "lab-python3.13", "lab-python3.14"];
@@ -54,13 +53,18 @@ fn main() {
     }
 }
 
-/// Returns the CPU time of those threads of a process whose names start with `prefix`.
-fn cpu_seconds_of(process: &Process, prefix: &str) -> f64 {
-    let threads = fs::read_dir(format!("/proc/{}/task", process.pid())).unwrap().flatten();
-    let read = |thread: &fs::DirEntry, name| fs::read_to_string(thread.path().join(name)).ok();
-    let wanted = threads.filter(|it| read(it, "comm").is_some_and(|comm| comm.starts_with(prefix)));
-    let stats = wanted.filter_map(|thread| read(&thread, "schedstat"));
-    stats.map(|text| text.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e9).sum()
+/// The median times in microseconds in which a loop that reads the clock did not run.
+#[derive(Clone, Copy)]
+struct Stalls {
+    at_samples: f64,
+    /// Most others are the scheduler's ticks, which pass the trigger's filter too.
+    others: f64,
+    others_a_second: f64,
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
 }
 
 impl Bench {
@@ -160,9 +164,7 @@ impl Bench {
 
     /// The truth is where the kernel's samples of the same run fell in the program's log.
     fn print_peers(&self) {
-        println!(
-            "\n| Tool, at 499 Hz | Program | Worst share, points | Its CPU for a sample, µs |"
-        );
+        println!("\n| Tool, at 499 Hz | Program | Worst share, points | Its CPU for a tick, µs |");
         println!("|---|---|---|---|");
         let bin = self.dir.pip_install("py-spy austin-dist==3.7.0");
         let tools = [
@@ -176,14 +178,16 @@ impl Bench {
         let program = self.dir.truth_command(PEERS_PYTHON);
         for mode in ["mix", "io"] {
             for (name, tool) in &tools {
-                let times = self.dir.run(&format!(
+                self.dir.run(&format!(
                     "{program} {mode} {} >calls.txt & PID=$!
                      nsrecord -F 1999 --call-graph none --stats off -p $PID &
-                     sleep 0.2; TIMEFORMAT='%U %S'; time {{ {tool} >/dev/null 2>&1 || true; }}; wait",
+                     sleep 0.2
+                     (TIMEFORMAT='%U %S'; time {{ {tool} >/dev/null 2>&1 || true; }}) 2>cpu.txt
+                     wait",
                     self.seconds
                 ));
-                let last_line = times.stderr.lines().last().unwrap();
-                let cpu: f64 = last_line.split(' ').map(|it| it.parse::<f64>().unwrap()).sum();
+                let times = self.dir.read_text("cpu.txt");
+                let cpu: f64 = times.split_whitespace().map(|it| it.parse::<f64>().unwrap()).sum();
                 let truth = self.dir.score("").samples_by_function;
                 let to_plain = |(name, count): (String, u64)| (name, count as f64);
                 let truth: BTreeMap<String, f64> = truth.into_iter().map(to_plain).collect();
@@ -200,41 +204,54 @@ impl Bench {
         }
     }
 
-    /// A process loses the time of its CPU's reader, and the two switches to that and back. So this
-    /// compares the time in which a loop that reads the clock does not run.
+    /// Runs a program that prints its stalls, beside an idle Python that keeps the triggers open.
+    fn measure_stalls(&self, command: &str, flag: &str) -> Stalls {
+        let cgroup = Cgroup::new();
+        let join = format!("workload join {} run", cgroup.dir);
+        let recorder =
+            self.dir.start_recorder(&format!("-G {} -F 49 --call-graph dwarf {flag}", cgroup.path));
+        let _idle = self.dir.spawn(&format!("{join} {PEERS_PYTHON} -c 'input()'"));
+        let log = self.dir.run(&format!("{join} {command} {}", self.seconds)).stdout;
+        recorder.stop();
+        let samples = self.dir.dump_samples("");
+        let times: Vec<f64> =
+            samples.iter().map(|it| number(&it["monotonic_ns"]) as f64 / 1e9).collect();
+        let [mut at_samples, mut others] = [const { Vec::new() }; 2];
+        for (start, end) in log.lines().filter_map(|line| line.split_once(' ')) {
+            let [start, end] = [start, end].map(|time| time.parse::<f64>().unwrap());
+            let has_sample = times.iter().any(|time| (start..end).contains(time));
+            if has_sample { &mut at_samples } else { &mut others }.push(1e6 * (end - start));
+        }
+        let others_a_second = others.len() as f64 / f64::from(self.seconds);
+        Stalls { at_samples: median(at_samples), others: median(others), others_a_second }
+    }
+
+    /// Prints by how much a program's stalls grow, as the median of three pairs of runs.
     fn print_cost(&self) {
         println!(
-            "\n| Program, at 49 Hz | Time lost, % | With --no-runtime-frames | Readers' CPU, % |"
+            "\n| Program, at 49 Hz | A sample, µs | Without frames | Lost, % | Other stalls, µs | Without |"
         );
-        println!("|---|---|---|---|");
-        self.dir.run("cc -O2 -o stalls $PROJECT/benches/workloads/stalls.c");
+        println!("|---|---|---|---|---|---|");
         let workloads = "$PROJECT/benches/workloads";
+        self.dir.run(&format!("cc -O2 -o stalls {workloads}/stalls.c"));
         for (name, command) in [
             ("Python", format!("{PEERS_PYTHON} {workloads}/stalls.py")),
             ("Node", format!("lab-node24 {workloads}/stalls.js")),
-            ("C, beside an idle Python", "./stalls".to_owned()),
+            ("C", "./stalls".to_owned()),
         ] {
-            let [mut with, mut without] = [const { Vec::new() }; 2];
-            let mut readers_seconds = 0.0;
-            for round in 0..6 {
-                let cgroup = Cgroup::new();
-                let join = format!("workload join {} run", cgroup.dir);
-                let flag = if round % 2 == 0 { "" } else { "--no-runtime-frames" };
-                let recorder = self
-                    .dir
-                    .start_recorder(&format!("-G {} -F 49 --call-graph dwarf {flag}", cgroup.path));
-                let _idle = self.dir.spawn(&format!("{join} {PEERS_PYTHON} -c 'input()'"));
-                let lost = self.dir.run(&format!("{join} {command} {}", self.seconds)).json();
-                if round % 2 == 0 { &mut with } else { &mut without }.push(lost.as_f64().unwrap());
-                readers_seconds += cpu_seconds_of(&recorder, "nsr-frames");
-                recorder.stop();
-            }
-            let [with, without] = [with, without].map(|mut shares| {
-                shares.sort_by(f64::total_cmp);
-                100.0 * shares[1]
-            });
-            let readers = 100.0 * readers_seconds / f64::from(3 * (self.seconds + 1));
-            println!("| {name} | {with:.2} | {without:.2} | {readers:.2} |");
+            let run_pair =
+                |_| ["", "--no-runtime-frames"].map(|flag| self.measure_stalls(&command, flag));
+            let pairs: Vec<[Stalls; 2]> = (0..3).map(run_pair).collect();
+            let medians = |field: fn(&Stalls) -> f64| {
+                [0, 1].map(|side| median(pairs.iter().map(|pair| field(&pair[side])).collect()))
+            };
+            let ([with, without], [others, others_without]) =
+                (medians(|it| it.at_samples), medians(|it| it.others));
+            let lost = (with - without) * 49.0 / 1e4;
+            let [rate, _] = medians(|it| it.others_a_second);
+            println!(
+                "| {name} | {with:.0} | {without:.0} | {lost:.2} | {others:.1} ({rate:.0} a second) | {others_without:.1} |"
+            );
         }
     }
 }

@@ -143,7 +143,7 @@ fn print_cost_of_waits(dir: &TestDir, seconds: u32) {
         added_use(dir, &cgroup, &format!("{SERVICE_FLAGS} --waits"), SERVICE_FLAGS, seconds);
     let cpus = cpu_count() as f64;
     let (percent, mib) = (100.0 * added.cores / cpus, added.mib_a_day / cpus);
-    println!("\nWaits: {percent:.2}% of the host, {mib:.1} MiB a CPU-day");
+    println!("\nWaits: {percent:.3}% of the host, {mib:.1} MiB a CPU-day");
 }
 
 fn print_cost_of_counters(dir: &TestDir, seconds: u32) {

@@ -1,5 +1,5 @@
-// stalls SECONDS: reads the clock in a loop, and prints the fraction of the time that went to gaps
-// of 5 us to 1 ms. Longer ones are not a profiler's. The first second does not count.
+// stalls SECONDS: reads the clock in a loop, and prints each time in which it did not run for over
+// 3 us, as `START END` in seconds. The first second does not count.
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
@@ -11,11 +11,15 @@ static double now(void) {
 }
 
 int main(int argc, char **argv) {
-    double seconds = argc > 1 ? atof(argv[1]) : 1, last = now(), start = last + 1, lost = 0;
+    static char buffer[1 << 24];
+    setvbuf(stdout, buffer, _IOFBF, sizeof buffer);
+    double seconds = argc > 1 ? atof(argv[1]) : 1, last = now(), start = last + 1;
     while (last < start + seconds) {
-        double time = now(), gap = time - last;
-        if (last > start && gap > 5e-6 && gap < 1e-3) lost += gap;
+        double time = now();
+        if (last > start && time - last > 3e-6) {
+            printf("%.7f %.7f\n", last, time);
+            time = now();
+        }
         last = time;
     }
-    printf("%f\n", lost / seconds);
 }

@@ -1,17 +1,21 @@
 // stalls.js SECONDS: does what stalls.c does, 30 frames deep.
 'use strict';
 
+const offset = Number(process.hrtime.bigint()) / 1e6 - performance.now();
+const lateOffset = Number(process.hrtime.bigint()) / 1e6 - performance.now();
+
 function measure(seconds, depth) {
-    if (depth > 0) return measure(seconds, depth - 1) + 0;
+    if (depth > 0) return measure(seconds, depth - 1).slice();
     let last = performance.now();
-    let lost = 0;
-    const start = last + 1000;
+    const [start, stalls] = [last + 1000, []];
     while (last < start + seconds * 1000) {
         const time = performance.now();
-        if (last > start && time - last > 0.005 && time - last < 1) lost += time - last;
+        if (last > start && time - last > 0.003) stalls.push([last, time]);
         last = time;
     }
-    return lost / 1000 / seconds;
+    return stalls;
 }
 
-console.log(measure(Number(process.argv[2]), 22));
+// The first use of a clock loads its code, which delays the reading.
+const toMonotonic = (time) => (time + Math.max(offset, lateOffset)) / 1000;
+console.log(measure(Number(process.argv[2]), 22).map((stall) => stall.map(toMonotonic).join(' ')).join('\n'));

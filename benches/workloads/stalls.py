@@ -4,17 +4,18 @@ import sys
 from time import monotonic
 
 
-def measure(seconds: float, depth: int) -> float:
+def measure(seconds: float, depth: int) -> list[tuple[float, float]]:
     if depth > 0:
         return measure(seconds, depth - 1)
     last = monotonic()
-    start, lost = last + 1, 0.0
+    start, stalls = last + 1, []
     while last < start + seconds:
         time = monotonic()
-        if last > start and 5e-6 < time - last < 1e-3:
-            lost += time - last
+        if last > start and time - last > 3e-6:
+            stalls.append((last, time))
         last = time
-    return lost / seconds
+    return stalls
 
 
-print(measure(float(sys.argv[1]), 28))
+for stall in measure(float(sys.argv[1]), 28):
+    print(*stall)

@@ -13,6 +13,7 @@ const MAX_REGIONS_PER_CALL: usize = 1024;
 /// A block never crosses the end of a page, so it can be read if any part of it can.
 const BLOCK_BYTES: u64 = 4096;
 const MAX_BLOCKS: usize = 16;
+const MAX_JOINED_GAP: usize = 1024;
 const MAX_STACK_TIME: Duration = Duration::from_millis(50);
 
 /// Some bytes of a process's memory.
@@ -153,6 +154,14 @@ impl<'a> Blocks<'a> {
         Self { memory, blocks: Vec::new() }
     }
 
+    /// Reads up to `size` bytes from `address` on in one call, as far as they are mapped.
+    pub fn read_ahead(&mut self, address: u64, size: usize) {
+        let mut bytes = vec![0; size];
+        let copied = self.memory.copy(&[Region { address, size }], &mut bytes);
+        bytes.truncate(copied);
+        self.blocks.push((address, bytes));
+    }
+
     /// Returns the `size` bytes at `address`.
     pub fn get(&mut self, address: u64, size: usize) -> Option<&[u8]> {
         let end = address.checked_add(size as u64)?;
@@ -196,7 +205,16 @@ impl<'a> Prefetched<'a> {
     pub fn new(memory: &'a dyn Memory, regions: impl Iterator<Item = Region>) -> Self {
         let mut regions: Vec<Region> = regions.collect();
         regions.sort_unstable_by_key(|region| region.address);
-        regions.dedup();
+        // The kernel looks a page up anew for each region, which takes longer than a short copy.
+        regions.dedup_by(|next, joined| {
+            let distance = next.address - joined.address;
+            let is_near = distance < (joined.size + MAX_JOINED_GAP) as u64
+                && next.address / BLOCK_BYTES == joined.address / BLOCK_BYTES;
+            if is_near {
+                joined.size = joined.size.max(distance as usize + next.size);
+            }
+            is_near
+        });
         Self { memory, contents: memory.gather(&regions), regions }
     }
 

@@ -16,6 +16,7 @@ const BYTECODE_SLOT: u64 = 32;
 /// An exit frame has its kind in place of the context, and then the stack pointer at its call.
 const EXIT_SP_SLOT: u64 = 16;
 
+const USUAL_STACK_BYTES: usize = 6 << 10;
 const MAX_ARGUMENTS: u64 = 1 << 17;
 const MAX_FRAME_BYTES: u64 = 1 << 20;
 const MAX_EXIT_FRAME_BYTES: u64 = 1024;
@@ -52,6 +53,7 @@ impl Chain {
     pub fn copy(layout: &Layout, memory: &dyn Memory, thread: SampledThread) -> Self {
         let mut stack = Blocks::new(memory);
         let sp = thread.stack_pointer;
+        stack.read_ahead(sp, USUAL_STACK_BYTES);
         let mut chain = Self::follow(&mut stack, sp, thread.frame_pointer.unwrap_or(0), thread.pc);
         if chain.frames.len() < MIN_FRAMES {
             let Some(exit) = find_exit_frame(layout, &mut stack, sp) else {

@@ -25,7 +25,7 @@ const PAGE_BYTES: u64 = 4096;
 const MAX_SEARCHED_PAGES: u64 = 64;
 /// How many pairs of words that look like a header are tried in one search.
 const MAX_TRIED_HEADERS: usize = 16;
-const FOREIGN_PAGES_LIFETIME: Duration = Duration::from_secs(5);
+const FOREIGN_PAGES_LIFETIME: Duration = Duration::from_secs(20);
 const MAX_FOREIGN_PAGES: usize = 8192;
 const MAX_TABLE_BYTES: usize = 256 << 10;
 const MAX_INLINING_DEPTH: usize = 64;

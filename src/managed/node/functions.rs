@@ -39,7 +39,8 @@ struct Scope {
 struct Entry {
     /// The `ScopeInfo` and the script that it was read from.
     sources: [u64; 2],
-    function: Function,
+    /// `None` for a builtin or a function of C++.
+    function: Option<Function>,
 }
 
 /// The functions that have been in stacks, by the addresses of their `SharedFunctionInfo`.
@@ -106,17 +107,19 @@ impl Functions {
         let fields = heap.memory.bytes(region.address, 0, region.size)?;
         let sources = [fields.word(layout.shared_name)?, fields.word(layout.shared_script)?];
         if let Some(entry) = self.entries.get(&shared_info).filter(|it| it.sources == sources) {
-            return Some(Some(entry.function.clone()));
+            return Some(entry.function.clone());
         }
         let [scope, script] = sources;
         if !is_object(scope) || heap.type_of(scope)? != layout.types.scope_info {
+            self.heap_bytes += ENTRY_BYTES;
+            self.entries.insert(shared_info, Entry { sources, function: None });
             return Some(None);
         }
         let function = self.read(heap, scope, script)?;
         if function.is_final {
             let ManagedFunction { name, file } = &*function.frame.function;
             self.heap_bytes += ENTRY_BYTES + name.len() + file.as_ref().map_or(0, |it| it.len());
-            self.entries.insert(shared_info, Entry { sources, function: function.clone() });
+            self.entries.insert(shared_info, Entry { sources, function: Some(function.clone()) });
         }
         Some(Some(function))
     }
