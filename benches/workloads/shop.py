@@ -26,12 +26,12 @@ def load_items(count: int) -> list[tuple[str, int]]:
 
 @app.get("/page/<int:count>")
 def page(count: int) -> str:
-    return flask.render_template_string(PAGE, rows=load_items(count))
+    return str(flask.render_template_string(PAGE, rows=load_items(count)))
 
 
 @app.post("/cart")
 def cart() -> flask.Response:
-    return flask.jsonify(sorted(flask.request.get_json(), key=lambda item: item[1]))
+    return flask.jsonify(sorted(flask.request.get_json(), key=lambda item: int(item[1])))
 
 
 class Server(gunicorn.app.base.BaseApplication):

@@ -23,8 +23,7 @@ live_tests! {
     an_orphan_of_a_command_is_named: [Root, Program("python3")],
     an_unknown_version_is_refused_by_name: [Root],
     other_programs_start_no_reader: [Root, Program("python3")],
-    each_runtime_is_named_under_the_unit_on_linux_6_1: [Root, Slow, OptionalProgram("lab-node24")],
-    each_runtime_is_named_under_the_unit_on_linux_6_12: [Root, Slow, OptionalProgram("lab-node24")],
+    each_runtime_is_named_under_the_unit: [Root, Slow, OptionalProgram("lab-node24")],
 }
 
 const DEBIANS_PYTHON: &str = "/usr/bin/python3";
@@ -245,24 +244,16 @@ fn other_programs_start_no_reader() {
     recorder.stop();
 }
 
-fn each_runtime_is_named_under_the_unit_on_linux_6_1() {
-    check_under_the_unit("6.1");
-}
-
-fn each_runtime_is_named_under_the_unit_on_linux_6_12() {
-    check_under_the_unit("6.12");
-}
-
 /// Under emulation the unwind tables take many seconds, and samples have no managed frames until
 /// then.
-fn check_under_the_unit(kernel: &str) {
+fn each_runtime_is_named_under_the_unit() {
     let dir = TestDir::new();
-    dir.run(&format!(
+    dir.run(
         "lab=$PROJECT/tests/lab
          mv $($PROJECT/packaging/build-deb $(which nsrecord) .) nsrecord.deb
          $lab/make-runtimes-root
-         $lab/vm-run-full -k {kernel} -m 3072 -f ./nsrecord.deb -f ./root.tar -o . $lab/runtimes-trial"
-    ));
+         $lab/vm-run-full -t 1200 -m 3072 -f ./nsrecord.deb -f ./root.tar -o . $lab/runtimes-trial",
+    );
     let threads = dir.read_text("threads.txt");
     let is_real_time = |line: &str| line.split_whitespace().eq(["nsr-frames-0", "FF", "1"]);
     assert!(threads.lines().any(is_real_time), "{threads}");

@@ -76,6 +76,7 @@ struct Hit {
 }
 
 struct CpuReader {
+    cpu: CpuId,
     shared: Arc<Shared>,
     control: Arc<Control>,
     readings: rtrb::Producer<PromptReading>,
@@ -103,6 +104,7 @@ pub fn start(
         let is_pinned = sys::pin_thread(config.cpu);
         let displaces_others = sys::make_thread_prompt() && is_pinned;
         let reader = CpuReader {
+            cpu: config.cpu,
             shared: config.shared,
             control: thread_control,
             readings,
@@ -244,13 +246,20 @@ impl CpuReader {
         let stack = self.readers.with_reader(hit.task.pid, process, began, |reader| {
             reader.read(&memory, hit.thread, &mut || copied_at = Some(clock::now()))
         });
+        let copied_at = copied_at.unwrap_or(began);
+        let is_late = self.deadline.has_passed(start, copied_at)
+            || (Deadline::needs_proof(start, copied_at) && !self.has_stayed(hit.task.tid));
         self.control.read_since.store(0, Relaxed);
         match memory.failure() {
             Some(cause) => Err(missing(cause)),
-            None if self.deadline.has_passed(start, copied_at.unwrap_or(began)) => {
-                Err(missing(MissingCause::LATE))
-            }
+            None if is_late => Err(missing(MissingCause::LATE)),
             None => stack.map_err(missing),
         }
+    }
+
+    /// Returns whether a thread is still on this CPU, where it cannot run while this one does.
+    fn has_stayed(&self, tid: Tid) -> bool {
+        let stat = self.shared.procfs.open_thread_dir(tid).ok().and_then(|dir| dir.stat());
+        stat.is_some_and(|stat| stat.cpu == self.cpu)
     }
 }

@@ -21,6 +21,7 @@ pub use port::PromptPort;
 
 use super::{Scope, Stop};
 use crate::error::Result;
+use crate::host::Procfs;
 use crate::managed::{ProcessState, Processes};
 use crate::model::{MonotonicNs, Pid, PromptReading, TaskId};
 use crate::sys::{self, Waker, clock};
@@ -50,6 +51,7 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What all threads of the prompt read share. None of it has a lock.
 struct Shared {
+    procfs: Arc<Procfs>,
     processes: Arc<Processes>,
     /// It wakes the observer.
     waker: Arc<Waker>,
@@ -94,6 +96,7 @@ impl PromptObserver {
         waker: Arc<Waker>,
     ) -> (Self, PromptPort) {
         let shared = Arc::new(Shared {
+            procfs: scope.procfs.clone(),
             processes,
             waker,
             queued_bytes: AtomicUsize::new(0),

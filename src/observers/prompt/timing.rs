@@ -5,7 +5,8 @@ use std::time::Duration;
 
 /// Together with the witness, this has let no wrong frame pass in any trial.
 const DEADLINE: Duration = Duration::from_micros(300);
-/// On a slow or emulated machine, the deadline is the time of this many reads instead.
+/// On a slow or emulated machine, the deadline is the time of this many reads instead, for a
+/// thread that is shown to have stayed on its CPU.
 const READS_PER_DEADLINE: u32 = 150;
 const MAX_DEADLINE: Duration = Duration::from_millis(20);
 /// A longer delay before the reader got its CPU is not that of one system call.
@@ -24,7 +25,8 @@ pub struct Deadline {
 impl Deadline {
     /// Creates it for a machine on which the smallest read takes `fastest_read`.
     pub fn new(fastest_read: Duration, displaces_others: bool) -> Self {
-        let length = (fastest_read * READS_PER_DEADLINE).clamp(DEADLINE, MAX_DEADLINE);
+        let longest = if displaces_others { MAX_DEADLINE } else { DEADLINE };
+        let length = (fastest_read * READS_PER_DEADLINE).clamp(DEADLINE, longest);
         Self { length, displaces_others }
     }
 
@@ -44,6 +46,11 @@ impl Deadline {
             && (slept_at..woke_at).contains(&time)
             && woke_at.since(time) < MAX_KERNEL_DELAY;
         if was_held { woke_at } else { time }
+    }
+
+    /// Returns whether `now` is so long after `start` that another CPU may have taken the thread.
+    pub fn needs_proof(start: MonotonicNs, now: MonotonicNs) -> bool {
+        now.since(start) > DEADLINE
     }
 
     /// Returns whether `now` is too long after `start`.
