@@ -286,7 +286,7 @@ impl RunningObservers {
         for thread in self.threads.drain(..) {
             if thread.join().is_err() {
                 log::warn!(
-                    "counters, waits or runtimes' frames are missing, because their thread has crashed"
+                    "counters, waits or managed frames are missing, because a thread has crashed"
                 );
             }
         }

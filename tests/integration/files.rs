@@ -285,7 +285,16 @@ fn golden_files_of_every_format_version_read_completely() {
             assert!(found.any(|record| includes(&record, expected)), "{expected}");
         }
 
-        // These are the counts that tests/lab/make-golden emits.
+        // These are the functions and the counts of what tests/lab/make-golden runs.
+        if golden.path.ends_with("v1-runtimes.bin") {
+            let functions = dir.rows("dso,sym", &input);
+            for row in
+                ["[python]|Cart.dedupe", "[java]|shop.Truth$Pricing.run", "[javascript]|buildFeed"]
+            {
+                assert!(functions.contains_key(row), "{row}: {functions:?}");
+            }
+            continue;
+        }
         let hits = &dir.report(&format!("-s comm {input}"))["events"][1];
         let flood = 1000 - number(&hits["lost"]);
         assert_eq!(event_rows(hits, "comm"), counts([("cron", 11), ("web", 22), ("flood", flood)]));

@@ -5,7 +5,7 @@ use crate::live::*;
 
 live_tests! {
     installs_from_git_and_from_the_packaged_crate:
-        [Root, Downloads, Program("git"), Program("cargo")],
+        [Root, Slow, Program("git"), Program("cargo")],
 }
 
 /// Installs into `from-git` and `from-crate`, and removes the sources. `$1` is the tests' own

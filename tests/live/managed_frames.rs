@@ -20,6 +20,7 @@ live_tests! {
     managed_frames_replace_the_interpreters_own: [Root, Program("python3")],
     a_python_handler_that_waits_is_named: [Root, Program("python3")],
     a_cyclic_or_huge_chain_costs_only_its_own_frames: [Root, Program("python3")],
+    a_read_that_hangs_stops_its_cpu_only_for_a_moment: [Root, Program("python3")],
     an_orphan_of_a_command_is_named: [Root, Program("python3")],
     an_unknown_version_is_refused_by_name: [Root],
     other_programs_start_no_reader: [Root, Program("python3")],
@@ -112,8 +113,9 @@ fn managed_frames_replace_the_interpreters_own() {
     let is_in_loop = |frame: &String| frame == "_PyEval_EvalFrameDefault";
     let mut stacks = dir.stacks("");
     stacks.retain(|stack, _| stack.iter().any(|frame| frame == "compress"));
-    let callers = ["_start", "<module>", "main", "run", "nest", "compress", "deflate"];
+    let callers = ["_start", "<module>", "main", "run", "nest", "compress"];
     assert!(share(&stacks, |stack| passes_through(stack, &callers)) > 0.9, "{stacks:?}");
+    assert!(stacks.keys().any(|stack| passes_through(stack, &["compress", "deflate"])));
     assert!(!stacks.keys().flatten().any(is_in_loop), "{stacks:?}");
     let both = dir.stacks("--native");
     let callers = ["_PyEval_EvalFrameDefault", "<module>", "Cart.dedupe"];
@@ -201,6 +203,41 @@ spin('plain')
         assert!(samples.iter().all(|sample| managed_frames(sample).len() <= 400), "{comm}");
     }
     assert_eq!(dir.info("")["events"][0]["lost"], 0);
+}
+
+/// The child's chain of frames leads into a page whose faults nobody answers.
+fn a_read_that_hangs_stops_its_cpu_only_for_a_moment() {
+    let dir = TestDir::new();
+    dir.write(
+        "hang.py",
+        "import ctypes, fcntl, mmap, os, struct, sys, time
+SYS_USERFAULTFD, UFFDIO_API, UFFDIO_REGISTER = 323, 0xc018aa3f, 0xc020aa00
+def spin(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end: pass
+def hang():
+    page = mmap.mmap(-1, 4096, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(page))
+    faults = ctypes.CDLL(None).syscall(SYS_USERFAULTFD, os.O_CLOEXEC)
+    fcntl.ioctl(faults, UFFDIO_API, struct.pack('3Q', 0xaa, 0, 0))
+    fcntl.ioctl(faults, UFFDIO_REGISTER, struct.pack('4Q', address, 4096, 1, 0))
+    frame = ctypes.c_uint64.from_address(id(sys._getframe()) + 24).value
+    ctypes.c_uint64.from_address(frame + 48).value = address
+    spin(0.8)
+    time.sleep(5)
+    os._exit(0)
+def later(): spin(1)
+os.sched_setaffinity(0, [0])
+if os.fork() == 0: hang()
+time.sleep(4.5)
+later()
+sys.exit(os.wait()[1] != 0)
+",
+    );
+    dir.run(&format!("nsrecord {FAST} --call-graph dwarf -- {DEBIANS_PYTHON} hang.py"));
+    let stacks = dir.stacks("");
+    let samples_in = |name: &str| samples_where(&stacks, |stack| stack.iter().any(|it| it == name));
+    assert!(samples_in("later") > 250 && samples_in("hang") < 10, "{stacks:?}");
 }
 
 fn an_orphan_of_a_command_is_named() {

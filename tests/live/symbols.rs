@@ -331,7 +331,7 @@ fn node_keeps_its_jit_names_after_its_namespaces_have_gone() {
          cd /tmp
          exec node --perf-basic-prof spin.js 1500",
     );
-    dir.run("nsrecord -F 999 --call-graph dwarf -- unshare -mpf --mount-proc sh -e container");
+    dir.run("nsrecord -F 999 --call-graph dwarf --no-runtime-frames -- unshare -mpf --mount-proc sh -e container");
 
     let mut stacks = dir.stacks("");
     let is_in_churn = |stack: &Vec<String>| stack.iter().any(|name| name.contains("*churn "));

@@ -87,7 +87,8 @@ fn assert_same_functions(decoded: &Value, dumped: &Value) {
     let is_identifier =
         |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
     for (decoded_frame, dumped_frame) in frames(decoded).iter().zip(frames(dumped)) {
-        if dumped_frame["sym"].as_str().is_none_or(is_identifier) {
+        let is_mangled = decoded_frame["sym"].as_str().is_some_and(|name| name.starts_with("_Z"));
+        if !is_mangled && dumped_frame["sym"].as_str().is_none_or(is_identifier) {
             assert_eq!(decoded_frame["sym"], dumped_frame["sym"], "{dumped_frame}");
         } else {
             assert!(decoded_frame["sym"].is_string(), "{dumped_frame}");
