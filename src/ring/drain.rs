@@ -48,8 +48,9 @@ pub struct Drainer<M> {
 /// Returns whether workers must act on a record before its task or cgroup is gone.
 fn is_urgent(body: RecordBody) -> bool {
     // A FORK decides whether the files that its child maps are the target's. The child may
-    // also inherit JIT code, whose perf map its parent goes on writing.
-    if let RecordBody::Fork { task, .. } = body {
+    // also inherit JIT code, whose perf map its parent goes on writing. The new name
+    // of a runtime's main thread must be in the triggers' filter before its frames can be read.
+    if let RecordBody::Fork { task, .. } | RecordBody::Comm { task, is_exec: false } = body {
         return task.is_leader();
     }
     matches!(
