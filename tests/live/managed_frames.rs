@@ -187,6 +187,7 @@ def cyclic():
     previous.value = true_value
 def huge(depth): return huge(depth - 1) if depth else spin('huge')
 sys.setrecursionlimit(10**6)
+spin('first')
 cyclic()
 huge(200_000)
 spin('plain')

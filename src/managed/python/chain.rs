@@ -21,6 +21,7 @@ const MAX_FOLLOWED_FRAMES: usize = 4096;
 const MAX_LOOP_DISTANCE: u64 = 64 << 10;
 /// The least time between two listings of the threads, for each hundred frames of the last.
 const LISTING_INTERVAL: Duration = Duration::from_millis(50);
+const MAX_LISTING_INTERVAL: Duration = Duration::from_millis(500);
 /// From 3.14 on, the low bits of a reference are flags.
 const REFERENCE_FLAGS: u64 = 0b11;
 
@@ -150,7 +151,8 @@ impl Threads {
         }
         self.is_listing_cut = thread_count >= MAX_THREADS || frame_count >= MAX_LISTED_FRAMES;
         let work = frame_count + 10 * thread_count;
-        self.next_listing = now + LISTING_INTERVAL.mul_f64(work as f64 / 100.0);
+        self.next_listing =
+            now + LISTING_INTERVAL.mul_f64(work as f64 / 100.0).min(MAX_LISTING_INTERVAL);
     }
 
     /// Returns how many bytes it keeps.
