@@ -109,6 +109,13 @@ impl PerfEvent {
         Ok(identifier)
     }
 
+    /// Returns whether its time still advances. That of an enabled event for all tasks stops for
+    /// good when its CPU goes offline.
+    pub fn is_alive(&self) -> bool {
+        let before = self.counts().time_enabled;
+        self.counts().time_enabled > before
+    }
+
     /// Returns its counts, which are zero if it cannot be read.
     pub fn counts(&self) -> Counts {
         let mut words = [[0; 8]; 4];

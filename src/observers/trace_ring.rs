@@ -245,8 +245,7 @@ impl TraceRing {
 
     /// Returns whether its CPU has not been offline since it was opened, which ends its events.
     pub fn is_alive(&self) -> bool {
-        let before = self.owner.counts().time_enabled;
-        self.owner.counts().time_enabled > before
+        self.owner.is_alive()
     }
 
     /// Returns how many bytes wait in the ring.

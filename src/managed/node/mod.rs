@@ -176,10 +176,6 @@ impl Naming<'_> {
             Found::Other => false,
         };
         let Some(function) = function else { return Some(()) };
-        let has_bytecode = match frame.bytecode {
-            Some(object) if !is_own_code && !is_leaf => self.heap.is_bytecode(object)?,
-            _ => false,
-        };
         if is_leaf && !is_own_code {
             // What runs has no frame, so it may have its return address on top of the stack.
             for pc in chain.top_words.into_iter().map(|address| address.wrapping_sub(1)) {
@@ -190,7 +186,10 @@ impl Naming<'_> {
                 }
             }
         }
-        if is_own_code || has_bytecode || is_leaf {
+        let is_function_frame = is_own_code
+            || is_leaf
+            || frame.bytecode.map_or(Some(false), |object| self.heap.is_bytecode(object))?;
+        if is_function_frame {
             self.push(function, frame.frame_pointer);
         } else if !self.machine_code.contains(&frame.pc) {
             return None;

@@ -120,8 +120,6 @@ impl Triggers {
             self.shared.processes.update(&[(pid, None)]);
         }
         for cpu in std::mem::take(&mut self.cpus) {
-            let before = cpu.owner.counts().time_enabled;
-            let has_been_online = cpu.owner.counts().time_enabled > before;
             if let Some(pid) = cpu.reader.process_read_since(now - HANG_TIMEOUT) {
                 let language = match self.shared.processes.get(pid) {
                     Some(ProcessState::Attached(process)) => process.language,
@@ -132,7 +130,7 @@ impl Triggers {
                 self.shared.processes.update(&[(pid, Some(refused))]);
                 cpu.reader.stop();
                 self.hung_threads.push((cpu.reader, pid));
-            } else if has_been_online && !cpu.reader.has_ended() {
+            } else if cpu.owner.is_alive() && !cpu.reader.has_ended() {
                 self.cpus.push(cpu);
             }
         }
