@@ -35,14 +35,12 @@ fn check_service(vm_options: &str) {
     check_package_contents(&dir);
 
     let workload = workload_path();
-    dir.run(&format!(
+    dir.try_run_lab(&format!(
         "lab=$PROJECT/tests/lab
-         if ! $lab/vm-run-full {vm_options} -f ./nsrecord.deb -f {workload} -o . $lab/service-trial
-         then
-             tail -n40 journal.log
-             exit 1
-         fi"
-    ));
+         $lab/vm-run-full {vm_options} -f ./nsrecord.deb -f {workload} -o . $lab/service-trial ||
+             {{ status=$?; tail -n40 journal.log || true; exit $status; }}"
+    ))
+    .assert_success();
     check_names(&dir);
     check_stacks(&dir);
     check_unit(&dir);

@@ -87,8 +87,18 @@ impl Process {
         targets.map(|target| target.display().to_string()).collect()
     }
 
+    /// Sends a signal. SIGSTOP reaches one thread first, so this waits until all have stopped.
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.pid() as i32), signal).unwrap();
+        if signal == Signal::SIGSTOP {
+            wait_until("every thread has stopped", || {
+                let threads = std::fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap();
+                threads.flatten().all(|thread| {
+                    let status = std::fs::read_to_string(thread.path().join("status"));
+                    !status.is_ok_and(|it| it.contains("State:\tR") || it.contains("State:\tS"))
+                })
+            });
+        }
     }
 
     /// Reads standard output up to the next line that starts with `prefix`, and returns that line.
