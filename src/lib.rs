@@ -10,7 +10,7 @@
 //
 //   record:  events -> ring -> pipeline (track, unwind) -> sink -> store
 //      managed -> observers ---^
-//   read:    store -> reader -> query -> view | export
+//   read:    store -> reader -> query -> view | export | rewrite
 
 #![deny(missing_docs, clippy::undocumented_unsafe_blocks)]
 
@@ -46,6 +46,7 @@ mod perf_data;
 mod query;
 mod reader;
 mod recording;
+mod rewrite;
 mod view;
 
 pub use agent::{RecordOptions, Recorder, Summary};

@@ -13,7 +13,7 @@ install_runtime() {
 
 install_test_tools() {
     apt_install git linux-perf util-linux bsdutils procps xz-utils zstd tmux runc containerd docker.io podman \
-        binutils lld mold llvm g++ musl-tools python3 golang-go
+        binutils lld mold llvm g++ musl-tools python3 golang-go chromium
     command -v node >/dev/null || apt_install nodejs
     command -v javac >/dev/null || apt_install default-jdk-headless
     # Without this, the package would create a database and start its server.

@@ -1,9 +1,9 @@
-//! `nsrecord export`: writes the selected samples in another tool's format.
+//! `nsrecord export`: writes the selected samples as a page, as a cut or in another tool's format.
 
-use super::input::{InputArgs, QueryContext, check_wait_keys};
+use super::input::{InputArgs, QueryContext, RecordingArgs, check_wait_keys};
 use crate::error::{Error, Result};
 use crate::export::{self, AtomicFile, Query};
-use crate::query::Key;
+use crate::query::{Key, SortKeys};
 use crate::reader::{FrameView, Idleness, ScanSummary};
 use crate::symbols::DebugNeeds;
 use crate::util::units;
@@ -12,23 +12,53 @@ use std::process::ExitCode;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 enum ExportFormat {
-    /// One line for each stack, with its count of samples, or its period if periods differ
+    /// .html: one page with findings, a timeline and a flame graph, for any browser
+    Html,
+    /// .bin: a cut, which is a recording of only what the filters select
+    #[value(aliases = ["cut", "bin"])]
+    Nsrecord,
+    /// .folded: one line for each stack, with its count of samples, or its period if periods differ
     Folded,
-    /// An interactive SVG
+    /// .svg: an interactive flame graph
+    #[value(alias = "svg")]
     Flamegraph,
-    /// A compressed profile for pprof, with names and labels
+    /// .pb.gz: a compressed profile for pprof, with names and labels
     Pprof,
-    /// A perf.data, for perf report and perf script
+    /// .data: a perf.data, for perf report and perf script
     Perf,
     /// One row for each sample, in a folder by date and host. Exporting again adds only what is new
     Parquet,
 }
 
+impl ExportFormat {
+    /// Returns the format that the end of a file's name stands for.
+    fn of_path(path: &Path) -> Result<Self> {
+        let name = path.to_string_lossy().to_lowercase();
+        let endings = [
+            (".html", Self::Html),
+            (".htm", Self::Html),
+            (".bin", Self::Nsrecord),
+            (".svg", Self::Flamegraph),
+            (".pb.gz", Self::Pprof),
+            (".pprof", Self::Pprof),
+            (".folded", Self::Folded),
+            (".data", Self::Perf),
+        ];
+        let known = endings.into_iter().find(|(ending, _)| name.ends_with(ending));
+        known.map(|(_, format)| format).ok_or_else(|| {
+            Error::usage(format!("the name '{}' tells no format", path.display())).with_remedy(
+                "End it in .html, .bin, .svg, .pb.gz, .folded or .data, or give --format.",
+            )
+        })
+    }
+}
+
 /// The flags of `nsrecord export`.
 #[derive(clap::Args, Debug)]
 pub struct ExportArgs {
-    #[arg(long, value_enum)]
-    format: ExportFormat,
+    /// What to write [default: by the end of the name after -o]
+    #[arg(long, value_enum, ignore_case = true)]
+    format: Option<ExportFormat>,
     /// The file to write, - for standard output, or Parquet's folder
     #[arg(short = 'o', long, value_name = "PATH")]
     output: PathBuf,
@@ -52,35 +82,43 @@ pub struct ExportArgs {
     #[arg(long)]
     native: bool,
     #[command(flatten)]
+    recordings: RecordingArgs,
+    #[command(flatten)]
     input: InputArgs,
 }
 
 impl ExportArgs {
     /// Runs the command.
     pub fn run(self) -> Result<ExitCode> {
+        let format = self.format.map_or_else(|| ExportFormat::of_path(&self.output), Ok)?;
         let roots = parse_roots(&self.roots)?;
         check_wait_keys(&roots, self.waits)?;
-        let mut context = self.input.open()?;
-        context.inputs.set_frame_view(match self.format {
+        let mut context = self.input.and(self.recordings).open()?;
+        context.inputs.set_frame_view(match format {
             // It has only addresses.
             ExportFormat::Perf => FrameView::Native,
+            ExportFormat::Nsrecord => FrameView::Copying,
             _ if self.native => FrameView::Both,
             _ => FrameView::Managed,
         });
-        match self.format {
+        match format {
             _ if !self.waits => {}
             ExportFormat::Perf => {
                 return Err(Error::usage("a perf.data cannot hold waits")
                     .with_remedy("Export them as folded, flamegraph, pprof or parquet."));
             }
-            // It always has a table of them.
-            ExportFormat::Parquet => {}
+            // These always have both samples and waits.
+            ExportFormat::Parquet | ExportFormat::Nsrecord | ExportFormat::Html => {}
             ExportFormat::Flamegraph if !self.idle => context.take_waits(Idleness::Sleep)?,
             _ => context.take_waits(Idleness::Idle)?,
         }
         refuse_to_overwrite_input(&context, &self.output)?;
-        match self.format {
-            ExportFormat::Folded | ExportFormat::Flamegraph | ExportFormat::Pprof => {
+        match format {
+            ExportFormat::Folded
+            | ExportFormat::Flamegraph
+            | ExportFormat::Pprof
+            | ExportFormat::Html
+            | ExportFormat::Nsrecord => {
                 context.inputs.set_debug_needs(DebugNeeds::Lines)?;
             }
             ExportFormat::Parquet => context.inputs.set_debug_needs(DebugNeeds::Names)?,
@@ -90,8 +128,14 @@ impl ExportArgs {
 
         let query = Query { inputs: &context.inputs, filter: &context.filter };
         let zone = &context.zone;
-        let export = FileExport { context: &context, format: self.format, path: &self.output };
-        match self.format {
+        let export = FileExport { context: &context, format, path: &self.output };
+        match format {
+            ExportFormat::Html => {
+                export.run(|out| export::write_html(query, zone, self.waits, out))?
+            }
+            ExportFormat::Nsrecord => {
+                export.run(|out| crate::rewrite::write_cut(query.inputs, query.filter, out))?
+            }
             ExportFormat::Folded => export.run(|out| export::write_folded(query, &roots, out))?,
             ExportFormat::Flamegraph => {
                 export.run(|out| export::write_flame_graph(query, &roots, zone, out))?
@@ -106,18 +150,18 @@ impl ExportArgs {
 
 /// Parses the values of `-s`, and fails unless each describes a task.
 fn parse_roots(names: &[String]) -> Result<Vec<Key>> {
-    let mut roots: Vec<Key> = Vec::new();
-    for name in names.iter().filter(|name| !name.is_empty()) {
-        roots.push(name.parse()?);
-    }
-    if let Some(key) = roots.iter().find(|&&key| key.is_frame_key() || key == Key::Cpu) {
+    let roots = SortKeys::parse(names)?.to_vec();
+    if let Some(key) =
+        roots.iter().find(|&&key| key.is_frame_key() || [Key::Cpu, Key::Field].contains(&key))
+    {
         return Err(Error::usage(format!("stacks cannot be rooted at '{}'", key.name()))
             .with_remedy("Give -s keys of the task, such as workload, pod, comm or pid."));
     }
     Ok(roots)
 }
 
-fn refuse_to_overwrite_input(context: &QueryContext, output: &Path) -> Result<()> {
+/// Fails if `output` is one of the files that are read.
+pub fn refuse_to_overwrite_input(context: &QueryContext, output: &Path) -> Result<()> {
     // An output that does not exist yet is no input.
     let Ok(target) = output.canonicalize() else { return Ok(()) };
     for input in context.inputs.files() {
@@ -149,6 +193,13 @@ impl FileExport<'_> {
         self.context.warn_of_losses(&summary);
         if self.format == ExportFormat::Flamegraph && summary.samples() == 0 {
             return Err(Error::new("there are no samples to draw"));
+        }
+        if [ExportFormat::Html, ExportFormat::Nsrecord].contains(&self.format)
+            && summary.span().is_none()
+        {
+            return Err(Error::new(
+                "nothing was recorded in that time, so there is nothing to write",
+            ));
         }
         if let Some(hint) = summary.events.iter().find_map(crate::view::stacks_hint) {
             log::warn!("{hint}");

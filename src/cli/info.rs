@@ -2,7 +2,7 @@
 //!
 //! It decodes every chunk in the time window, which is also what `--verify` needs.
 
-use super::input::InputArgs;
+use super::input::{InputArgs, RecordingArgs};
 use super::stdout::{TextOrJson, with_stdout};
 use crate::error::Result;
 use crate::query::{self, SymbolCoverage};
@@ -15,8 +15,14 @@ pub struct InfoArgs {
     /// Exit with status 1 if a file is damaged or cut
     #[arg(long)]
     verify: bool,
-    #[arg(long, value_enum, default_value = "text")]
+    #[arg(long, value_enum, ignore_case = true, default_value = "text")]
+    #[arg(default_value_if("json", "true", "json"))]
     format: TextOrJson,
+    /// The same as --format json
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    recordings: RecordingArgs,
     #[command(flatten)]
     input: InputArgs,
 }
@@ -24,7 +30,7 @@ pub struct InfoArgs {
 impl InfoArgs {
     /// Runs the command.
     pub fn run(self) -> Result<ExitCode> {
-        let mut context = self.input.open()?;
+        let mut context = self.input.and(self.recordings).open()?;
         context.inputs.use_local_lines();
         let mut coverage = SymbolCoverage::default();
         let summary = query::scan(&context.inputs, &context.filter, &mut coverage)?;
@@ -33,7 +39,7 @@ impl InfoArgs {
             TextOrJson::Text => Ok(info::write_text(out, &summary, &coverage, &context.zone)?),
             TextOrJson::Json => Ok(info::write_json(out, &summary, &coverage)?),
         })?;
-        let is_intact = summary.damage.is_empty() && !summary.has_cut_file;
+        let is_intact = summary.damage.is_empty() && summary.cut_files.is_empty();
         Ok(if self.verify && !is_intact { ExitCode::FAILURE } else { ExitCode::SUCCESS })
     }
 }

@@ -1,16 +1,20 @@
 //! The command line. [`main`] parses the arguments, runs one command and returns its exit status.
 //!
 //! Each command has a file with its clap arguments and a method `run`. The groups of flags that
-//! commands share are in `sampling`, `runtime_dirs` and `input`. No other module uses clap.
+//! commands share are in `sampling`, `runtime_dirs`, `input` and `filters`. No other module uses
+//! clap.
 
 mod check;
 mod child;
 mod containers;
+mod diff;
 mod dump;
 #[cfg(feature = "export")]
 mod export;
+mod filters;
 mod info;
 mod input;
+mod list;
 mod logger;
 mod manuals;
 mod no_match;
@@ -23,7 +27,7 @@ mod stats;
 mod status;
 mod stdout;
 mod systemd;
-mod time_range;
+mod times;
 #[cfg(feature = "top")]
 mod top;
 mod why;
@@ -42,6 +46,10 @@ Examples:
   nsrecord why web --time 14:02,14:05  Say what slowed a container then
   nsrecord report --time 14:02,14:03   Show who used the CPU in that minute
   nsrecord report --container web -g   Show one container's functions with their callers
+  nsrecord diff time=14:00 time=14:10  Show what changed between two minutes
+  nsrecord export -o incident.html     Write one page for a colleague's browser
+  nsrecord export -o incident.bin --container web --time 14:02
+                                       Cut one container's minute out for a ticket
 
 The word `record` is optional. `nsrecord record --help` lists its options.";
 
@@ -65,20 +73,26 @@ enum Command {
     Report(report::ReportArgs),
     /// Say what slowed a workload: throttling, a neighbour, a lock, the disk, memory or an OOM kill
     Why(why::WhyArgs),
+    /// Compare two windows, images, containers, hosts or recordings
+    Diff(Box<diff::DiffArgs>),
     /// Show each workload's CPU use, throttling, pressure, memory and I/O
     Stats(stats::StatsArgs),
     /// Print every record in time order
+    #[command(visible_alias = "script")]
     Dump(dump::DumpArgs),
     /// Show a recording's host, events, time span, losses, gaps and damage
     Info(info::InfoArgs),
     /// List the containers of a recording, or find whose a namespace or a cgroup id is
+    #[command(visible_alias = "ps")]
     Containers(containers::ContainersArgs),
-    /// Write a recording in another tool's format
+    /// Write a page for a browser, a cut for a ticket, or another tool's format
     #[cfg(feature = "export")]
     Export(export::ExportArgs),
     /// Watch workloads, their processes and their functions live
     #[cfg(feature = "top")]
     Top(Box<top::TopArgs>),
+    /// List the events that can be recorded on this host
+    List(list::ListArgs),
     /// Say what this host allows, and how to mend what it does not
     Check(check::CheckArgs),
     /// Print a shell's completion script
@@ -94,6 +108,7 @@ impl Command {
             Self::Record(args) => args.run(),
             Self::Report(args) => args.run(),
             Self::Why(args) => args.run(),
+            Self::Diff(args) => args.run(),
             Self::Stats(args) => args.run(),
             Self::Dump(args) => args.run(),
             Self::Info(args) => args.run(),
@@ -102,6 +117,7 @@ impl Command {
             Self::Export(args) => args.run(),
             #[cfg(feature = "top")]
             Self::Top(args) => args.run(),
+            Self::List(args) => args.run(),
             Self::Check(args) => args.run(),
             Self::Completions { shell } => manuals::print_completions(shell),
             Self::Manuals { folder } => manuals::write_manuals(&folder),

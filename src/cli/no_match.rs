@@ -46,12 +46,19 @@ pub fn explain(context: &QueryContext, complaint: &str, extra_key: Option<Key>) 
             lines.push(format!("{}: {}", key.name(), list_distinct(values)));
         }
     }
+    if !filter.labels.is_empty() {
+        lines.push("`nsrecord containers NAME` shows a container's labels.".into());
+    }
     Ok(lines.join("\n"))
 }
 
 /// Returns the keys whose values `filter` tests, and `extra_key`.
 fn tested_keys(filter: &Filter, extra_key: Option<Key>) -> Vec<Key> {
-    let mut keys: Vec<Key> = filter.names.iter().map(|names| names.key).collect();
+    let mut keys: Vec<Key> =
+        filter.names.iter().chain(&filter.frames).map(|names| names.key).collect();
+    if !filter.labels.is_empty() {
+        keys.push(Key::Container);
+    }
     keys.extend(extra_key);
     if filter.cpus.is_some() {
         keys.push(Key::Cpu);

@@ -2,6 +2,7 @@
 
 use super::child::Child;
 use super::logger;
+use super::no_match::list_distinct;
 use super::sampling::SamplingArgs;
 use super::signals::stop_signals;
 use super::status::{self, StatusLine};
@@ -9,13 +10,16 @@ use super::systemd::ServiceManager;
 use crate::agent::{MetricsFile, RecordOptions, Recorder};
 use crate::error::{Error, Result, ResultExt};
 use crate::events::describe_file_limit;
+use crate::host::{self, RuntimeDirs};
 use crate::model::{MonotonicNs, Pid};
+use crate::query;
 use crate::sink::FileOutput;
 use crate::store::{Retention, StoreWriter};
 use crate::sys::{self, clock};
 use crate::util::units;
 use nix::errno::Errno;
 use nix::sys::signalfd::SignalFd;
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -31,6 +35,9 @@ use std::time::Duration;
 #[command(mut_arg("pids", |flag| flag.long("pid")))]
 #[command(mut_arg("events", |flag| flag.long("event")))]
 pub struct RecordArgs {
+    /// Sample only this running container, by its name, a glob or a prefix of its id. Repeatable
+    #[arg(long, value_name = "NAME", conflicts_with = "pids")]
+    container: Vec<String>,
     /// Stop after this long, such as 30s, instead of at SIGINT or SIGTERM
     #[arg(long, value_name = "TIME", value_parser = units::parse_duration)]
     duration: Option<Duration>,
@@ -140,13 +147,38 @@ fn open_pidfds(pids: &[Pid]) -> Result<Vec<OwnedFd>> {
     Ok(pidfds)
 }
 
+/// Returns the cgroups of the running containers that `patterns` name. Each must name one or more.
+fn find_containers(patterns: &[String], dirs: &RuntimeDirs) -> Result<Vec<String>> {
+    if patterns.is_empty() {
+        return Ok(Vec::new());
+    }
+    let running = host::running_containers(dirs)?;
+    let mut paths = BTreeSet::new();
+    for pattern in patterns {
+        let is_match = |metadata| query::matches_container(pattern.trim(), metadata);
+        let matches: Vec<_> = running.iter().filter(|it| is_match(&it.metadata)).collect();
+        if matches.is_empty() {
+            let names: Vec<String> =
+                running.iter().map(|it| it.metadata.qualify(&it.metadata.name)).collect();
+            let names = list_distinct(names.iter().map(String::as_str).filter(|it| !it.is_empty()));
+            return Err(Error::new(format!("no running container matches '{pattern}'"))
+                .with_remedy(format!(
+                    "Running: {names}. For one that starts later, record with -a."
+                )));
+        }
+        paths.extend(matches.into_iter().map(|container| container.cgroup_path.clone()));
+    }
+    Ok(paths.into_iter().collect())
+}
+
 impl RecordArgs {
     /// Records, and returns the exit status of the command if that has ended the recording.
     pub fn run(self) -> Result<ExitCode> {
-        let has_target = self.sampling.has_target();
+        let has_target = self.sampling.has_target() || !self.container.is_empty();
         if !has_target && self.command.is_empty() {
             return Err(Error::usage("nothing says what to record").with_remedy(
-                "Give -a for the whole host, -C CPUS, -G CGROUP, -p PID or -- COMMAND.",
+                "Give -a for the whole host, --container NAME, -C CPUS, -G CGROUP, -p PID or \
+                 -- COMMAND.",
             ));
         }
         if self.quiet {
@@ -171,6 +203,7 @@ impl RecordArgs {
             without_lost_counters: self.without_lost_counters,
             ..self.sampling.options()
         };
+        options.cgroups.extend(find_containers(&self.container, &options.runtime_dirs)?);
         if let Some(child) = &child
             && !has_target
         {

@@ -1,11 +1,12 @@
 //! `nsrecord report`: adds the samples up by some keys, and prints one table for each event.
 
-use super::input::{InputArgs, QueryContext, check_wait_keys};
-use super::stdout::{TableFormat, with_stdout};
+use super::input::{InputArgs, QueryContext, RecordingArgs, check_wait_keys};
+use super::stdout::{TableFormat, TableFormatArgs, with_stdout};
 use crate::error::{Error, Result};
 use crate::model::{TimeSpan, UnixNs, WaitState};
 use crate::query::{
-    self, Aggregated, BusyWaits, Grouping, Key, RowOptions, StackDetail, TimeBuckets, TimeWindow,
+    self, Aggregated, BusyWaits, Grouping, Key, RowOptions, RowOrder, RowSelection, SortKeys,
+    StackDetail, TimeBuckets, TimeWindow,
 };
 use crate::reader::FrameView;
 use crate::reader::Idleness;
@@ -14,9 +15,29 @@ use crate::view::Style;
 use crate::view::report::{self, Columns, Report};
 use std::process::ExitCode;
 
-/// The limits of the length of a sparkline. Between them, it takes a third of the terminal.
+/// The limits of the length of a sparkline. Between them, it takes a quarter of the terminal.
 const MIN_TIMELINE_BUCKETS: usize = 10;
 const MAX_TIMELINE_BUCKETS: usize = 60;
+
+/// The lines of a terminal that are not rows: comments, titles, totals and the shell's prompt.
+const LINES_BESIDE_ROWS: usize = 9;
+const MIN_ROWS_ON_TERMINAL: usize = 10;
+/// How many rows a terminal gets if each has a call tree.
+const ROWS_WITH_TREES: usize = 8;
+
+/// The values of `--order`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+enum Order {
+    /// Its weight over the whole window
+    Total,
+    /// Its highest step, which finds a short spike. This implies --timeline
+    Peak,
+}
+
+fn parse_percent(text: &str) -> std::result::Result<f64, String> {
+    let percent = text.trim().trim_end_matches('%').replace(',', ".").parse().ok();
+    percent.filter(|it| (0.0..=100.0).contains(it)).ok_or("write a number from 0 to 100".into())
+}
 
 /// The flags of `nsrecord report`.
 #[derive(clap::Args, Debug)]
@@ -29,8 +50,8 @@ pub struct ReportArgs {
     /// Show where threads waited, instead of where they ran. This also sorts by state
     #[arg(long, visible_alias = "off-cpu")]
     waits: bool,
-    #[arg(long, value_enum, default_value = "text")]
-    format: TableFormat,
+    #[command(flatten)]
+    output: TableFormatArgs,
     /// Add the column of sample counts, as the key `sample` does
     #[arg(short = 'n', long)]
     show_nr_samples: bool,
@@ -46,12 +67,24 @@ pub struct ReportArgs {
     /// Show who called each row's function and what it called. This implies --children
     #[arg(short = 'g', long, conflicts_with = "timeline")]
     call_graph: bool,
+    /// Show at most this many rows of each event, or with 0 all [default: as many as fit a
+    /// terminal, and all in a pipe]
+    #[arg(long, value_name = "N")]
+    limit: Option<usize>,
+    /// Leave out the rows below this share of their event
+    #[arg(long, value_name = "P", value_parser = parse_percent)]
+    percent_limit: Option<f64>,
+    /// What puts a row first
+    #[arg(long, value_enum, ignore_case = true, default_value = "total")]
+    order: Order,
     /// Always on; accepted as in perf
     #[arg(long)]
     stdio: bool,
     /// Show an interpreter's own frames too, beside those of Python, Java and JavaScript
     #[arg(long)]
     native: bool,
+    #[command(flatten)]
+    recordings: RecordingArgs,
     #[command(flatten)]
     input: InputArgs,
 }
@@ -67,20 +100,27 @@ impl ReportArgs {
             totals: self.children || (self.call_graph && !self.no_children),
             call_trees: self.call_graph,
         };
-        if options.call_trees && self.format == TableFormat::Csv {
+        if options.call_trees && self.output.format == TableFormat::Csv {
             return Err(Error::usage("CSV cannot hold a call tree")
                 .with_remedy("Use --format json, or `export --format folded`."));
         }
 
-        let mut context = self.input.open()?;
+        if self.order == Order::Peak && (options.totals || options.call_trees) {
+            return Err(Error::usage("only a row's own samples have a peak")
+                .with_remedy("Leave out -g and --children, or --order peak."));
+        }
+        let style = Style::of_stdout();
+        let selection = self.row_selection(style);
+
+        let mut context = self.input.and(self.recordings).open()?;
         if self.native {
             context.inputs.set_frame_view(FrameView::Both);
         }
         if self.waits {
             context.take_waits(Idleness::Idle)?;
         }
-        let style = Style::of_stdout();
-        let buckets = self.timeline.then(|| timeline_buckets(&context, style));
+        let has_timeline = self.timeline || self.order == Order::Peak;
+        let buckets = has_timeline.then(|| timeline_buckets(&context, style));
         let needs_stacks = options.totals || options.call_trees;
         if needs_stacks || columns.keys.iter().any(|key| key.is_source_key()) {
             context.inputs.set_debug_needs(DebugNeeds::Lines)?;
@@ -88,20 +128,27 @@ impl ReportArgs {
             context.inputs.set_debug_needs(DebugNeeds::Names)?;
         }
         let stack_detail = if needs_stacks { StackDetail::Functions } else { StackDetail::Leaf };
-        let grouping = Grouping { keys: columns.keys.clone(), stack_detail, buckets };
+        let grouping =
+            Grouping { keys: columns.keys.clone(), buckets, ..Grouping::new(&[], stack_detail) };
         let scan_busy = || BusyWaits::scan(&context.inputs, &context.filter, &grouping, options);
         let busy_waits = self.waits.then(scan_busy).transpose()?;
         options.tree_base = busy_waits.as_ref().map(|busy| busy.total).filter(|&total| total > 0);
         let (Aggregated { profile, summary }, _) =
             query::aggregate_with_counters(&context.inputs, &context.filter, grouping)?;
         context.warn_of_damage_or_no_match(&summary)?;
-        if self.format == TableFormat::Csv {
+        if self.output.format == TableFormat::Csv {
             context.warn_of_losses(&summary);
         }
 
         let mut tables = query::tabulate(&profile, options);
-        if let (Some(busy), Some(table)) = (&busy_waits, tables.first_mut()) {
-            busy.sort(table);
+        for table in &mut tables {
+            match &busy_waits {
+                Some(busy) if selection.order != RowOrder::Peak => {
+                    busy.sort(table, selection.order == RowOrder::Own);
+                    RowSelection { order: RowOrder::Total, ..selection }.apply(table);
+                }
+                _ => selection.apply(table),
+            }
         }
         drop(profile);
         let report = Report {
@@ -111,14 +158,41 @@ impl ReportArgs {
             summary: &summary,
             tables: &tables,
             busy_waits: busy_waits.as_ref(),
+            has_own_limit: self.limit.is_some() || self.percent_limit.is_some(),
+            shows_all: self.limit == Some(0),
+            is_top_down: self.children,
         };
-        with_stdout(|out| match self.format {
+        with_stdout(|out| match self.output.format {
             TableFormat::Text => Ok(report::write_text(out, &report, &context.zone, style)?),
             TableFormat::Json => Ok(report::write_json(out, &report)?),
             TableFormat::Csv => Ok(report::write_csv(out, &report)?),
         })?;
         Ok(ExitCode::SUCCESS)
     }
+
+    /// Returns the rows to show. Text on a terminal has as many as fit, unless a flag says more.
+    fn row_selection(&self, style: Style) -> RowSelection {
+        let fitting = rows_that_fit(style).filter(|_| self.output.format == TableFormat::Text);
+        let is_for_terminal = fitting.is_some();
+        let fitting = fitting.filter(|_| self.percent_limit.is_none());
+        let fitting = fitting.map(|rows| if self.call_graph { ROWS_WITH_TREES } else { rows });
+        let order = match self.order {
+            Order::Peak => RowOrder::Peak,
+            Order::Total if is_for_terminal && self.call_graph && !self.children => RowOrder::Own,
+            Order::Total => RowOrder::Total,
+        };
+        RowSelection {
+            order,
+            max_rows: self.limit.or(fitting).filter(|&rows| rows > 0),
+            min_percent: self.percent_limit.unwrap_or(0.0),
+            omits_callers: order == RowOrder::Own && self.limit != Some(0),
+        }
+    }
+}
+
+/// Returns how many rows of a table fit on the screen, if `style` is for a terminal.
+pub fn rows_that_fit(style: Style) -> Option<usize> {
+    Some(style.height?.saturating_sub(LINES_BESIDE_ROWS).max(MIN_ROWS_ON_TERMINAL))
 }
 
 /// Returns the list of sort keys at the end of `--help`.
@@ -139,30 +213,22 @@ fn keys_help() -> String {
 
 /// Parses the values of `-s`, each of which is a list with commas.
 fn parse_columns(lists: &[String]) -> Result<Columns> {
-    let mut keys = Vec::new();
+    let mut keys = SortKeys::default();
     let mut samples = false;
     let mut period = false;
-    for name in lists.iter().flat_map(|list| list.split(',')).map(str::trim) {
-        match name {
+    for name in SortKeys::split(lists) {
+        match name.to_lowercase().as_str() {
             "sample" | "samples" => samples = true,
             "period" => period = true,
             // perf takes `overhead` as a key. Here that column is always shown.
-            "overhead" | "" => {}
-            _ => {
-                let key: Key = name.parse()?;
-                if !keys.contains(&key) {
-                    keys.push(key);
-                }
-            }
+            "overhead" => {}
+            _ => keys.push_named(name)?,
         }
     }
     if keys.is_empty() && !samples && !period {
         return Err(Error::usage("-s needs at least one key"));
     }
-    // Without the address, all code that has no name would be one row.
-    if keys.contains(&Key::Sym) && !keys.contains(&Key::Address) {
-        keys.push(Key::Address);
-    }
+    keys.add_address_to_sym();
     Ok(Columns { keys, samples, period })
 }
 
@@ -177,7 +243,7 @@ pub fn timeline_buckets(context: &QueryContext, style: Style) -> TimeBuckets {
         TimeWindow { since, .. } => since,
     }));
     let max_count = match style.width {
-        Some(width) => (width / 3).clamp(MIN_TIMELINE_BUCKETS, MAX_TIMELINE_BUCKETS),
+        Some(width) => (width / 4).clamp(MIN_TIMELINE_BUCKETS, MAX_TIMELINE_BUCKETS),
         None => MAX_TIMELINE_BUCKETS,
     };
     TimeBuckets::covering(span, max_count)
@@ -190,7 +256,7 @@ mod tests {
     #[test]
     fn sort_keys_come_once_and_sym_brings_the_address() {
         let columns = parse_columns(&["overhead, sym,,comm".into(), "sym,period".into()]).unwrap();
-        let keys = vec![Key::Sym, Key::Comm, Key::Address];
+        let keys = [Key::Sym, Key::Comm, Key::Address][..].into();
         assert_eq!(columns, Columns { keys, samples: false, period: true });
         assert!(parse_columns(&["overhead".into()]).is_err());
     }

@@ -19,7 +19,8 @@ pub fn parse_cpus(list: &str) -> Result<CpuList, String> {
 }
 
 fn parse_call_graph(mode: &str) -> Result<CallGraph, String> {
-    match mode {
+    let mode = mode.trim().to_lowercase();
+    match mode.as_str() {
         "none" | "no" => Ok(CallGraph::None),
         "fp" => Ok(CallGraph::FramePointer),
         "dwarf" => Ok(CallGraph::Dwarf(32 << 10)),

@@ -1,12 +1,12 @@
 //! `nsrecord stats`: adds up each workload's counters.
 
-use super::input::InputArgs;
+use super::input::{InputArgs, RecordingArgs};
 use super::no_match;
 use super::report::timeline_buckets;
-use super::stdout::{TableFormat, with_stdout};
+use super::stdout::{TableFormat, TableFormatArgs, with_stdout};
 use crate::error::{Error, Result};
 use crate::query::stats::StatsCollector;
-use crate::query::{self, Key};
+use crate::query::{self, SortKeys};
 use crate::view::Style;
 use crate::view::stats::Stats;
 use std::process::ExitCode;
@@ -22,8 +22,10 @@ pub struct StatsArgs {
     /// Show each counter over time
     #[arg(long)]
     timeline: bool,
-    #[arg(long, value_enum, default_value = "text")]
-    format: TableFormat,
+    #[command(flatten)]
+    output: TableFormatArgs,
+    #[command(flatten)]
+    recordings: RecordingArgs,
     #[command(flatten)]
     input: InputArgs,
 }
@@ -32,8 +34,8 @@ impl StatsArgs {
     /// Runs the command.
     pub fn run(self) -> Result<ExitCode> {
         let keys = parse_keys(&self.keys)?;
-        let context = self.input.open()?;
-        context.refuse_cpus_and_events("counters")?;
+        let context = self.input.and(self.recordings).open()?;
+        context.refuse_sample_filters("counters")?;
         let style = Style::of_stdout();
         let buckets = self.timeline.then(|| timeline_buckets(&context, style));
         let mut collector = StatsCollector::new(&context.filter, &keys, buckets);
@@ -49,11 +51,11 @@ impl StatsArgs {
         } else if rows.is_empty() {
             log::warn!("{}", no_match::explain(&context, "no counters match", None)?);
         }
-        if self.format == TableFormat::Csv {
+        if self.output.format == TableFormat::Csv {
             context.warn_of_losses(&summary);
         }
         let stats = Stats { keys: &keys, rows: &rows, buckets, summary: &summary };
-        with_stdout(|out| match self.format {
+        with_stdout(|out| match self.output.format {
             TableFormat::Text => Ok(stats.write_text(out, &context.zone, style)?),
             TableFormat::Json => Ok(stats.write_json(out)?),
             TableFormat::Csv => Ok(stats.write_csv(out)?),
@@ -63,17 +65,14 @@ impl StatsArgs {
 }
 
 /// Parses the values of `-s`, and fails unless each is the same for all tasks of a cgroup.
-fn parse_keys(names: &[String]) -> Result<Vec<Key>> {
-    let mut keys = Vec::new();
-    for name in names.iter().map(|name| name.trim()).filter(|name| !name.is_empty()) {
-        let key: Key = name.parse()?;
-        if !key.is_cgroup_key() {
-            return Err(Error::usage(format!("counters are kept for cgroups, not by '{name}'"))
-                .with_remedy("Give -s keys such as workload, pod, image, cgroup or host."));
-        }
-        if !keys.contains(&key) {
-            keys.push(key);
-        }
+fn parse_keys(names: &[String]) -> Result<SortKeys> {
+    let keys = SortKeys::parse(names)?;
+    if let Some(key) = keys.iter().find(|key| !key.is_cgroup_key()) {
+        return Err(Error::usage(format!(
+            "counters are kept for cgroups, not by '{}'",
+            key.name()
+        ))
+        .with_remedy("Give -s keys such as workload, pod, image, cgroup or host."));
     }
     if keys.is_empty() { Err(Error::usage("-s needs at least one key")) } else { Ok(keys) }
 }

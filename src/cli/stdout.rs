@@ -11,6 +11,19 @@ pub enum TableFormat {
     Csv,
 }
 
+// The flags that choose a `TableFormat`. This is no doc comment, because clap would print it.
+#[derive(clap::Args, Debug)]
+pub struct TableFormatArgs {
+    #[arg(long, value_enum, ignore_case = true, default_value = "text")]
+    #[arg(default_value_ifs([("json", "true", "json"), ("csv", "true", "csv")]))]
+    pub format: TableFormat,
+    /// The same as --format json
+    #[arg(long)]
+    json: bool,
+    #[arg(long, hide = true)]
+    csv: bool,
+}
+
 /// The values of `--format` for a result that is no table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum TextOrJson {

@@ -3,28 +3,26 @@
 //! The query reads from a [`SampleSource`]: the files of `-i`, or else a recording of the whole
 //! host that is kept in memory. A [`Screen`] owns the terminal meanwhile.
 
-use super::input::{InputArgs, QueryContext};
+use super::input::{InputArgs, QueryContext, RecordingArgs, default_path};
 use super::logger;
 use super::sampling::SamplingArgs;
 use super::signals::stop_signals;
 use crate::agent::Recorder;
 use crate::error::{Error, Result, ResultExt};
-use crate::query::top::{Action, HISTORY_SECONDS, TopQuery};
+use crate::query::top::{Action, HISTORY_STEPS, Playback, RECENT_TIME, TopQuery};
 use crate::reader::Inputs;
 use crate::sink::MemoryStore;
-use crate::view::top::{ScreenSize, render};
+use crate::view::top::{ScreenState, render};
 use crate::view::{Style, Zone};
-use crossterm::cursor::{Hide, MoveTo, Show};
+use crossterm::cursor::{Hide, Show};
 use crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
-use crossterm::style::{Attribute, Print, SetAttribute};
-use crossterm::terminal::{
-    self, Clear, ClearType, DisableLineWrap, EnableLineWrap, EnterAlternateScreen,
-    LeaveAlternateScreen,
-};
-use crossterm::{execute, queue};
+use crossterm::execute;
+use crossterm::terminal::{self, EnterAlternateScreen, LeaveAlternateScreen};
 use nix::sys::signal::{Signal, raise};
 use nix::sys::signalfd::SignalFd;
-use std::io::{self, IsTerminal, Write};
+use ratatui::Terminal;
+use ratatui::backend::CrosstermBackend;
+use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -38,10 +36,13 @@ const PAGE_ROWS: isize = 20;
 /// The flags of `nsrecord top`.
 #[derive(clap::Args, Debug)]
 #[command(
-    after_help = "Without -i it samples the whole host, which needs root. With -i it follows \
-                        the end of a recording or a store."
+    after_help = "By itself it samples the whole host, which needs root. With a recording or a \
+                  store it follows its end. With --since it replays that, or the default store, \
+                  from then on. ? lists the keys."
 )]
 pub struct TopArgs {
+    #[command(flatten)]
+    recordings: RecordingArgs,
     #[command(flatten)]
     input: InputArgs,
     #[command(flatten, next_help_heading = "Sampling")]
@@ -57,11 +58,13 @@ impl TopArgs {
             ));
         }
         let signals = stop_signals(&[Signal::SIGQUIT])?;
-        let source = match self.input.paths() {
+        let input = self.input.and(self.recordings);
+        let source = match input.paths() {
+            [] if input.filters.has_start() => SampleSource::Files(vec![default_path()]),
             [] => SampleSource::start_recorder(self.sampling)?,
             paths => SampleSource::Files(paths.into()),
         };
-        let context = self.input.with_inputs(source.open()?)?;
+        let context = input.with_inputs(source.open()?)?;
         run_screen(&source, context, &signals)?;
         if let SampleSource::Live { recorder, .. } = source {
             recorder.stop()?;
@@ -82,7 +85,7 @@ enum SampleSource {
 
 impl SampleSource {
     fn start_recorder(sampling: SamplingArgs) -> Result<Self> {
-        let store = MemoryStore::new(Duration::from_secs(HISTORY_SECONDS as u64));
+        let store = MemoryStore::new(Duration::from_secs(HISTORY_STEPS as u64));
         let options = sampling.with_default_stats(Duration::from_secs(2)).options();
         let recorder = Recorder::start(&options, |_| Ok(Box::new(store.clone())))?;
         Ok(Self::Live { recorder, store })
@@ -125,34 +128,39 @@ fn run_screen(source: &SampleSource, context: QueryContext, signals: &SignalFd) 
 
     Screen::restore_on_panic();
     let mut screen = Screen::enter()?;
-    let mut next_refresh = Instant::now();
+    let mut state = ScreenState::default();
+    state.has_color = Style::of_stdout().has_color;
+    query.refresh(&inputs)?;
+    screen.draw(&query, &zone, &mut state)?;
+    let mut next_tick = Instant::now() + REFRESH_INTERVAL;
     while !has_signal() && !source.has_failed() {
-        if Instant::now() >= next_refresh {
-            if follows_source && !query.is_paused() {
-                inputs.replace_files(source.open()?);
-            }
-            query.refresh(&inputs)?;
-            screen.draw(&query, &zone)?;
-            next_refresh = Instant::now() + REFRESH_INTERVAL;
-        }
-        if !event::poll(POLL_INTERVAL)? {
+        let command = if Instant::now() >= next_tick {
+            next_tick = Instant::now() + REFRESH_INTERVAL;
+            Some(Command::Query(Action::Tick))
+        } else if !event::poll(POLL_INTERVAL)? {
             continue;
-        }
-        if let Event::Key(key) = event::read()? {
-            match command_for(key) {
-                Some(Command::Quit) => break,
-                Some(Command::Suspend) => screen = screen.suspend()?,
-                Some(Command::Query(action)) => {
-                    let needs_refresh = query.apply(action);
-                    if needs_refresh {
-                        query.refresh(&inputs)?;
-                    }
+        } else if let Event::Key(key) = event::read()? {
+            // While the help is shown, a key only closes it.
+            let closes_help = std::mem::take(&mut state.shows_help);
+            command_for(key).filter(|command| !closes_help || matches!(command, Command::Quit))
+        } else {
+            // The terminal may have another size.
+            None
+        };
+        match command {
+            Some(Command::Quit) => break,
+            Some(Command::Suspend) => screen = screen.suspend()?,
+            Some(Command::Help) => state.shows_help = true,
+            Some(Command::Query(action)) if query.apply(action) => {
+                // While it is paused, what is shown must not expire.
+                if follows_source && query.playback() != Playback::Paused {
+                    inputs.replace_files(source.open()?);
                 }
-                None => {}
+                query.refresh(&inputs)?;
             }
+            Some(Command::Query(_)) | None => {}
         }
-        // Any other event may be a change of the terminal's size.
-        screen.draw(&query, &zone)?;
+        screen.draw(&query, &zone, &mut state)?;
     }
     Ok(())
 }
@@ -161,24 +169,33 @@ fn run_screen(source: &SampleSource, context: QueryContext, signals: &SignalFd) 
 enum Command {
     Quit,
     Suspend,
+    Help,
     Query(Action),
 }
 
 fn command_for(key: KeyEvent) -> Option<Command> {
     let has_control = key.modifiers == KeyModifiers::CONTROL;
+    let is_shifted_arrow = key.modifiers == KeyModifiers::SHIFT && key.code.as_char().is_none();
+    let step = if is_shifted_arrow { Duration::from_mins(1) } else { RECENT_TIME };
     let action = match key.code {
         KeyCode::Char('q') => return Some(Command::Quit),
         KeyCode::Char('c') if has_control => return Some(Command::Quit),
         KeyCode::Char('z') if has_control => return Some(Command::Suspend),
+        KeyCode::Char('?') | KeyCode::F(1) => return Some(Command::Help),
+        KeyCode::Left | KeyCode::Char('T') => Action::Earlier(step),
+        KeyCode::Right | KeyCode::Char('t') => Action::Later(step),
+        KeyCode::Char('[') => Action::Earlier(Duration::from_hours(1)),
+        KeyCode::Char(']') => Action::Later(Duration::from_hours(1)),
+        KeyCode::Char('z') => Action::Follow,
         KeyCode::Up | KeyCode::Char('k') => Action::Move(-1),
         KeyCode::Down | KeyCode::Char('j') => Action::Move(1),
         KeyCode::PageUp => Action::Move(-PAGE_ROWS),
         KeyCode::PageDown => Action::Move(PAGE_ROWS),
         KeyCode::Home => Action::Move(isize::MIN),
         KeyCode::End => Action::Move(isize::MAX),
-        KeyCode::Enter | KeyCode::Right | KeyCode::Char('l') => Action::Open,
+        KeyCode::Enter | KeyCode::Char('l') => Action::Open,
         KeyCode::Char('f') => Action::OpenFunctions,
-        KeyCode::Esc | KeyCode::Left | KeyCode::Backspace | KeyCode::Char('h') => Action::Back,
+        KeyCode::Esc | KeyCode::Backspace | KeyCode::Char('h') => Action::Back,
         KeyCode::Char(' ') => Action::TogglePause,
         _ => return None,
     };
@@ -186,18 +203,18 @@ fn command_for(key: KeyEvent) -> Option<Command> {
 }
 
 /// The terminal in full-screen mode, with the log muted. Dropping it restores both.
-struct Screen;
+struct Screen(Terminal<CrosstermBackend<io::Stdout>>);
 
 impl Screen {
     fn enter() -> io::Result<Self> {
         terminal::enable_raw_mode()?;
         logger::mute();
-        execute!(io::stdout(), EnterAlternateScreen, Hide, DisableLineWrap)?;
-        Ok(Self)
+        execute!(io::stdout(), EnterAlternateScreen, Hide)?;
+        Ok(Self(Terminal::new(CrosstermBackend::new(io::stdout()))?))
     }
 
     fn restore() {
-        let left_screen = execute!(io::stdout(), EnableLineWrap, Show, LeaveAlternateScreen);
+        let left_screen = execute!(io::stdout(), Show, LeaveAlternateScreen);
         let left_raw_mode = terminal::disable_raw_mode();
         logger::unmute();
         left_screen.and(left_raw_mode).ok_or_debug("cannot restore the terminal");
@@ -221,25 +238,8 @@ impl Screen {
         Self::enter()
     }
 
-    /// Replaces what is on the screen. It is written in one piece, so that it does not flicker.
-    fn draw(&self, query: &TopQuery, zone: &Zone) -> io::Result<()> {
-        let (width, height) = terminal::size()?;
-        let size = ScreenSize { width: width.into(), height: height.into() };
-        let highlight =
-            if Style::of_stdout().has_color { Attribute::Reverse } else { Attribute::Reset };
-        let mut bytes = Vec::new();
-        for (row, line) in (0..height).zip(render(query, zone, size)) {
-            queue!(
-                bytes,
-                MoveTo(0, row),
-                Clear(ClearType::CurrentLine),
-                SetAttribute(if line.is_selected { highlight } else { Attribute::Reset }),
-                Print(line.text),
-                SetAttribute(Attribute::Reset)
-            )?;
-        }
-        io::stdout().write_all(&bytes)?;
-        io::stdout().flush()
+    fn draw(&mut self, query: &TopQuery, zone: &Zone, state: &mut ScreenState) -> io::Result<()> {
+        self.0.draw(|frame| render(frame, query, zone, state)).map(drop)
     }
 }
 

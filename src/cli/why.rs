@@ -2,7 +2,7 @@
 
 use super::input::InputArgs;
 use super::no_match;
-use super::stdout::{TableFormat, with_stdout};
+use super::stdout::{TableFormat, TableFormatArgs, with_stdout};
 use crate::error::Result;
 use crate::query::{Key, why};
 use crate::symbols::DebugNeeds;
@@ -15,22 +15,24 @@ use std::process::ExitCode;
 /// The flags of `nsrecord why`.
 #[derive(clap::Args, Debug)]
 pub struct WhyArgs {
-    /// A workload, a container, a pod or a unit, by name or glob [default: all]
+    /// A workload, a container, a pod or a unit, by name or glob [default: all]. A recording
+    /// can stand here too
     #[arg(id = "asked", value_name = "WORKLOAD", value_parser = NonEmptyStringValueParser::new())]
     names: Vec<String>,
-    #[arg(long, value_enum, default_value = "text")]
-    format: TableFormat,
+    #[command(flatten)]
+    output: TableFormatArgs,
     #[command(flatten)]
     input: InputArgs,
 }
 
 impl WhyArgs {
     /// Runs the command.
-    pub fn run(self) -> Result<ExitCode> {
+    pub fn run(mut self) -> Result<ExitCode> {
+        self.input.take_recordings(&mut self.names);
         let paths = self.input.paths().iter();
         let input_paths: Vec<String> = paths.map(|path| path.display().to_string()).collect();
         let mut context = self.input.open()?;
-        context.refuse_cpus_and_events("findings")?;
+        context.refuse_sample_filters("findings")?;
         context.inputs.set_debug_needs(DebugNeeds::Names)?;
         let diagnosis = why::diagnose(&context.inputs, &context.filter, &self.names)?;
         context.warn_of_damage(&diagnosis.summary);
@@ -47,7 +49,7 @@ impl WhyArgs {
                 log::warn!("no workload matches '{}'", text::printable(name));
             }
         }
-        if self.format == TableFormat::Csv {
+        if self.output.format == TableFormat::Csv {
             context.warn_of_losses(&diagnosis.summary);
         }
         let view = Why {
@@ -57,7 +59,7 @@ impl WhyArgs {
             input_paths: &input_paths,
             zone: &context.zone,
         };
-        with_stdout(|out| match self.format {
+        with_stdout(|out| match self.output.format {
             TableFormat::Text if diagnosis.subjects.is_empty() => Ok(()),
             TableFormat::Text => Ok(view.write_text(out, Style::of_stdout())?),
             TableFormat::Json => Ok(view.write_json(out)?),

@@ -11,6 +11,7 @@
 pub mod attr;
 mod builtin;
 mod errors;
+mod list;
 mod open;
 mod plan;
 mod pmu;
@@ -23,6 +24,7 @@ mod tracefs;
 pub use attr::SIDEBAND_FORMAT;
 pub use builtin::event_name;
 pub use errors::{describe_file_limit, describe_open_error};
+pub use list::list_available;
 pub use open::{PerfEvent, Target};
 pub use plan::EventPlan;
 pub use pmu::core_pmus;

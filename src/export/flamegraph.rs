@@ -13,7 +13,7 @@ use inferno::flamegraph::{self, Direction, Options, TextTruncateDirection};
 use std::io::Write;
 
 /// A frame with a smaller percentage of the width is not drawn.
-const MIN_FRAME_PERCENT: f64 = 0.02;
+pub const MIN_FRAME_PERCENT: f64 = 0.02;
 /// The most bytes of folded lines that are drawn. With more, the narrowest frames are left out.
 const MAX_FOLDED_BYTES: usize = 16 << 20;
 /// How many units of width a sample has on average, in [`Width::ScaledPeriods`].
@@ -128,13 +128,19 @@ fn drawing_options(summary: &ScanSummary, span: TimeSpan<UnixNs>, zone: &Zone) -
         sampled_events.take(MAX_EVENTS_IN_TITLE).map(|event| &*event.name).collect();
     let title = format!("{}, {}", names.join(", "), zone.format_span(span));
 
-    let mut options = Options::default();
-    options.title = text::printable(&title).into_owned();
+    let mut options = common_options(&title);
     options.subtitle = Some(format!(
         "{}, {} lost",
         units::counted(summary.samples(), "sample"),
         units::count(summary.lost_samples())
     ));
+    options
+}
+
+/// Returns the options that all flame graphs have.
+pub fn common_options(title: &str) -> Options<'static> {
+    let mut options = Options::default();
+    options.title = text::printable(title).into_owned();
     // This palette has colors of their own for names that end in `_[k]` and `_[j]`.
     options.colors = Palette::Multi(MultiPalette::Java);
     options.deterministic = true;

@@ -151,6 +151,11 @@ impl<'a, W: Fn(&Entry) -> u64> Folding<'a, W> {
     /// Returns the lines. A frame with less than `min_weight` in it and in its callees is left out,
     /// and that weight counts for its caller.
     pub fn lines(&self, min_weight: u64) -> impl Iterator<Item = String> {
+        self.stacks(min_weight).map(|(stack, weight)| format!("{stack} {weight}"))
+    }
+
+    /// Returns the same as [`Self::lines`], with each weight apart.
+    pub fn stacks(&self, min_weight: u64) -> impl Iterator<Item = (String, u64)> {
         let mut weights: BTreeMap<LineKey, u64> = BTreeMap::new();
         for entry in self.profile.entries() {
             let mut stack = entry.key.stack;
@@ -161,7 +166,7 @@ impl<'a, W: Fn(&Entry) -> u64> Folding<'a, W> {
             let weight = weights.entry(key).or_default();
             *weight = weight.saturating_add((self.weigh)(entry));
         }
-        weights.into_iter().map(|(key, weight)| format!("{} {weight}", self.fold(&key)))
+        weights.into_iter().map(|(key, weight)| (self.fold(&key), weight))
     }
 
     /// Returns the part of a line before its weight.

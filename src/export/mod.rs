@@ -4,21 +4,26 @@
 //!
 //! - [`write_folded`], [`write_flame_graph`] and [`write_pprof`] write a
 //!   [`Profile`](crate::query::Profile), in which the samples are added up.
+//! - [`write_html`] writes a page that has a timeline too.
 //! - [`write_perf`] and [`write_parquet`] write every sample, as the scan passes it.
 //!
 //! Files are written as an [`AtomicFile`], which appears complete or not at all.
 
 mod atomic_file;
+mod differential;
 mod flamegraph;
 mod folded;
+mod html;
 mod parquet;
 mod perf;
 mod pprof;
 mod progress;
 
 pub use atomic_file::AtomicFile;
+pub use differential::write_differential_flame_graph;
 pub use flamegraph::write_flame_graph;
 pub use folded::write_folded;
+pub use html::write_html;
 pub use parquet::{ParquetOutcome, write_parquet};
 pub use perf::write_perf;
 pub use pprof::write_pprof;

@@ -6,9 +6,10 @@ use super::functions::FunctionTable;
 use super::id_table::IdTable;
 use super::records::{
     Binary, BinaryDetails, Cgroup, CgroupBlock, CgroupRemoved, Comm, Container, ContainerExit,
-    EventInfo, FunctionBlock, LineBlock, LocationBlock, NamespaceSet, NamespaceSetBlock, Observing,
-    Record, RuntimeCode, SegmentHeader, SourceFrameBlock, SourceNameBlock, StackBlock, SymbolError,
-    TaskContext, TruncationBlock, UnnamedBlock, WaitContextBlock,
+    ContextName, Cut, EventInfo, FunctionBlock, LineBlock, LocationBlock, NamespaceOrdinal,
+    NamespaceSet, NamespaceSetBlock, Observing, Record, RuntimeCode, SegmentHeader,
+    SourceFrameBlock, SourceNameBlock, StackBlock, SymbolError, TaskContext, TruncationBlock,
+    UnnamedBlock, WaitContextBlock,
 };
 use super::source_lines::SourceTable;
 use super::unnamed::UnnamedTable;
@@ -18,8 +19,9 @@ use super::{
     LocationId, NamespaceSetId, StackId, StackNode, WaitContext, WaitContextId, cgroups,
     namespace_sets, stacks, waits,
 };
-use crate::model::{ContainerMetadata, EventId, MonotonicNs, Truncation};
+use crate::model::{ContainerMetadata, EventId, MonotonicNs, Namespace, Truncation};
 use foldhash::{HashMap, HashSet};
+use std::sync::Arc;
 
 // The limits of `docs/format.md`. The encoder ends a segment far below them.
 const MAX_DEFINITION_BYTES: usize = 32 << 20;
@@ -56,6 +58,11 @@ pub struct Dictionary {
     pub stacks: IdTable<StackId, StackNode>,
     /// Why frames are missing, by the stack that consists of the outermost frame that is there.
     pub truncations: HashMap<StackId, Truncation>,
+    /// The entries of `stacks` as the file has them, if a reader has changed those and kept these.
+    pub stored_stacks: Option<Vec<StackNode>>,
+    pub cut: Option<Cut>,
+    pub context_names: HashMap<ContextId, Arc<str>>,
+    pub namespace_ordinals: HashMap<Namespace, u32>,
     payload_bytes: usize,
     list_items: usize,
 }
@@ -84,6 +91,10 @@ impl Default for Dictionary {
             locations: IdTable::new(MAX_STACKS),
             stacks: IdTable::new(MAX_STACKS),
             truncations: HashMap::default(),
+            stored_stacks: None,
+            cut: None,
+            context_names: HashMap::default(),
+            namespace_ordinals: HashMap::default(),
             payload_bytes: 0,
             list_items: 0,
         }
@@ -148,7 +159,10 @@ impl Dictionary {
             }
             Container::KIND => self.define_container(body.fields()?),
             TaskContext::KIND => {
-                let context: TaskContext = body.fields()?;
+                let mut context: TaskContext = body.fields()?;
+                if !body.rest().is_empty() {
+                    context.parent = body.fields()?;
+                }
                 self.contexts.define(context.id, context)?;
             }
             Observing::KIND => self.observing = Some(body.fields()?),
@@ -180,6 +194,17 @@ impl Dictionary {
                 if self.binaries.get(binary).is_some() {
                     self.runtime_code.insert(binary);
                 }
+            }
+            Cut::KIND => self.cut = Some(body.fields()?),
+            ContextName::KIND => {
+                let ContextName { context, name } = body.fields()?;
+                self.list_items += 1;
+                self.context_names.insert(context, name.into());
+            }
+            NamespaceOrdinal::KIND => {
+                let NamespaceOrdinal { namespace, ordinal } = body.fields()?;
+                self.list_items += 1;
+                self.namespace_ordinals.insert(namespace, ordinal);
             }
             FunctionBlock::KIND => self.functions.read(body)?,
             UnnamedBlock::KIND => self.unnamed.read(body)?,
@@ -226,6 +251,12 @@ impl Dictionary {
             // Only a forged file has too many. Those waits then have no task.
             let _ = self.contexts.define(context.id, context);
         }
+    }
+
+    /// Returns a stack's innermost frame and its caller, as the file has them.
+    pub fn stored_stack(&self, id: StackId) -> Option<StackNode> {
+        let stacks = self.stored_stacks.as_deref().unwrap_or(self.stacks.entries());
+        Some(stacks[self.stacks.index(id)?])
     }
 
     /// Prepares for [`Self::function_at`]. It must follow the last function that is added.

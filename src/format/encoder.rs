@@ -6,7 +6,7 @@
 use super::chunk::{Compressor, EndPayload};
 use super::records::{
     Binary, BinaryKind, Cgroup, CgroupRemoved, Comm, Container, EventInfo, LineError, NamespaceSet,
-    OomKill, Record, SegmentHeader, TaskContext,
+    OomKill, Record, SegmentHeader, TaskContext, TaskContextWithParent,
 };
 use super::samples::SampleWriter;
 use super::source_lines::{OffsetSource, SourceWriter};
@@ -237,6 +237,11 @@ impl Encoder {
     /// Sets the wall clock for everything that is not sealed yet.
     pub fn set_wall_offset(&mut self, wall_offset: WallOffset) {
         self.wall_offset = wall_offset;
+    }
+
+    /// Sets the time that the next chunks cover, in place of that since the last seal.
+    pub fn set_span(&mut self, span: TimeSpan<MonotonicNs>) {
+        self.unsealed.span = span;
     }
 
     /// Returns the id of the current segment.
@@ -589,8 +594,8 @@ impl Encoder {
         for removal in &grouped.removals {
             self.definitions.record(removal);
         }
-        for context in &grouped.contexts {
-            self.definitions.record(context);
+        for &context in &grouped.contexts {
+            self.definitions.record(&TaskContextWithParent { context, parent: context.parent });
         }
         let first_id = next_id(&self.defined.wait_contexts) - grouped.wait_contexts.len() as u32;
         waits::write_contexts(

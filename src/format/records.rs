@@ -21,8 +21,8 @@
 
 pub use super::wire::Record;
 use super::{
-    BinaryId, CgroupId, CommId, ContextId, LocationId, NamespaceSetId, RunId, SourceFrameId,
-    SourceNameId, StackId, WaitContextId,
+    BinaryId, CgroupId, CommId, ContextId, LocationId, NamespaceSetId, RunId, SegmentId,
+    SourceFrameId, SourceNameId, StackId, WaitContextId,
 };
 use crate::model::{
     ContainerMetadata, CpuId, EventId, Gap, Loss, MonotonicNs, Namespace, Pid, Tid, code_type,
@@ -48,6 +48,7 @@ record_kinds! {
     CgroupRemoved = 12,
     Container = 14,
     TaskContext = 16,
+    TaskContextWithParent = 16,
     Binary = 18,
     BinaryDetails = 20,
     FunctionBlock = 22,
@@ -62,6 +63,9 @@ record_kinds! {
     WaitContextBlock = 48,
     ContainerExit = 50,
     RuntimeCode = 58,
+    Cut = 60,
+    ContextName = 62,
+    NamespaceOrdinal = 64,
     // In data chunks.
     SampleBlock = 32,
     TaskEventBlock = 34,
@@ -181,7 +185,7 @@ pub struct CgroupBlock {
 }
 
 /// A cgroup. It is defined again under the same id when its path becomes known.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Cgroup {
     pub id: CgroupId,
     pub parent: CgroupId,
@@ -209,7 +213,7 @@ pub struct Container {
 }
 
 /// A thread as it was for some time: its ids, comm, namespaces and cgroup. Every sample has one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TaskContext {
     pub id: ContextId,
     pub pid: Option<Pid>,
@@ -219,6 +223,16 @@ pub struct TaskContext {
     pub namespaces: NamespaceSetId,
     pub cgroup: CgroupId,
     pub is_kernel_thread: bool,
+    /// The comm of its process's parent. [`TaskContextWithParent`] stores it.
+    #[serde(skip)]
+    pub parent: CommId,
+}
+
+/// A [`TaskContext`] with the field that the first release lacks.
+#[derive(Serialize, Deserialize)]
+pub struct TaskContextWithParent {
+    pub context: TaskContext,
+    pub parent: CommId,
 }
 
 impl TaskContext {
@@ -229,7 +243,7 @@ impl TaskContext {
 }
 
 /// The kind of a [`Binary`], which decides what the offsets of its locations mean.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct BinaryKind(pub u8);
 
 impl BinaryKind {
@@ -280,7 +294,7 @@ code_type! {
 }
 
 /// An executable `PT_LOAD` segment of an ELF file, which relates file offsets to addresses.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct LoadSegment {
     pub offset: u64,
     pub address: u64,
@@ -452,4 +466,24 @@ pub struct WaitBlock {
     pub count: u32,
     /// The time in which no waits were looked for, because the recorder did not get to run.
     pub missed_ms: u64,
+}
+
+/// The mark of a segment that holds a part of another. It follows the segment's header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cut {
+    pub source: SegmentId,
+}
+
+/// The workload of a context of which a cut has nothing else.
+#[derive(Serialize, Deserialize)]
+pub struct ContextName {
+    pub context: ContextId,
+    pub name: String,
+}
+
+/// How many namespaces had had an inode, up to this one, in the recording that a cut is from.
+#[derive(Serialize, Deserialize)]
+pub struct NamespaceOrdinal {
+    pub namespace: Namespace,
+    pub ordinal: u32,
 }

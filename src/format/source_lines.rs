@@ -32,7 +32,7 @@ const MAX_RECORD_BYTES: usize = 128 << 10;
 pub type SourceName = Arc<[u8]>;
 
 /// A function that is active at an address, and where in the source it is.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct SourceFrame {
     /// The name of an inlined function. The outermost frame has none, since its symbol names it.
     pub function: Option<SourceName>,

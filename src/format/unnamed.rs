@@ -30,7 +30,7 @@ pub fn write(
 /// The code without a name that a location belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum UnnamedCode {
-    Function { start: u64 },
+    Function { start: u64, size: u64 },
     JitOf(Pid),
 }
 
@@ -65,6 +65,11 @@ impl UnnamedTable {
         self.sizes.insert((binary, range.start), range.end.wrapping_sub(range.start));
     }
 
+    /// Returns the process whose JIT code a binary is.
+    pub fn process(&self, binary: BinaryId) -> Option<Pid> {
+        self.processes.get(&binary).copied()
+    }
+
     /// Returns the code that `location` belongs to, if that is known.
     pub fn find(&self, location: Location) -> Option<UnnamedCode> {
         let Location { binary, offset } = location;
@@ -72,6 +77,6 @@ impl UnnamedTable {
             return Some(UnnamedCode::JitOf(pid));
         }
         let (&(_, start), &size) = self.sizes.range((binary, 0)..=(binary, offset)).next_back()?;
-        (offset - start < size).then_some(UnnamedCode::Function { start })
+        (offset - start < size).then_some(UnnamedCode::Function { start, size })
     }
 }

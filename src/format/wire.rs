@@ -246,7 +246,7 @@ impl<'a> WireReader<'a> {
     }
 
     /// Reads the fields at the start of a record's body.
-    pub fn fields<R: Record>(&mut self) -> Result<R, DecodeError> {
+    pub fn fields<R: DeserializeOwned>(&mut self) -> Result<R, DecodeError> {
         let (record, size) = bincode::serde::decode_from_slice(self.0, BINCODE)
             .map_err(|_| DecodeError::Malformed)?;
         self.0 = &self.0[size..];

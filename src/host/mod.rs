@@ -12,7 +12,7 @@ mod containers;
 mod procfs;
 
 pub use cgroup::{CgroupEvent, CgroupSource, CgroupWatcher, Hierarchy, OpenCgroup, WatcherRequest};
-pub use containers::{BUNDLE_WATCH_PERIOD, RuntimeDirs, Runtimes};
+pub use containers::{BUNDLE_WATCH_PERIOD, RuntimeDirs, Runtimes, running_containers};
 pub use procfs::{InfoDetail, PidDir, Procfs, ThreadStatus};
 
 use crate::error::{Error, Result, ResultExt};

@@ -5,7 +5,7 @@
 use serde::{Deserialize, Serialize};
 
 /// What a runtime's files say about one container. An empty field is unknown.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ContainerMetadata {
     /// What runs it, such as `docker`.
     pub runtime: String,
@@ -20,7 +20,7 @@ pub struct ContainerMetadata {
 }
 
 /// One of a container's labels or annotations.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Label {
     pub key: String,
     pub value: String,

@@ -16,7 +16,6 @@ use super::profile_builder::{EntryIndex, ProfileBuilder};
 use super::stats::StatsRow;
 use super::{Filter, Grouping, Key, Profile, SampleRef, StackDetail, Visitor, scan};
 use crate::error::Result;
-#[cfg(feature = "export")]
 use crate::format::records::BinaryKind;
 use crate::format::{ContextId, LocationId, StackId, WAITS_EVENT};
 use crate::model::{CpuId, EventId};
@@ -26,8 +25,6 @@ use crate::reader::{
     IdCache, Inputs, MAX_STACK_DEPTH, ScanSummary, Segment, SourcePosition, TaskOrCgroup,
     is_system_code, own_frame,
 };
-#[cfg(feature = "export")]
-use crate::util::text;
 use foldhash::HashMap;
 use std::sync::Arc;
 
@@ -128,6 +125,7 @@ pub struct Aggregator {
     builder: ProfileBuilder,
     limits: Limits,
     groups_by_cpu: bool,
+    groups_by_field: bool,
     /// False if all stacks count as empty, since the grouping keeps nothing of them.
     groups_by_stack: bool,
     /// Whether the samples are waits. All of those end in the kernel, so `sym` is further out.
@@ -161,6 +159,7 @@ impl Aggregator {
             has_waits: false,
             host: HostIndex(0),
             groups_by_cpu: grouping.keys.contains(&Key::Cpu),
+            groups_by_field: grouping.keys.contains(&Key::Field),
             groups_by_stack: grouping.stack_detail != StackDetail::Leaf || grouping.has_frame_key(),
             builder: ProfileBuilder::new(grouping),
             tasks: IdCache::default(),
@@ -216,13 +215,35 @@ impl Aggregator {
         self.builder.add_weight(entry, weight);
     }
 
+    /// Adds a sample, and returns the position of its entry in the profile.
+    #[inline(always)]
+    pub fn add(&mut self, segment: &Segment, sample: &SampleRef<'_>) -> usize {
+        let ids = SampleIds {
+            event: sample.event,
+            cpu: sample.cpu,
+            context: sample.encoded.context,
+            stack: if self.groups_by_stack { sample.encoded.stack } else { StackId::default() },
+        };
+        let found = match self.last_sample {
+            Some(last) if last.ids == ids && !self.groups_by_field => last.found,
+            _ => self.find_entry(segment, sample),
+        };
+        self.last_sample = Some(LastSample { ids, found });
+        self.builder.add_sample(found.index, sample.wall_time, sample.encoded.period);
+        self.builder.add_shortened(found.is_shortened.into());
+        found.index.0 as usize
+    }
+
     #[inline(never)]
     fn find_entry(&mut self, segment: &Segment, sample: &SampleRef<'_>) -> FoundEntry {
         self.has_waits = sample.event == WAITS_EVENT;
         let mut key = EntryKey {
             host: self.host,
             event: sample.event_index,
-            task: self.task(segment, sample.encoded.context),
+            task: match self.groups_by_field {
+                true => intern_task_with_fields(&mut self.builder, segment, sample),
+                false => self.task(segment, sample.encoded.context),
+            },
             cpu: if self.groups_by_cpu { sample.cpu } else { None },
             stack: NodeIndex::ROOT,
         };
@@ -391,19 +412,7 @@ impl Visitor for Aggregator {
 
     #[inline(always)]
     fn on_sample(&mut self, segment: &Segment, sample: &SampleRef<'_>) -> Result<()> {
-        let ids = SampleIds {
-            event: sample.event,
-            cpu: sample.cpu,
-            context: sample.encoded.context,
-            stack: if self.groups_by_stack { sample.encoded.stack } else { StackId::default() },
-        };
-        let found = match self.last_sample {
-            Some(last) if last.ids == ids => last.found,
-            _ => self.find_entry(segment, sample),
-        };
-        self.last_sample = Some(LastSample { ids, found });
-        self.builder.add_sample(found.index, sample.wall_time, sample.encoded.period);
-        self.builder.add_shortened(found.is_shortened.into());
+        self.add(segment, sample);
         Ok(())
     }
 }
@@ -415,6 +424,24 @@ fn intern_task(builder: &mut ProfileBuilder, segment: &Segment, context: Context
     builder.task(values)
 }
 
+/// Returns the profile's task for a sample, with the values of its tracepoint's fields.
+fn intern_task_with_fields(
+    builder: &mut ProfileBuilder,
+    segment: &Segment,
+    sample: &SampleRef<'_>,
+) -> TaskIndex {
+    let keys = &builder.grouping().keys;
+    let task = TaskOrCgroup::Task(segment.context(sample.encoded.context));
+    let mut values: Vec<_> = keys.iter().map(|key| key.task_value(segment, task)).collect();
+    let fields =
+        segment.tracepoint_fields(sample.event, sample.encoded.payload).unwrap_or_default();
+    for (index, name) in keys.fields() {
+        let field = fields.iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
+        values[index] = field.and_then(|(_, value)| value.to_text()).map(Arc::from);
+    }
+    builder.task(values.into())
+}
+
 /// Returns the profile's frame for one of the segment's locations.
 fn intern_frame(
     builder: &mut ProfileBuilder,
@@ -424,8 +451,13 @@ fn intern_frame(
 ) -> FrameIndex {
     let mut code = CodeIndex::UNKNOWN;
     if builder.grouping().has_frame_key() {
-        let keys = builder.grouping().keys.iter();
-        code = builder.code(keys.map(|key| key.frame_value(segment, location)).collect());
+        let is_joined = builder.grouping().joins_jit_code
+            && segment.binary_at(location).is_some_and(|binary| binary.kind == BinaryKind::JIT);
+        let value_of = |&key: &Key| match key.frame_value(segment, location) {
+            Some(_) if key == Key::Address && is_joined => Some("[jit]".into()),
+            value => value,
+        };
+        code = builder.code(builder.grouping().keys.iter().map(value_of).collect());
     }
     let frame = describe_frame(builder.grouping().stack_detail, code, segment, location);
     builder.frame(Frame { counts_for_caller, ..frame })
@@ -523,15 +555,8 @@ fn name_by_binary(segment: &Segment, location: LocationId) -> Arc<str> {
 /// Returns a frame's binary and offset for [`StackDetail::Locations`].
 #[cfg(feature = "export")]
 fn frame_location(segment: &Segment, location: LocationId) -> FrameLocation {
-    let binary = segment.binary_at(location).map(|binary| {
-        let build_id = segment.binary_details(binary.id).map(|details| &details.build_id[..]);
-        BinaryIdentity {
-            path: text::from_bytes(&binary.path).into(),
-            build_id: text::hex(build_id.unwrap_or_default()).into(),
-        }
-    });
     FrameLocation {
-        binary,
+        binary: segment.binary_at(location).map(|binary| BinaryIdentity::new(segment, binary)),
         offset: segment.offset(location).unwrap_or(0),
         source: segment.source(location),
     }

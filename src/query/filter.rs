@@ -1,9 +1,11 @@
 //! [`Filter`], which says which samples a query wants: by [`TimeWindow`], event, CPU and task.
 
 use super::patterns::{matches_name, matches_pattern};
-use super::{Key, KeyValue, NamespacePattern};
+use super::{Key, KeyValue, LabelPattern, NamespacePattern};
+use crate::error::{Error, Result};
+use crate::format::{LocationId, StackId};
 use crate::model::{CpuId, TimeSpan, UnixNs};
-use crate::reader::{HostName, Idleness, Inputs, Segment, TaskOrCgroup};
+use crate::reader::{HostName, Idleness, Inputs, Segment, TaskOrCgroup, own_frame};
 
 /// The time from `since` up to just before `until`. The default has no limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,11 +80,40 @@ pub struct Filter {
     pub events: Vec<String>,
     pub cpus: Option<Vec<CpuId>>,
     pub names: Vec<NameFilter>,
+    pub labels: Vec<LabelPattern>,
     pub namespaces: Vec<NamespacePattern>,
+    /// Patterns for the frame keys of the code that ran.
+    pub frames: Vec<NameFilter>,
     pub exact_values: Vec<ExactValue>,
 }
 
 impl Filter {
+    /// Makes it accept only what `other` accepts too. It fails if both have a list of which one
+    /// value is enough, and which cannot be joined.
+    pub fn narrow_to(&mut self, other: Self) -> Result<()> {
+        let has_both = (!self.events.is_empty() && !other.events.is_empty())
+            || (!self.namespaces.is_empty() && !other.namespaces.is_empty())
+            || (self.cpus.is_some() && other.cpus.is_some());
+        if has_both {
+            return Err(Error::usage("a side's cpu, event or ns cannot be given as a flag too"));
+        }
+        self.window.since = self.window.since.max(other.window.since);
+        self.window.until = self.window.until.min(other.window.until);
+        self.events.extend(other.events);
+        self.cpus = self.cpus.take().or(other.cpus);
+        self.names.extend(other.names);
+        self.labels.extend(other.labels);
+        self.namespaces.extend(other.namespaces);
+        self.frames.extend(other.frames);
+        Ok(())
+    }
+
+    /// Returns the filter for all tasks of the hosts that it accepts, in another window.
+    pub fn of_whole_hosts(&self, window: TimeWindow) -> Self {
+        let hosts = self.names.iter().filter(|names| names.key == Key::Host);
+        Self { window, names: hosts.cloned().collect(), ..Self::default() }
+    }
+
     /// Returns whether it takes waits instead of samples.
     pub fn takes_waits(&self) -> bool {
         self.source != Source::Samples
@@ -90,12 +121,20 @@ impl Filter {
 
     /// Returns whether it tests anything but the time.
     pub fn is_selective(&self) -> bool {
-        self.has_task_filter() || self.cpus.is_some() || !self.events.is_empty()
+        self.has_task_filter() || self.has_sample_filter()
+    }
+
+    /// Returns whether it tests what only samples have, and no counter: a CPU, an event or a frame.
+    pub fn has_sample_filter(&self) -> bool {
+        self.cpus.is_some() || !self.events.is_empty() || !self.frames.is_empty()
     }
 
     /// Returns whether [`Self::matches`] can be false.
     pub fn has_task_filter(&self) -> bool {
-        !(self.names.is_empty() && self.namespaces.is_empty() && self.exact_values.is_empty())
+        !(self.names.is_empty()
+            && self.labels.is_empty()
+            && self.namespaces.is_empty()
+            && self.exact_values.is_empty())
     }
 
     /// Returns whether it accepts the event with this name.
@@ -120,8 +159,24 @@ impl Filter {
         let matches_exactly =
             |exact: &ExactValue| exact.key.task_value(segment, subject) == exact.value;
         self.names.iter().all(matches_names)
+            && LabelPattern::all_match(&self.labels, segment, subject)
             && (self.namespaces.is_empty() || self.namespaces.iter().any(matches_namespace))
             && self.exact_values.iter().all(matches_exactly)
+    }
+
+    /// Returns whether it accepts the code at `location`. Callers cache this too.
+    pub fn matches_frame(&self, segment: &Segment, location: LocationId) -> bool {
+        self.frames.iter().all(|NameFilter { key, patterns }| {
+            let address =
+                || Key::Address.frame_value(segment, location).filter(|_| *key == Key::Sym);
+            let name = key.frame_value(segment, location).or_else(address);
+            name.is_some_and(|name| patterns.iter().any(|pattern| matches_name(pattern, &name)))
+        })
+    }
+
+    /// Returns whether it accepts the function in which a thread with this stack waits.
+    pub fn matches_wait_stack(&self, segment: &Segment, stack: StackId) -> bool {
+        self.frames.is_empty() || self.matches_frame(segment, own_frame(segment, stack))
     }
 
     /// Returns whether `--host` accepts a host. One without a name passes only if none was chosen.
@@ -142,9 +197,10 @@ impl Filter {
     #[cfg(feature = "export")]
     pub fn canonical_string(&self) -> String {
         let mut flags = Vec::new();
-        for NameFilter { key, patterns } in &self.names {
+        for NameFilter { key, patterns } in self.names.iter().chain(&self.frames) {
             flags.extend(patterns.iter().map(|pattern| format!("--{} {pattern}", key.name())));
         }
+        flags.extend(self.labels.iter().map(|pattern| format!("--label {pattern}")));
         flags.extend(self.namespaces.iter().map(|pattern| format!("--ns {pattern}")));
         flags.extend(self.events.iter().map(|event| format!("--event {event}")));
         flags.extend(self.cpus.iter().flatten().map(|cpu| format!("--cpu {cpu}")));

@@ -92,19 +92,35 @@ keys! {
     State, "state", "With --waits: runnable, throttled, disk, lock, io or sleep";
     Blocker, "blocker", "With --waits: the workload that held the CPU of a runnable thread";
     Waker, "waker", "With --waits: the workload that ended the wait, where that was seen";
+    Parent, "parent", "The command name of the process's parent";
+    Field, "field", "As field:NAME, a field of a tracepoint";
 }
+
+/// Other names that users give to keys, mostly perf's.
+const ALIASES: [(&str, Key); 8] = [
+    ("symbol", Key::Sym),
+    ("function", Key::Sym),
+    ("func", Key::Sym),
+    ("command", Key::Comm),
+    ("binary", Key::Dso),
+    ("shared_object", Key::Dso),
+    ("hostname", Key::Host),
+    ("service", Key::Unit),
+];
 
 impl FromStr for Key {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        if let Some(&key) = Self::ALL.iter().find(|key| key.name() == name) {
+        let plain = name.trim().to_lowercase().replace('-', "_");
+        let mut names = Self::ALL.iter().map(|&key| (key.name(), key)).chain(ALIASES);
+        if let Some((_, key)) = names.find(|&(known, _)| known == plain) {
             return Ok(key);
         }
         // As in perf, `-s` also takes the names of two columns.
         let mut known: Vec<&str> = Self::ALL.iter().map(|key| key.name()).collect();
         known.extend(["sample", "period"]);
-        let suggestion = match text::nearest(name, known.iter().copied()).first() {
+        let suggestion = match text::nearest(&plain, known.iter().copied()).first() {
             Some(nearest) => format!("Did you mean '{nearest}'? "),
             None => String::new(),
         };
@@ -159,7 +175,7 @@ impl Key {
         }
     }
 
-    /// Returns its value for a task or a cgroup. The CPU and the frame keys have none.
+    /// Returns its value for a task or a cgroup. The CPU, fields and the frame keys have none.
     pub(crate) fn task_value(self, segment: &Segment, subject: TaskOrCgroup<'_>) -> KeyValue {
         let labels = || segment.labels(subject);
         let namespace = |kind: NamespaceKind| {
@@ -200,6 +216,8 @@ impl Key {
             Self::Pid => number_value(subject.task()?.pid),
             Self::Tid => number_value(subject.task()?.tid()),
             Self::Comm => segment.comm(subject.task()?.comm),
+            Self::Parent => segment.comm(subject.task()?.parent),
+            Self::Field => None,
             Self::Cpu | Self::Dso | Self::Sym | Self::Address | Self::SrcFile | Self::SrcLine => {
                 None
             }

@@ -8,6 +8,7 @@
 //!   it as it is. For `report` and `top`, [`tabulate`] turns it into sorted [`ReportRow`]s.
 //! - [`write_in_time_order`] sorts samples and all other records by time, for `dump`.
 //! - [`ContainerList`] and [`SymbolCoverage`] are the queries of `containers` and `info`.
+//! - [`diff`] compares two profiles.
 //! - [`stats`] adds up counters, and [`why`] draws conclusions from counters, waits and samples.
 //!
 //! Nothing here prints. That is the job of [`view`](crate::view).
@@ -16,6 +17,7 @@ mod aggregator;
 mod buckets;
 mod call_tree;
 mod containers;
+pub mod diff;
 mod filter;
 mod hardships;
 mod keys;
@@ -25,8 +27,10 @@ mod ordered;
 mod patterns;
 mod profile;
 mod profile_builder;
+mod row_selection;
 mod rows;
 mod scan;
+mod sort_keys;
 mod spill;
 mod stack_tree;
 pub mod stats;
@@ -40,9 +44,7 @@ mod visitor;
 mod waits;
 pub mod why;
 
-#[cfg(feature = "export")]
-pub use aggregator::Aggregator;
-pub use aggregator::{Aggregated, aggregate, aggregate_with_counters};
+pub use aggregator::{Aggregated, Aggregator, aggregate, aggregate_with_counters};
 pub use buckets::TimeBuckets;
 pub use call_tree::CallTreeNode;
 pub use containers::{ContainerList, ContainerRun};
@@ -52,12 +54,14 @@ pub use merge::write_in_time_order;
 #[cfg(feature = "export")]
 pub use ordered::TaskEventFilter;
 pub use ordered::{Record, TimedRecord};
-pub use patterns::NamespacePattern;
+pub use patterns::{LabelPattern, NamespacePattern, matches_container};
 #[cfg(feature = "export")]
-pub use profile::{Entry, Frame, FrameIndex, NodeIndex, TaskIndex};
+pub use profile::{BinaryIdentity, Entry, Frame, FrameIndex, NodeIndex, TaskIndex};
 pub use profile::{Grouping, Profile, StackDetail, Weight};
+pub use row_selection::{RowOrder, RowSelection};
 pub use rows::{EventTable, ReportRow, RowOptions, tabulate};
 pub use scan::scan;
+pub use sort_keys::SortKeys;
 pub use symbol_coverage::{SamplesByBinary, SymbolCoverage};
 pub use visitor::{OwnedSample, SampleRef, Visitor};
 pub use waits::BusyWaits;

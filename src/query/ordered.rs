@@ -151,7 +151,7 @@ impl Visitor for SegmentSorter<'_> {
         header: &ChunkHeader,
         observations: &Observations,
     ) -> Result<()> {
-        if self.filter.cpus.is_some() || !self.filter.events.is_empty() {
+        if self.filter.has_sample_filter() {
             return Ok(());
         }
         let mut push = |time: MonotonicNs, subject: TaskOrCgroup<'_>, record: Record| {

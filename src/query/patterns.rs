@@ -5,7 +5,7 @@
 
 use super::Key;
 use crate::format::CgroupId;
-use crate::model::NamespaceKind;
+use crate::model::{ContainerMetadata, NamespaceKind};
 use crate::reader::{Segment, TaskOrCgroup};
 use crate::util::{text, units};
 use std::fmt;
@@ -33,11 +33,7 @@ pub fn matches_pattern(
     subject: TaskOrCgroup<'_>,
 ) -> bool {
     let value_of = |key: Key| key.task_value(segment, subject);
-    let is_prefix_of = |id_key: Key| {
-        pattern.len() >= MIN_ID_PREFIX_BYTES
-            && value_of(id_key)
-                .is_some_and(|id| id.len() >= MIN_GENERATED_ID_BYTES && id.starts_with(pattern))
-    };
+    let is_prefix_of = |id_key: Key| value_of(id_key).is_some_and(|id| is_id_prefix(pattern, &id));
     let name = value_of(key).unwrap_or_default();
     if !name.is_empty() && matches_name(pattern, &name) {
         return true;
@@ -53,13 +49,49 @@ pub fn matches_pattern(
                     .is_some_and(|namespace| matches_name(pattern, &format!("{namespace}/{name}")))
         }
         Key::Unit => name.strip_suffix(".service") == Some(pattern),
-        Key::Image => name.rsplit_once(':').is_some_and(|(repository, _)| repository == pattern),
+        Key::Image => !name.is_empty() && matches_image(pattern, &name),
         Key::Cgroup => {
             matches_path_or_ancestor(pattern, &name)
                 || matches_kernel_id(pattern, segment, subject.cgroup())
         }
         _ => false,
     }
+}
+
+/// Returns whether `pattern` names a container of which no recording exists yet.
+pub fn matches_container(pattern: &str, container: &ContainerMetadata) -> bool {
+    let name = container.qualify(&container.name);
+    let is_named = matches_name(pattern, &name) || matches_path_suffix(pattern, &name);
+    (is_named && !container.name.is_empty()) || is_id_prefix(pattern, &container.id)
+}
+
+/// Returns whether `pattern` is the start of a generated id. Kubernetes writes `RUNTIME://ID`.
+fn is_id_prefix(pattern: &str, id: &str) -> bool {
+    let digits = pattern.rsplit("://").next().unwrap_or(pattern);
+    digits.len() >= MIN_ID_PREFIX_BYTES
+        && id.len() >= MIN_GENERATED_ID_BYTES
+        && id.get(..digits.len()).is_some_and(|start| start.eq_ignore_ascii_case(digits))
+}
+
+/// Returns an image's name without its registry, which Docker tells by a dot or a port.
+fn without_registry(image: &str) -> &str {
+    match image.split_once('/') {
+        Some((host, path)) if host.contains(['.', ':']) || host == "localhost" => path,
+        _ => image,
+    }
+}
+
+/// Returns whether `pattern` is `image`, with or without its registry, its tag and its digest.
+fn matches_image(pattern: &str, image: &str) -> bool {
+    // One runtime spells Docker Hub out where another does not.
+    let pattern = pattern.trim_start_matches("docker.io/").trim_start_matches("library/");
+    let path = without_registry(image);
+    [image, path, path.trim_start_matches("library/")].into_iter().any(|name| {
+        let tagged = name.split('@').next().unwrap_or(name);
+        let untagged = tagged.rsplit_once(':').filter(|(_, tag)| !tag.contains('/'));
+        let mut spellings = [name, tagged].into_iter().chain(untagged.map(|(name, _)| name));
+        spellings.any(|spelling| matches_name(pattern, spelling))
+    })
 }
 
 /// Returns whether `pattern` matches the `POD/CONTAINER` or the `CONTAINER` at the end of `name`.
@@ -84,6 +116,47 @@ fn matches_kernel_id(pattern: &str, segment: &Segment, cgroup: CgroupId) -> bool
         .any(|cgroup| cgroup.kernel_id == Some(id))
 }
 
+/// The value of `--label`: a key, and a glob for its value.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LabelPattern {
+    key: String,
+    value: String,
+}
+
+impl LabelPattern {
+    /// Returns whether a task's or a cgroup's container matches one of `patterns` for each key.
+    pub fn all_match(patterns: &[Self], segment: &Segment, subject: TaskOrCgroup<'_>) -> bool {
+        if patterns.is_empty() {
+            return true;
+        }
+        let root = segment.labels(subject).root_cgroup;
+        let Some(container) = root.and_then(|root| segment.container(root)) else { return false };
+        patterns.iter().all(|Self { key, .. }| {
+            let label = container.labels.iter().find(|label| label.key == *key);
+            let mut of_key = patterns.iter().filter(|pattern| pattern.key == *key);
+            label.is_some_and(|label| of_key.any(|it| matches_name(&it.value, &label.value)))
+        })
+    }
+}
+
+impl FromStr for LabelPattern {
+    type Err = String;
+
+    fn from_str(pattern: &str) -> Result<Self, String> {
+        let (key, value) = pattern.split_once('=').unwrap_or((pattern, "*"));
+        if key.trim().is_empty() {
+            return Err("write it like app=web".into());
+        }
+        Ok(Self { key: key.trim().into(), value: value.trim().into() })
+    }
+}
+
+impl fmt::Display for LabelPattern {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}={}", self.key, self.value)
+    }
+}
+
 /// A namespace as `KIND:INODE`, with `#N` to mean only the Nth namespace that had the inode.
 ///
 /// It displays with `*` for a part that was left out.
@@ -106,6 +179,7 @@ impl NamespacePattern {
 
     /// Also takes `net:[4026531840]` as in /proc, `7/0xf00000d0` as in perf, and a bare inode.
     fn parse(pattern: &str) -> Option<Self> {
+        let pattern = &*pattern.trim().to_lowercase();
         let (namespace, ordinal) = match pattern.split_once('#') {
             Some((namespace, ordinal)) => (namespace, Some(ordinal.parse().ok()?)),
             None => (pattern, None),
@@ -162,6 +236,20 @@ mod tests {
         for text in ["", "disk:7", "net:", "net:7#x", "a/7"] {
             assert!(parsed(text).is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn an_image_is_named_with_or_without_its_registry_and_tag() {
+        for image in ["docker.io/library/nginx:1.25", "nginx:1.25", "nginx:1.25@sha256:ab"] {
+            for pattern in ["nginx", "nginx:1.25", "library/nginx", "docker.io/library/nginx:1.*"] {
+                assert!(matches_image(pattern, image), "{pattern} {image}");
+            }
+            assert!(!matches_image("nginx:1.2", image) && !matches_image("quay.io/nginx", image));
+        }
+        let private = "registry.example:5000/shop/cart:1.1";
+        assert!(matches_image("shop/cart", private));
+        assert!(matches_image("registry.example:5000/shop/cart", private));
+        assert!(!matches_image("registry.example", private) && !matches_image("cart", private));
     }
 
     #[test]

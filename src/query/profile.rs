@@ -13,7 +13,7 @@
 //! entries, not the number of samples.
 
 use super::profile_builder::ProfileBuilder;
-use super::{Key, KeyValue, TimeBuckets};
+use super::{Key, KeyValue, SortKeys, TimeBuckets};
 use crate::model::{CpuId, id_types};
 use crate::reader::{EventIndex, HostName, LocationSource, Notice};
 use std::iter::Sum;
@@ -63,16 +63,18 @@ pub enum StackDetail {
 /// What tells the entries of a profile apart, beside their events.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Grouping {
-    pub keys: Vec<Key>,
+    pub keys: SortKeys,
     pub stack_detail: StackDetail,
     /// If there are buckets, each entry also has its period in each of them.
     pub buckets: Option<TimeBuckets>,
+    /// Whether the JIT code without names of all processes is one, as it must be to compare runs.
+    pub joins_jit_code: bool,
 }
 
 impl Grouping {
     /// Creates a grouping without time buckets.
     pub fn new(keys: &[Key], stack_detail: StackDetail) -> Self {
-        Self { keys: keys.into(), stack_detail, buckets: None }
+        Self { keys: keys.into(), stack_detail, buckets: None, joins_jit_code: false }
     }
 
     /// Returns whether one of the keys describes a frame.
@@ -131,6 +133,19 @@ pub struct BinaryIdentity {
     pub path: Arc<str>,
     /// In hexadecimal digits. It is empty if it is unknown.
     pub build_id: Arc<str>,
+}
+
+#[cfg(feature = "export")]
+impl BinaryIdentity {
+    /// Returns the identity of one of a segment's binaries.
+    pub fn new(segment: &crate::reader::Segment, binary: &crate::format::records::Binary) -> Self {
+        use crate::util::text;
+        let build_id = segment.binary_details(binary.id).map(|details| &details.build_id[..]);
+        Self {
+            path: text::from_bytes(&binary.path).into(),
+            build_id: text::hex(build_id.unwrap_or_default()).into(),
+        }
+    }
 }
 
 /// The instruction that a frame was at.

@@ -26,7 +26,7 @@ fn intern<T: Hash + Eq>(interner: &mut Interner<T>, value: T) -> u32 {
 
 /// The position of an [`Entry`] in a [`ProfileBuilder`].
 #[derive(Clone, Copy, Debug)]
-pub struct EntryIndex(u32);
+pub struct EntryIndex(pub u32);
 
 /// A [`Profile`] that is being added to, with the hash tables that find what it already has.
 pub struct ProfileBuilder {

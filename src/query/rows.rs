@@ -9,10 +9,11 @@ use super::call_tree::{CallTreeBuilder, CallerPath};
 use super::keys::number_value;
 use super::profile::{CodeIndex, Entry, NodeIndex, TaskIndex};
 use super::stack_tree::{StackTree, TreePosition, depth_first_ranks};
-use super::{CallTreeNode, Key, KeyValue, Profile, Weight};
-use crate::model::CpuId;
+use super::{CallTreeNode, Key, KeyValue, Profile, TimeBuckets, Weight};
+use crate::model::{CpuId, UnixNs, nanos};
 use crate::reader::{EventIndex, HostName, ScanSummary};
 use foldhash::HashMap;
+use std::time::Duration;
 
 /// A row or a function in a call tree is shown if it has at least one part in this many of its
 /// event's period, which is 0.5%.
@@ -52,7 +53,54 @@ pub struct HostPeriod {
     pub period: u64,
 }
 
+/// The time in which a row was highest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Peak {
+    pub start: UnixNs,
+    pub length: Duration,
+    pub period: u64,
+}
+
+impl Peak {
+    /// Returns its period for each nanosecond. For a clock, that is a number of CPUs.
+    pub fn rate(self) -> f64 {
+        self.period as f64 / nanos(self.length) as f64
+    }
+}
+
 impl ReportRow {
+    /// Returns a row without values or trees that has the own weights of all `rows`.
+    pub fn sum(rows: &[&Self]) -> Self {
+        let mut sum = Self::default();
+        for row in rows {
+            sum.self_weight += row.self_weight;
+            sum.timeline.resize(row.timeline.len(), 0);
+            sum.add_timeline(&row.timeline);
+            for HostPeriod { host, period } in &row.host_periods {
+                sum.add_host_period(host, *period);
+            }
+        }
+        Self { total_weight: sum.self_weight, ..sum }
+    }
+
+    /// Returns the highest period in its timeline.
+    pub fn highest_step(&self) -> u64 {
+        self.timeline.iter().copied().max().unwrap_or(0)
+    }
+
+    /// Returns the first of the highest steps of its timeline, whose axis is `buckets`.
+    pub fn peak(&self, buckets: TimeBuckets) -> Peak {
+        let period = self.highest_step();
+        let index = self.timeline.iter().position(|&step| step == period).unwrap_or(0);
+        Peak { start: buckets.start_of(index), length: buckets.step(), period }
+    }
+
+    fn add_timeline(&mut self, timeline: &[u64]) {
+        for (sum, &period) in self.timeline.iter_mut().zip(timeline) {
+            *sum = sum.saturating_add(period);
+        }
+    }
+
     /// Returns its own period for each recorded nanosecond. For a clock, that is a number of CPUs.
     ///
     /// Each host's part is divided by the time in which that host recorded `event`. So a row has
@@ -85,6 +133,8 @@ pub struct EventTable {
     /// The sum of the periods of all the event's samples.
     pub period: u64,
     pub rows: Vec<ReportRow>,
+    /// The rows that a limit has taken out.
+    pub omitted: Vec<ReportRow>,
 }
 
 /// Returns one table for each event of `profile`, in the order of its events.
@@ -154,9 +204,7 @@ impl TableBuilder<'_> {
         row.self_weight += entry.weight;
         row.total_weight += entry.weight;
         row.add_host_period(host, entry.weight.period);
-        for (sum, &period) in row.timeline.iter_mut().zip(timeline) {
-            *sum = sum.saturating_add(period);
-        }
+        row.add_timeline(timeline);
     }
 
     fn leaf_code(&self, stack: NodeIndex) -> CodeIndex {

@@ -8,8 +8,8 @@ use super::summarizer::{SegmentTally, Summarizer};
 use super::{Filter, SampleRef, Source, Visitor};
 use crate::error::Result;
 use crate::format::{
-    ChunkHeader, ChunkParts, ContextId, DataChunk, SampleColumns, SegmentIndex, StackId,
-    WAITS_EVENT, Waits,
+    ChunkHeader, ChunkParts, ContextId, DataChunk, LocationId, SampleColumns, SegmentIndex,
+    StackId, WAITS_EVENT, Waits,
 };
 use crate::model::{MonotonicNs, TimeSpan, UnixNs};
 use crate::observers::MAX_STATS_INTERVAL;
@@ -69,6 +69,8 @@ struct SegmentState {
     wait_places: IdCache<StackId, WaitPlace>,
     /// Whether the filter accepts each context.
     context_matches: IdCache<ContextId, bool>,
+    /// The same for each location, if the filter tests frames.
+    frame_matches: IdCache<LocationId, bool>,
 }
 
 impl SegmentCursor {
@@ -165,9 +167,13 @@ impl<'a> Scan<'a> {
         }
         let mut context_matches = IdCache::default();
         context_matches.reset(&segment);
+        let mut frame_matches = IdCache::default();
+        if !filter.frames.is_empty() {
+            frame_matches.reset(&segment);
+        }
         visitor.begin_segment(&segment)?;
         let pending = pending_chunks(copies.index());
-        let state = SegmentState { segment, tally, wait_places, context_matches };
+        let state = SegmentState { segment, tally, wait_places, context_matches, frame_matches };
         Ok(Some(SegmentCursor { copies, pending, state }))
     }
 
@@ -261,7 +267,7 @@ impl Selector<'_> {
         up_to: Idleness,
         visitor: &mut impl Visitor,
     ) -> Result<()> {
-        let SegmentState { segment, tally: Some(tally), wait_places, context_matches } = state
+        let SegmentState { segment, tally: Some(tally), wait_places, context_matches, .. } = state
         else {
             return Ok(());
         };
@@ -276,7 +282,10 @@ impl Selector<'_> {
             let is_wanted = context_matches.get_or_insert_with(segment, encoded.context, || {
                 self.filter.matches(segment, TaskOrCgroup::Task(segment.context(encoded.context)))
             });
-            if !is_wanted || !self.filter.window.contains(wall_time) {
+            if !is_wanted
+                || !self.filter.window.contains(wall_time)
+                || !self.filter.matches_wait_stack(segment, wait.stack)
+            {
                 continue;
             }
             let mut place = || {
@@ -315,7 +324,9 @@ impl Selector<'_> {
         series: &SampleColumns<'_>,
         visitor: &mut impl Visitor,
     ) -> Result<()> {
-        let SegmentState { segment, tally: Some(tally), context_matches, .. } = state else {
+        let SegmentState { segment, tally: Some(tally), context_matches, frame_matches, .. } =
+            state
+        else {
             return Ok(());
         };
         let SampleColumns { event, cpu, .. } = *series;
@@ -338,6 +349,13 @@ impl Selector<'_> {
             }
             if has_task_filter && !matches_context(series.contexts[index]) {
                 continue;
+            }
+            if !self.filter.frames.is_empty() {
+                let leaf = segment.leaf(series.stacks[index]);
+                let matches_leaf = || self.filter.matches_frame(segment, leaf);
+                if !frame_matches.get_or_insert_with(segment, leaf, matches_leaf) {
+                    continue;
+                }
             }
             let mut stack = segment.stack_facts(series.stacks[index], series.contexts[index]);
             stack.truncation = stack.truncation.filter(|_| has_stacks);

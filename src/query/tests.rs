@@ -93,7 +93,7 @@ prop_compose! {
         has_buckets in any::<bool>(),
     ) -> Grouping {
         let buckets = TimeBuckets::new(UnixNs(0), Duration::from_secs(2), 4);
-        Grouping { keys, stack_detail, buckets: has_buckets.then_some(buckets) }
+        Grouping { buckets: has_buckets.then_some(buckets), ..Grouping::new(&keys, stack_detail) }
     }
 }
 

@@ -26,7 +26,8 @@ impl BusyWaits {
     ) -> Result<Self> {
         let filter = Filter { source: Source::Waits { up_to: Idleness::Busy }, ..filter.clone() };
         let detail = if options.totals { grouping.stack_detail } else { StackDetail::Leaf };
-        let profile = aggregate(inputs, &filter, Grouping::new(&grouping.keys, detail))?.profile;
+        let grouping = Grouping { stack_detail: detail, buckets: None, ..grouping.clone() };
+        let profile = aggregate(inputs, &filter, grouping)?.profile;
         let options = RowOptions { call_trees: false, ..options };
         let table = tabulate(&profile, options).into_iter().next().unwrap_or_default();
         let rows = table.rows.into_iter();
@@ -40,10 +41,12 @@ impl BusyWaits {
         self.by_row.get(values).map_or(0, |&(own, _)| own)
     }
 
-    /// Sorts the rows of `table` by them. Rows without any keep their order, after the others.
-    pub fn sort(&self, table: &mut EventTable) {
+    /// Sorts the rows of `table` by them, with or without what they called. Rows without any keep
+    /// their order, after the others.
+    pub fn sort(&self, table: &mut EventTable, by_own: bool) {
         table.rows.sort_by_cached_key(|row| {
-            Reverse(self.by_row.get(&row.values).map(|&(own, total)| (total, own)))
+            let key = |&(own, total): &(u64, u64)| if by_own { (own, total) } else { (total, own) };
+            Reverse(self.by_row.get(&row.values).map(key))
         });
     }
 }

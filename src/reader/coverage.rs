@@ -25,7 +25,9 @@ pub struct HostCoverage {
     /// The time in which any event was recorded.
     pub recorded: Duration,
     /// The time in which each of its events was recorded.
-    pub events: BTreeMap<EventIndex, Duration>,
+    pub events: BTreeMap<EventIndex, SpanSet>,
+    /// The length of each of those.
+    pub event_durations: BTreeMap<EventIndex, Duration>,
 }
 
 /// The recorded time and the gaps of a scan.
@@ -160,8 +162,8 @@ impl CoverageBuilder {
             for &event in BTreeSet::from_iter(times.read.keys().flatten()) {
                 let sampled = times.read_time(Some(event)).without(&stored_outages);
                 self.list(&host, Some(event), GapCause::NotSampled, &recorded.without(&sampled));
-                events.insert(event, sampled.duration());
                 selected.add_all(&sampled);
+                events.insert(event, sampled);
             }
             if host.is_none() {
                 // Within a host's span, this time has been counted as recorded or as damaged.
@@ -169,7 +171,10 @@ impl CoverageBuilder {
             }
             recorded_anywhere.add_all(&selected);
             host_spans.add(span);
-            hosts.insert(host, HostCoverage { span, recorded: recorded.duration(), events });
+            let event_durations =
+                events.iter().map(|(&event, it)| (event, it.duration())).collect();
+            let recorded = recorded.duration();
+            hosts.insert(host, HostCoverage { span, recorded, events, event_durations });
         }
         Coverage { hosts, recorded: recorded_anywhere.duration(), gaps: self.gaps.finish() }
     }

@@ -13,6 +13,8 @@ pub enum FrameView {
     /// Managed frames, in place of their runtime's own.
     #[default]
     Managed,
+    /// The same, with the stacks of the file kept beside them for a copy.
+    Copying,
     Both,
     /// Only the frames of machine code.
     #[cfg_attr(not(feature = "export"), expect(dead_code))]
@@ -64,6 +66,10 @@ impl FrameView {
     pub fn apply(self, dictionary: &mut Dictionary) -> Vec<Option<ManagedStatus>> {
         if dictionary.binaries.entries().iter().all(|binary| binary.kind != BinaryKind::MANAGED) {
             return Vec::new();
+        }
+        if self == Self::Copying {
+            dictionary.stored_stacks = Some(dictionary.stacks.entries().into());
+            return Self::Managed.apply(dictionary);
         }
         let ids: Vec<StackId> = dictionary.stacks.ids().map(StackId).collect();
         let mut stacks: Vec<Rewritten> = Vec::with_capacity(ids.len());

@@ -5,14 +5,14 @@
 
 use super::namespace_ordinals::NamespaceOrdinals;
 use super::outline::{HostName, SegmentOutline, read_outlines};
-use super::probe;
+use super::{probe, supersede};
 use crate::error::{Error, ErrorKind, Result, ResultExt};
-use crate::format;
+use crate::format::{self, SegmentId};
 use crate::model::{TimeSpan, UnixNs};
 use crate::symbols::{DebugDirs, DebugNeeds};
 use crate::util::ReadAt;
 use crate::{perf_data, store};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
@@ -247,7 +247,12 @@ impl Inputs {
         self.namespace_ordinals.get_or_init(|| NamespaceOrdinals::new(&self.files).into()).clone()
     }
 
-    fn segments(&self) -> impl Iterator<Item = &SegmentOutline> {
+    /// Returns the segments that are not to be read, because another one has their samples.
+    pub fn superseded_segments(&self) -> HashSet<SegmentId> {
+        supersede::superseded(self.segments())
+    }
+
+    fn segments(&self) -> impl Iterator<Item = &SegmentOutline> + Clone {
         self.files.iter().flat_map(|input| input.segments.iter())
     }
 

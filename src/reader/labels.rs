@@ -45,6 +45,11 @@ struct Guest {
 }
 
 impl WorkloadLabels {
+    /// Returns the labels of a workload of which only the name is known.
+    pub(super) fn of_name(name: Arc<str>) -> Self {
+        Self { workload: Some(name), ..Self::default() }
+    }
+
     /// Returns the labels of a cgroup.
     pub(super) fn of_cgroup(segment: &Segment, id: CgroupId) -> Self {
         let Some(path) = segment.cgroup_path(id) else { return Self::default() };

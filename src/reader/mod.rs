@@ -26,6 +26,7 @@ mod segment_reader;
 mod source_lines;
 mod span_set;
 mod summary;
+mod supersede;
 mod symbols;
 #[cfg(test)]
 pub mod test_recording;

@@ -3,8 +3,10 @@
 //! A query needs this much of the segments outside its window too. They tell whether a host has an
 //! outage at the window's edge, and which runs of the recorder came before.
 
-use crate::format::records::{Record, SegmentHeader};
-use crate::format::{self, ChunkKind, ChunkRef, Decompressor, Dictionary, RunId, Scanner};
+use crate::format::records::{Cut, Record, SegmentHeader};
+use crate::format::{
+    self, ChunkKind, ChunkRef, Decompressor, Dictionary, RunId, Scanner, SegmentId,
+};
 use crate::model::{TimeSpan, UnixNs};
 use crate::util::ReadAt;
 use std::io;
@@ -17,6 +19,8 @@ pub type HostName = Option<Arc<str>>;
 /// What is known of a segment from its first chunk and its last.
 #[derive(Clone, Debug)]
 pub struct SegmentOutline {
+    pub id: SegmentId,
+    pub cut: Option<Cut>,
     pub host: HostName,
     pub run: RunId,
     /// Where its chunks are in its file.
@@ -29,9 +33,11 @@ pub fn read_outlines(file: &dyn ReadAt) -> io::Result<Vec<SegmentOutline>> {
     let mut decoder = PartialDecoder::default();
     let mut outlines = Vec::new();
     let mut add = |first: &ChunkRef, bytes: Range<u64>, span: TimeSpan<UnixNs>| {
-        let header = decoder.decode(file, &[*first], &[SegmentHeader::KIND])?.header;
-        let header = header.filter(|header| !header.is_missing());
+        let dictionary = decoder.decode(file, &[*first], &[SegmentHeader::KIND, Cut::KIND])?;
+        let header = dictionary.header.filter(|header| !header.is_missing());
         outlines.push(SegmentOutline {
+            id: first.header.segment,
+            cut: dictionary.cut,
             run: header.as_ref().map(|header| header.run).unwrap_or_default(),
             host: header.map(|header| header.host.into()),
             bytes,

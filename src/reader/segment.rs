@@ -43,6 +43,7 @@ static UNKNOWN_TASK: TaskContext = TaskContext {
     namespaces: NamespaceSetId(0),
     cgroup: CgroupId::UNKNOWN,
     is_kernel_thread: false,
+    parent: CommId(0),
 };
 
 /// The event as whose samples waits are read.
@@ -146,6 +147,16 @@ impl Segment {
     /// Returns the time at which it starts.
     pub fn start(&self) -> MonotonicNs {
         self.span.from
+    }
+
+    /// Returns the time at which it ends.
+    pub fn end(&self) -> MonotonicNs {
+        self.span.to
+    }
+
+    /// Returns its definitions as they were decoded, for a copy of them.
+    pub fn dictionary(&self) -> &Dictionary {
+        &self.dictionary
     }
 
     /// Returns the wall offset at its start. A later chunk has another if the clock was set.
@@ -273,6 +284,10 @@ impl Segment {
 
     /// Returns the container, pod and systemd unit that a task or a cgroup belongs to.
     pub fn labels(&self, subject: TaskOrCgroup<'_>) -> Arc<WorkloadLabels> {
+        if let Some(name) = subject.task().and_then(|it| self.dictionary.context_names.get(&it.id))
+        {
+            return Arc::new(WorkloadLabels::of_name(name.clone()));
+        }
         let cgroup = subject.cgroup();
         let Some(index) = self.dictionary.cgroups.index(cgroup) else { return Arc::default() };
         let labels = self.cgroup_labels[index]
@@ -306,6 +321,9 @@ impl Segment {
 
     /// Returns 1 for the first namespace that had its inode, 2 for the next, and so on.
     pub fn namespace_ordinal(&self, namespace: &Namespace) -> u32 {
+        if self.dictionary.cut.is_some() {
+            return self.dictionary.namespace_ordinals.get(namespace).copied().unwrap_or(1);
+        }
         let ordinals = self.namespace_ordinals.get_or_init(|| {
             self.ordinals_of_inputs.of_segment(&self.header, &self.dictionary, self.span.to)
         });
@@ -426,7 +444,7 @@ impl Segment {
         let error = self.function_index(location).err()?;
         let offset = match self.dictionary.unnamed.find(self.location(location)?) {
             Some(UnnamedCode::JitOf(pid)) => return Some(format!("[jit] pid {pid}").into()),
-            Some(UnnamedCode::Function { start }) if error != SymbolError::CHANGED => start,
+            Some(UnnamedCode::Function { start, .. }) if error != SymbolError::CHANGED => start,
             _ => self.offset(location)?,
         };
         Some(match self.dso(location) {

@@ -50,6 +50,8 @@ impl<'a> SegmentReader<'a> {
                 places.extend(in_file.into_iter().filter(|place| wants_time(place.span)));
             }
         }
+        let superseded = self.chunks.inputs.superseded_segments();
+        places.retain(|place| !superseded.contains(&place.id));
         Ok(plan::plan_segments(places))
     }
 

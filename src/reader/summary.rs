@@ -115,7 +115,6 @@ impl SampleTally {
 
 impl EventSummary {
     /// Returns whether its periods are nanoseconds.
-    #[cfg(feature = "export")]
     pub fn counts_time(&self) -> bool {
         self.is_clock || self.is_waits
     }
@@ -231,8 +230,8 @@ pub struct ScanSummary {
     pub damage: Vec<FileDamage>,
     /// The names of the files that are [unfinished](FileCondition::is_unfinished).
     pub unfinished_files: Vec<String>,
-    /// Whether one of those ends in the middle of a chunk.
-    pub has_cut_file: bool,
+    /// The names of those among them that end in the middle of a chunk.
+    pub cut_files: Vec<String>,
     pub notices: BTreeSet<Notice>,
     /// The first segment header of each run of the recorder.
     pub runs: Vec<SegmentHeader>,
@@ -259,7 +258,7 @@ impl ScanSummary {
     /// Returns `period` for each nanosecond in which `event` was recorded on `host`. For a clock,
     /// that is a number of CPUs. It returns `None` if no time was recorded.
     pub fn rate(&self, host: &HostName, event: EventIndex, period: u64) -> Option<f64> {
-        let recorded_ns = nanos(*self.hosts.get(host)?.events.get(&event)?);
+        let recorded_ns = nanos(*self.hosts.get(host)?.event_durations.get(&event)?);
         (recorded_ns > 0).then(|| period as f64 / recorded_ns as f64)
     }
 
@@ -365,7 +364,7 @@ impl ScanSummary {
         if condition.is_unfinished {
             self.unfinished_files.push(name.into());
         }
-        self.has_cut_file |= condition.is_cut;
+        self.cut_files.extend(condition.is_cut.then(|| name.into()));
         for damage in condition.damage {
             self.damage.push(FileDamage { file_name: name.into(), damage });
         }

@@ -27,6 +27,18 @@ pub enum FieldValue {
     Text(String),
 }
 
+impl FieldValue {
+    /// Returns it as the value of a sort key.
+    pub fn to_text(&self) -> Option<String> {
+        match self {
+            Self::Missing => None,
+            Self::Integer(number) => Some(number.to_string()),
+            Self::Array(numbers) => Some(format!("{numbers:?}")),
+            Self::Text(text) => Some(text.clone()),
+        }
+    }
+}
+
 /// The layout of one tracepoint's payloads.
 pub struct TracepointFormat(PerfEventFormat);
 

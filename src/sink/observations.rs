@@ -112,7 +112,7 @@ impl SegmentWriter {
         };
         let namespaces = thread.task.namespaces.clone().filter(|_| !thread.is_kernel_thread);
         let version = TaskVersion::anonymous(namespaces.as_ref().map(|set| set.key));
-        let task = TaskState { id: TaskId::NONE, version, comm: None, namespaces };
+        let task = TaskState { id: TaskId::NONE, version, namespaces, ..TaskState::default() };
         self.context_id(&task, thread.cgroup, false, cgroups)
     }
 }

@@ -314,6 +314,7 @@ impl SegmentWriter {
             namespaces: self.namespace_set_id(task),
             cgroup: self.cgroup_id(cgroup, cgroups),
             is_kernel_thread,
+            parent: task.parent_comm.as_ref().map(|it| self.encoder.comm(it)).unwrap_or_default(),
         };
         self.encoder.define_context(key, context)
     }

@@ -44,6 +44,8 @@ pub struct ThreadSnapshot {
 pub struct ProcessSnapshot<I> {
     pub pid: Pid,
     pub parent_pid: Pid,
+    /// It is read only for a parent that a scan of /proc comes to later.
+    pub parent_comm: Option<Box<[u8]>>,
     pub started: MonotonicNs,
     pub is_kernel_thread: bool,
     pub threads: Vec<ThreadSnapshot>,

@@ -5,6 +5,7 @@ use super::namespaces::NamespaceOrigin;
 use super::tracker::TASK_GRACE_PERIOD;
 use super::{ObservedNamespace, ProcThreadInfo, ProcessSnapshot, ThreadSnapshot, Tracker};
 use crate::model::{MonotonicNs, Namespace, Pid, TaskId, Tid};
+use std::sync::Arc;
 
 impl<I: MappedImage> Tracker<I> {
     /// Applies a snapshot whose reading began at `time`, and returns the threads that it revealed.
@@ -13,14 +14,22 @@ impl<I: MappedImage> Tracker<I> {
         snapshot: ProcessSnapshot<I>,
         time: MonotonicNs,
     ) -> Vec<Tid> {
-        let ProcessSnapshot { pid, parent_pid, started, is_kernel_thread, threads, mappings } =
-            snapshot;
+        let ProcessSnapshot {
+            pid,
+            parent_pid,
+            parent_comm,
+            started,
+            is_kernel_thread,
+            threads,
+            mappings,
+        } = snapshot;
         let mut found = Vec::new();
         if self.is_outdated(pid, time) {
             return found;
         }
         let is_parent_in_target =
             self.task(parent_pid.leader()).is_some_and(|parent| parent.in_target);
+        let parent_comm = self.process_comm(parent_pid).or(parent_comm.map(Arc::from));
         for ThreadSnapshot { tid, comm, info } in threads {
             let id = TaskId { pid, tid };
             // A task can still show in /proc after its EXIT.
@@ -35,6 +44,10 @@ impl<I: MappedImage> Tracker<I> {
             }
             task.in_target |= is_parent_in_target;
             task.is_confirmed = true;
+            if task.state.parent_comm.is_none() && parent_comm.is_some() {
+                task.state.parent_comm = parent_comm.clone();
+                task.state.version = version;
+            }
             if task.state.comm.is_none() {
                 task.state.comm = Some(comm.into());
                 task.state.version = version;

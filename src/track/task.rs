@@ -14,13 +14,15 @@ pub struct TaskState {
     pub id: TaskId,
     pub version: TaskVersion,
     pub comm: Option<Arc<[u8]>>,
+    /// The comm that its process's parent had when it forked, or when it was found in /proc.
+    pub parent_comm: Option<Arc<[u8]>>,
     pub namespaces: Option<Arc<NamespaceSet>>,
 }
 
 impl TaskState {
     /// Returns the state of a thread of which nothing but its ids is known.
     pub fn untracked(id: TaskId) -> Self {
-        Self { id, version: TaskVersion::untracked(id), comm: None, namespaces: None }
+        Self { id, version: TaskVersion::untracked(id), ..Self::default() }
     }
 
     /// Returns its namespace of one kind, if that is known.

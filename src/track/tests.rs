@@ -67,6 +67,7 @@ fn snapshot_started_at(started: u64, pid: u32, comm: &str) -> Event {
     let mut info = time_info(0, [50, 50]);
     info.namespaces.push(observed(NamespaceKind::NET, 1));
     Event::Snapshot(Box::new(ProcessSnapshot {
+        parent_comm: None,
         pid: Pid(pid),
         parent_pid: Pid(1),
         started: MonotonicNs(started),

@@ -17,6 +17,7 @@ use crate::model::{
 use crate::records::NamespaceInode;
 use foldhash::HashMap;
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 /// How long a task is kept after its exit or its last sample. EXIT comes before the task's memory
@@ -116,6 +117,12 @@ impl<I: MappedImage> Tracker<I> {
         self.tasks.get(&tid)
     }
 
+    /// Returns the comm of a live process's main thread.
+    pub(super) fn process_comm(&self, pid: Pid) -> Option<Arc<[u8]>> {
+        let is_alive = self.process(pid).is_some_and(|process| process.live_threads > 0);
+        self.task(pid.leader()).filter(|_| is_alive)?.state.comm.clone()
+    }
+
     /// Returns the threads that have not exited, in no order.
     pub fn live_tasks(&self) -> impl Iterator<Item = &Task> {
         self.tasks.values().filter(|task| task.is_alive())
@@ -159,6 +166,7 @@ impl<I: MappedImage> Tracker<I> {
             id: TaskId::leader_of(Pid::ZERO),
             version: self.next_version(),
             comm: Some((*b"swapper").into()),
+            parent_comm: None,
             namespaces: Some(set),
         }
     }
@@ -385,8 +393,13 @@ impl<I: MappedImage> Tracker<I> {
             .task(parent_id.tid)
             .filter(|parent| parent.state.id == parent_id && parent.is_alive());
         let inherited = parent.cloned().unwrap_or_default();
+        let process_of_sibling = self.task(id.pid.leader()).map(|leader| &leader.state.parent_comm);
+        let parent_comm = match id.is_leader() {
+            true => self.process_comm(parent_id.pid),
+            false => process_of_sibling.cloned().flatten(),
+        };
         let child = Task {
-            state: TaskState { id, ..inherited.state },
+            state: TaskState { id, parent_comm, ..inherited.state },
             last_sampled: MonotonicNs::ZERO,
             last_cgroup: CgroupKey::NONE,
             last_refresh: None,

@@ -16,6 +16,15 @@ pub fn counted(value: u64, noun: &str) -> String {
     format!("{} {noun}{}", count(value), if value == 1 { "" } else { "s" })
 }
 
+/// Returns a number with as many decimals as its size is worth: `0.25`, `12.5` or `1,250`.
+pub fn rounded(value: f64) -> String {
+    match value {
+        ..10.0 => format!("{value:.2}"),
+        ..1000.0 => format!("{value:.1}"),
+        _ => count(value.round() as u64),
+    }
+}
+
 /// Returns a number of bytes in the largest unit that fits, such as `1.5 KiB`.
 pub fn size(bytes: u64) -> String {
     let power = (bytes.max(1).ilog2() / 10).min(4);
@@ -73,16 +82,16 @@ fn split_number(text: &str) -> Option<(f64, &str)> {
     Some((text[..end].parse().ok()?, text[end..].trim_start()))
 }
 
-/// Parses `512K`, `4M`, `1.5GiB` or a count of bytes. Units are powers of 1024.
+/// Parses `512K`, `4M`, `1Gi`, `1.5GiB` or a count of bytes. Units are powers of 1024.
 pub fn parse_size(text: &str) -> Result<u64, String> {
     let invalid = || format!("'{text}' is not a size; write it like 512K, 4M or 1G");
     let (number, unit) = split_number(text).ok_or_else(invalid)?;
     let shift = match unit.trim_end().to_ascii_lowercase().as_str() {
         "" | "b" => 0,
-        "k" | "kb" | "kib" => 10,
-        "m" | "mb" | "mib" => 20,
-        "g" | "gb" | "gib" => 30,
-        "t" | "tb" | "tib" => 40,
+        "k" | "ki" | "kb" | "kib" => 10,
+        "m" | "mi" | "mb" | "mib" => 20,
+        "g" | "gi" | "gb" | "gib" => 30,
+        "t" | "ti" | "tb" | "tib" => 40,
         _ => return Err(invalid()),
     };
     Ok((number * (1_u64 << shift) as f64) as u64)
@@ -100,12 +109,12 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
         let (number, tail) = split_number(rest).ok_or_else(invalid)?;
         let unit_end = tail.find(|c: char| !c.is_ascii_alphabetic()).unwrap_or(tail.len());
         let (unit, tail) = tail.split_at(unit_end);
-        let unit_seconds = match unit {
+        let unit_seconds = match unit.to_ascii_lowercase().as_str() {
             "ms" => 0.001,
             "" if is_first_part && tail.is_empty() => 1.0,
             "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
             "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
-            "h" | "hr" | "hour" | "hours" => 3600.0,
+            "h" | "hr" | "hrs" | "hour" | "hours" => 3600.0,
             "d" | "day" | "days" => DAY_SECONDS,
             "w" | "week" | "weeks" => 7.0 * DAY_SECONDS,
             _ => return Err(invalid()),
@@ -161,6 +170,7 @@ mod tests {
     #[test]
     fn sizes_are_powers_of_1024() {
         assert_eq!(parse_size("1.5GiB"), Ok(3 << 29));
+        assert_eq!(parse_size("1Gi"), Ok(1 << 30));
         assert_eq!(parse_size("64k"), Ok(65536));
         assert!(parse_size("4 furlongs").is_err());
         assert_eq!(size(1536), "1.5 KiB");

@@ -1,22 +1,95 @@
 //! The output of `nsrecord containers`: [`ContainerRun`]s as text, a [`ContainersJson`] or CSV.
 
 use super::losses::SummaryJson;
-use super::stats::{memory_use, percent, throttled_share};
+use super::stats::{memory_use, percent, size, throttled_share};
 use super::table::{ColumnKind, Table};
 use super::times::rfc3339;
 use super::{ABSENT, Style, Zone, csv, json};
 use crate::model::{Counter, UnixNs};
 use crate::query::ContainerRun;
 use crate::reader::ScanSummary;
-use crate::util::text;
+use crate::util::{text, units};
 use indexmap::IndexMap;
 use serde::Serialize;
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 
 const NAMESPACES_PER_LINE: usize = 4;
 
-/// Writes a few lines for each container, since one line with all of it would fit no terminal.
-pub fn write_text(
+/// The digits of an id that `docker ps` shows.
+const SHORT_ID_DIGITS: usize = 12;
+
+/// Writes one line for each container, as `docker ps -a` does. A column that none has is left out.
+pub fn write_table(
+    out: &mut dyn Write,
+    runs: &[ContainerRun],
+    zone: &Zone,
+    style: Style,
+) -> io::Result<()> {
+    let Some(first) = runs.first() else { return Ok(()) };
+    let has_several_hosts = runs.iter().any(|run| run.host != first.host);
+    let times = runs.iter().flat_map(|run| run.started.into_iter().chain(run.ended));
+    let days: BTreeSet<String> = times.map(|time| zone.format(time, "%F")).collect();
+    let pattern = if days.len() == 1 && style.is_terminal() { "%T" } else { "%F %T" };
+    let cells_of = |run: &ContainerRun| {
+        let id = run.names.container_id.as_deref();
+        [
+            id.map(|id| format!("{id:.SHORT_ID_DIGITS$}")),
+            run.names.container.as_deref().map(String::from),
+            run.names.image.as_deref().map(String::from),
+            has_several_hosts.then(|| run.host.clone()),
+            run.started.map(|time| zone.format(time, pattern)),
+            run.ended.map(|time| zone.format(time, pattern)),
+            Some(status(run)),
+            run.totals.get(Counter::CpuTime).map(units::rounded),
+            size(&run.totals, Counter::MemoryPeak),
+            Some(run.samples.to_string()),
+        ]
+    };
+    let columns = [
+        ("id", ColumnKind::FixedText),
+        ("container", ColumnKind::Text),
+        ("image", ColumnKind::Text),
+        ("host", ColumnKind::Text),
+        ("started", ColumnKind::FixedText),
+        ("ended", ColumnKind::FixedText),
+        ("status", ColumnKind::FixedText),
+        ("cpu s", ColumnKind::Number),
+        ("peak memory", ColumnKind::Number),
+        ("samples", ColumnKind::Number),
+    ];
+    let rows: Vec<_> = runs.iter().map(cells_of).collect();
+    let shown: Vec<usize> =
+        (0..columns.len()).filter(|&index| rows.iter().any(|row| row[index].is_some())).collect();
+    let mut table = Table::default();
+    for &index in &shown {
+        let (title, kind) = columns[index];
+        table.add_column(title, kind);
+    }
+    table.set_optional(&["samples", "peak memory", "id", "cpu s"]);
+    for row in &rows {
+        table.add_row(shown.iter().map(|&index| row[index].as_deref().unwrap_or(ABSENT)));
+    }
+    if let Some(day) = days.first().filter(|_| pattern == "%T") {
+        writeln!(out, "# Times are on {day}")?;
+    }
+    table.write(out, style)
+}
+
+/// Returns how a container was at the recording's end, in Docker's words.
+fn status(run: &ContainerRun) -> String {
+    let state = match (run.exit_status, run.ended, run.kernel_cgroup_id) {
+        (Some(status), ..) => format!("Exited ({status})"),
+        (None, Some(_), _) => "Exited".into(),
+        (None, None, Some(_)) => "Up".into(),
+        // Only a container that has a cgroup of its own has a known lifetime.
+        (None, None, None) => ABSENT.into(),
+    };
+    if whole(run, Counter::OomKills) > Some(0) { state + ", OOM" } else { state }
+}
+
+/// Writes a few lines for each container, with all that is known of it.
+pub fn write_details(
     out: &mut dyn Write,
     runs: &[ContainerRun],
     zone: &Zone,
@@ -67,6 +140,10 @@ fn render_details(run: &ContainerRun, zone: &Zone) -> Table {
             .map(|namespace| format!("{}:{}", namespace.kind, namespace.label))
             .collect();
         table.add_row([if index == 0 { "namespaces" } else { "" }, &words.join(" ")]);
+    }
+    for (index, label) in run.labels.iter().enumerate() {
+        let title = if index == 0 { "labels" } else { "" };
+        table.add_row([title, &format!("{}={}", label.key, label.value)]);
     }
     table.add_row(["samples", &run.samples.to_string()]);
     if let Some(seconds) = run.totals.get(Counter::CpuTime) {

@@ -12,6 +12,16 @@ pub fn write_line(
     writeln!(out, "{}", cells.join(","))
 }
 
+/// Writes `names` and then `numbers` as one line. The minus of a number starts no formula.
+pub fn write_names_and_numbers<'a>(
+    out: &mut dyn Write,
+    names: impl Iterator<Item = &'a str>,
+    numbers: impl Iterator<Item = String>,
+) -> io::Result<()> {
+    let cells: Vec<String> = names.map(escape).chain(numbers).collect();
+    writeln!(out, "{}", cells.join(","))
+}
+
 /// Returns the cell for an optional value, which is empty for `None`.
 pub fn optional(value: Option<impl ToString>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()

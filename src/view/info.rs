@@ -68,12 +68,15 @@ pub fn write_text(
         format!("{}, CPUs {}, by {}", run.target, units::cpu_list(&run.cpus), run.writer)
     });
     let mut damage = losses::damage_warnings(summary);
-    damage.extend(summary.unfinished_files.iter().map(|name| losses::unfinished_warning(name)));
+    damage.extend(summary.cut_files.iter().map(|name| losses::unfinished_warning(name)));
+    let open = summary.unfinished_files.iter().filter(|name| !summary.cut_files.contains(name));
+    let open = open.map(|name| format!("{name} is being written, or its recorder was killed"));
 
     write_section(out, "Host", hosts)?;
     write_section(out, "Target", targets)?;
     write_section(out, "Time", or_none(time_lines(summary, zone)))?;
     write_section(out, "Size", vec![size_line(summary)])?;
+    write_section(out, "Open", open.collect())?;
     write_section(out, "Events", or_none(summary.events.iter().map(event_line).collect()))?;
     write_section(out, "Also", observed_lines(summary))?;
     write_section(out, "Symbols", or_none(symbol_lines(summary, coverage)))?;

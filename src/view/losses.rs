@@ -305,7 +305,7 @@ struct HostJson<'a> {
 impl<'a> HostJson<'a> {
     fn new(summary: &'a ScanSummary, host: &'a HostName, coverage: &HostCoverage) -> Self {
         let mut event_seconds = IndexMap::new();
-        for (event, &recorded) in &coverage.events {
+        for (event, &recorded) in &coverage.event_durations {
             event_seconds.insert(&*summary.events[event.as_usize()].name, units::seconds(recorded));
         }
         Self {

@@ -14,7 +14,9 @@
 mod call_tree;
 pub mod containers;
 mod csv;
+pub mod diff;
 pub mod dump;
+mod hot_paths;
 pub mod info;
 mod json;
 mod key_columns;

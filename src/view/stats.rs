@@ -1,12 +1,13 @@
 //! The output of `nsrecord stats`: [`StatsRow`]s as text, JSON or CSV.
 
+use super::key_columns::KeyColumns;
 use super::losses::{self, SummaryJson};
 use super::table::{ColumnKind, Table, sparkline};
 use super::times::rfc3339;
-use super::{ABSENT, Style, Zone, csv, json, key_columns};
+use super::{ABSENT, Style, Zone, csv, json};
 use crate::model::{Counter, CounterUnit};
 use crate::query::stats::{StatsRow, Totals};
-use crate::query::{Key, TimeBuckets};
+use crate::query::{SortKeys, TimeBuckets};
 use crate::reader::ScanSummary;
 use crate::util::units;
 use indexmap::IndexMap;
@@ -16,7 +17,7 @@ use std::io::{self, Write};
 
 /// The rows of `stats`, with what is needed to show them.
 pub struct Stats<'a> {
-    pub keys: &'a [Key],
+    pub keys: &'a SortKeys,
     pub rows: &'a [StatsRow],
     /// The time axis of the rows' timelines, if they have any.
     pub buckets: Option<TimeBuckets>,
@@ -114,7 +115,7 @@ const TIMELINES: [(Counter, &str); 9] = [
 
 impl Stats<'_> {
     fn key_cells(&self, row: &StatsRow) -> Vec<String> {
-        let mut cells = key_columns::cells(self.keys, &row.values);
+        let mut cells = KeyColumns::new(self.keys).cells(&row.values);
         for cell in cells.iter_mut().filter(|cell| row.is_host && *cell == "/") {
             *cell += " (the host)";
         }
@@ -127,7 +128,7 @@ impl Stats<'_> {
         let is_known = |column: &&Column| self.rows.iter().any(|row| cell(column, row).is_some());
         let columns: Vec<&Column> = COLUMNS.iter().filter(is_known).collect();
         let mut table = Table::default();
-        key_columns::add_columns(&mut table, self.keys);
+        KeyColumns::new(self.keys).add_to(&mut table);
         for column in &columns {
             table.add_column(column.title, ColumnKind::Number);
         }
@@ -141,7 +142,7 @@ impl Stats<'_> {
     /// Returns a table with a sparkline for each counter of each row that was ever above zero.
     fn timeline_table(&self, buckets: TimeBuckets, zone: &Zone) -> Table {
         let mut table = Table::default();
-        key_columns::add_columns(&mut table, self.keys);
+        KeyColumns::new(self.keys).add_to(&mut table);
         table.add_column("counter", ColumnKind::FixedText);
         table.add_column("timeline", ColumnKind::FixedText);
         table.add_column("peak", ColumnKind::Number);

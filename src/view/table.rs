@@ -9,8 +9,11 @@ use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 /// The width below which a column is not shrunk to fit the terminal.
 const MIN_COLUMN_WIDTH: usize = 8;
+/// Optional columns are left out before one of text shrinks below this width.
+const READABLE_WIDTH: usize = 20;
 /// In a pipe nothing is cut, but one long name does not pad the other rows beyond this width.
 const MAX_PADDED_WIDTH: usize = 100;
+const DEFAULT_HEIGHT: usize = 24;
 const COLUMN_SEPARATOR: &str = "  ";
 
 /// How text is laid out. The default is for a pipe or a file.
@@ -18,6 +21,8 @@ const COLUMN_SEPARATOR: &str = "  ";
 pub struct Style {
     /// The width of the terminal, or `None` if lines may be of any length.
     pub width: Option<usize>,
+    /// The lines of the terminal, or `None` if it is no terminal.
+    pub height: Option<usize>,
     pub has_color: bool,
 }
 
@@ -28,11 +33,18 @@ impl Style {
             return Self::default();
         }
         let variable = |name: &str| std::env::var(name).unwrap_or_default();
-        let width = terminal_size::terminal_size_of(io::stdout()).map(|(width, _)| width.0.into());
+        let size = terminal_size::terminal_size_of(io::stdout());
+        let height = size.map(|(_, height)| height.0.into()).or(variable("LINES").parse().ok());
         Self {
-            width: width.or(variable("COLUMNS").parse().ok()),
+            width: size.map(|(width, _)| width.0.into()).or(variable("COLUMNS").parse().ok()),
+            height: height.or(Some(DEFAULT_HEIGHT)),
             has_color: variable("NO_COLOR").is_empty() && variable("TERM") != "dumb",
         }
+    }
+
+    /// Returns whether it is for a terminal, which is read by people only.
+    pub fn is_terminal(self) -> bool {
+        self.height.is_some()
     }
 
     /// Returns `text` in bold, if there are colors.
@@ -63,6 +75,10 @@ pub struct Table {
     titles: Vec<String>,
     kinds: Vec<ColumnKind>,
     rows: Vec<Vec<String>>,
+    /// For each of the last rows, the text that takes the place of its last cells.
+    footer_labels: Vec<String>,
+    /// The columns that a narrow terminal goes without, in the order in which they go.
+    optional_columns: Vec<usize>,
 }
 
 impl Table {
@@ -72,17 +88,31 @@ impl Table {
         self.kinds.push(kind);
     }
 
+    /// Lets a narrow terminal go without the columns that have these titles, the first one first.
+    pub fn set_optional(&mut self, titles: &[&str]) {
+        let position = |title: &&str| self.titles.iter().position(|it| it == title);
+        self.optional_columns = titles.iter().filter_map(position).collect();
+    }
+
     /// Appends a row with one cell for each column. Unsafe characters in them are escaped.
     pub fn add_row(&mut self, cells: impl IntoIterator<Item = impl AsRef<str>>) {
         let escaped = cells.into_iter().map(|cell| text::printable(cell.as_ref()).into_owned());
         self.rows.push(escaped.collect());
     }
 
+    /// Appends a row below all others, with `cells` for the first columns and then `label`.
+    pub fn add_footer(&mut self, cells: Vec<String>, label: String) {
+        self.add_row(cells);
+        self.footer_labels.push(label);
+    }
+
     /// Returns the line of titles, and then one line for each row. None is wider than `max_width`.
     pub fn lines(&self, max_width: Option<usize>) -> impl Iterator<Item = String> {
         let widths = self.column_widths(max_width);
         let rows = std::iter::once(&self.titles).chain(&self.rows);
-        rows.map(move |cells| self.line(cells, &widths, max_width))
+        let unlabelled = std::iter::repeat_n("", 1 + self.rows.len() - self.footer_labels.len());
+        let labels = unlabelled.chain(self.footer_labels.iter().map(String::as_str));
+        rows.zip(labels).map(move |(cells, label)| self.line(cells, label, &widths, max_width))
     }
 
     /// Writes all lines, with the titles in bold.
@@ -95,17 +125,30 @@ impl Table {
         Ok(())
     }
 
-    /// Returns the width of each column. To fit `max_width`, the widest text shrinks first.
+    /// Returns the width of each column, which is 0 if it is left out. To fit `max_width`, the widest
+    /// text shrinks first.
     fn column_widths(&self, max_width: Option<usize>) -> Vec<usize> {
         let mut widths = Vec::new();
         for (column, title) in self.titles.iter().enumerate() {
-            let cell_widths = self.rows.iter().map(|row| row[column].width());
+            let cell_widths = self.rows.iter().filter_map(|row| Some(row.get(column)?.width()));
             let widest = cell_widths.fold(title.width(), usize::max);
             widths.push(widest.min(max_width.unwrap_or(MAX_PADDED_WIDTH)));
         }
         let Some(max_width) = max_width else { return widths };
-        let separators_width = COLUMN_SEPARATOR.len() * widths.len().saturating_sub(1);
-        while widths.iter().sum::<usize>() + separators_width > max_width {
+        let is_too_wide = |widths: &[usize], max_text_width: usize| {
+            let columns = widths.iter().zip(&self.kinds).filter(|(width, _)| **width > 0);
+            let with_separator = |(&width, &kind): (&usize, &ColumnKind)| match kind {
+                ColumnKind::Text => width.min(max_text_width) + COLUMN_SEPARATOR.len(),
+                _ => width + COLUMN_SEPARATOR.len(),
+            };
+            columns.map(with_separator).sum::<usize>() > max_width + COLUMN_SEPARATOR.len()
+        };
+        for &column in &self.optional_columns {
+            if is_too_wide(&widths, READABLE_WIDTH) {
+                widths[column] = 0;
+            }
+        }
+        while is_too_wide(&widths, usize::MAX) {
             let can_shrink = |&column: &usize| {
                 self.kinds[column] == ColumnKind::Text && widths[column] > MIN_COLUMN_WIDTH
             };
@@ -116,10 +159,19 @@ impl Table {
         widths
     }
 
-    fn line(&self, cells: &[String], widths: &[usize], max_width: Option<usize>) -> String {
+    fn line(
+        &self,
+        cells: &[String],
+        label: &str,
+        widths: &[usize],
+        max_width: Option<usize>,
+    ) -> String {
         let mut line = String::new();
         for (column, cell) in cells.iter().enumerate() {
             let width = widths[column];
+            if width == 0 && self.optional_columns.contains(&column) {
+                continue;
+            }
             let cell = if max_width.is_some() { shorten(cell, width) } else { cell.clone() };
             let padding = " ".repeat(width.saturating_sub(cell.width()));
             if self.kinds[column] == ColumnKind::Number {
@@ -128,6 +180,13 @@ impl Table {
                 line.extend([&cell, &padding, COLUMN_SEPARATOR]);
             }
         }
+        // A label starts with what matters most.
+        let room = max_width.unwrap_or(usize::MAX).saturating_sub(line.width());
+        line += if label.width() <= room {
+            label
+        } else {
+            label.split([',', ';']).next().unwrap_or(label)
+        };
         shorten(line.trim_end(), max_width.unwrap_or(usize::MAX))
     }
 }

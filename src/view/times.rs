@@ -27,10 +27,15 @@ impl Zone {
 
     /// Returns the start of the bucket at `index`, in a form that `--since` takes.
     pub fn format_bucket(&self, buckets: TimeBuckets, index: usize) -> String {
+        self.format_in_buckets(buckets, buckets.start_of(index))
+    }
+
+    /// Returns a time with as much of its date and its fraction as tells `buckets` apart.
+    pub fn format_in_buckets(&self, buckets: TimeBuckets, time: UnixNs) -> String {
         let date_of = |index: usize| self.format(buckets.start_of(index), "%F");
         let date = if date_of(0) == date_of(buckets.count() - 1) { "" } else { "%F " };
         let fraction = if buckets.step() < Duration::from_secs(1) { ".%2f" } else { "" };
-        self.format(buckets.start_of(index), &format!("{date}%T{fraction}"))
+        self.format(time, &format!("{date}%T{fraction}"))
     }
 
     /// Returns both ends of `span` to the second. A date or a zone that they share comes once.

@@ -120,7 +120,10 @@ fn a_timeline_keeps_its_field_and_its_column_when_the_window_misses_the_recordin
     assert_eq!(report["timeline"]["start"], "2026-12-25T15:00:00.000000000Z");
     assert_eq!(report["events"], json!([]));
     let csv = dir.run("nsrecord report --timeline -s comm --until 13:00 --format csv").stdout;
-    assert_eq!(csv, "event,comm,samples,period,percent,cores,timeline\n");
+    assert_eq!(
+        csv,
+        "event,comm,samples,period,percent,cores,timeline,cpu_seconds,peak_cores,peak_time,peak_seconds\n"
+    );
 }
 
 /// What is true of one host in a random fleet. Times are whole seconds after 14:00:00.

@@ -296,6 +296,10 @@ fn golden_files_of_every_format_version_read_completely() {
             continue;
         }
         let hits = &dir.report(&format!("-s comm {input}"))["events"][1];
+        if golden.path.ends_with("v1-cut.bin") {
+            assert_eq!(event_rows(hits, "comm"), counts([("web", 22)]));
+            continue;
+        }
         let flood = 1000 - number(&hits["lost"]);
         assert_eq!(event_rows(hits, "comm"), counts([("cron", 11), ("web", 22), ("flood", flood)]));
     }

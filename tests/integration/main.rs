@@ -13,6 +13,7 @@ mod readers;
 
 mod bounds;
 mod coverage;
+mod cuts;
 mod exports;
 mod files;
 mod format_page;

@@ -13,6 +13,10 @@ use crate::fixtures::recording::Origin;
 use crate::fixtures::{GOLDEN_V1, SECOND, TWO_PM, shop};
 use std::fs;
 
+/// A shell function that runs a command on a terminal of 80 by 16, and prints what that shows.
+const SCREEN_FUNCTION: &str =
+    r#"screen() { NO_COLOR=1 script -qec "stty cols 80 rows 16; $*" /dev/null | tr -d '\r'; }"#;
+
 /// Returns a directory with the inputs that the transcripts use.
 fn dir_with_inputs() -> TestDir {
     let dir = shop::dir();
@@ -44,7 +48,7 @@ fn replay(transcript: &str) -> String {
             replayed += &format!("{line}\n");
         }
         let Some(command) = line.strip_prefix("$ ") else { continue };
-        let output = dir.try_run(command);
+        let output = dir.try_run(&format!("{SCREEN_FUNCTION}\n{command}"));
         replayed += &format!("{line}\n{}", output.stdout);
         for line in output.stderr.lines() {
             replayed += &format!("2> {line}\n");
@@ -86,6 +90,16 @@ fn report_with_children_and_call_trees() {
 #[test]
 fn report_with_a_timeline() {
     check("report-timeline");
+}
+
+#[test]
+fn reports_on_a_terminal_and_later_flags() {
+    check("terminal");
+}
+
+#[test]
+fn diff() {
+    check("diff");
 }
 
 #[test]

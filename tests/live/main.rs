@@ -7,6 +7,8 @@
 mod common;
 #[path = "../support/decoder/mod.rs"]
 mod decoder;
+#[path = "../support/fixtures/mod.rs"]
+mod fixtures;
 #[path = "../support/live/mod.rs"]
 mod live;
 #[macro_use]
@@ -20,6 +22,7 @@ mod counters;
 mod daemon_set;
 #[cfg(feature = "debuginfod")]
 mod debuginfod;
+mod deploy;
 mod exports;
 mod format_page;
 mod host_safety;
@@ -32,6 +35,7 @@ mod model;
 mod monitoring;
 mod native_names;
 mod outputs;
+mod page;
 mod perf;
 mod perf_data_names;
 mod runtimes;

@@ -81,10 +81,12 @@ fn top_drills_down_follows_resizes_and_pauses() {
     terminal.tmux("resize-window -x 3 -y 2");
     std::thread::sleep(Duration::from_millis(300));
     terminal.tmux("resize-window -x 50 -y 8");
-    terminal.wait_for_screen(&["last 16 s", "q quit"]);
+    terminal.wait_for_screen(&["last 10 s", "q quit"]);
 
-    terminal.tmux("resize-window -x 100 -y 20 ';' send-keys Left Left Space");
-    terminal.wait_for_screen(&["workloads", "last 33 s", "PAUSED"]);
+    terminal.tmux("resize-window -x 100 -y 20 ';' send-keys BSpace BSpace Left");
+    terminal.wait_for_screen(&["workloads", "last 20 s", "PAUSED"]);
+    terminal.tmux("send-keys '?'");
+    terminal.wait_for_screen(&["Help", "Go an hour back"]);
     terminal.tmux("send-keys q");
     terminal.assert_restored();
 }

@@ -3,6 +3,7 @@
 //! Each file's name states its [`ExportedRange`], and the [`ExportCheckpoint`] is the list of those
 //! names. There is no other state that a crash could put out of step with the files.
 
+use super::columns::Schema;
 use super::partition::UtcDay;
 use crate::error::{Error, Result, ResultExt};
 use crate::format::{ChunkHeader, SegmentId};
@@ -16,6 +17,8 @@ use std::path::Path;
 
 /// The file that holds the filter of the directory. Query engines skip names that start with `_`.
 const FILTER_FILE: &str = "_nsrecord_filter";
+/// The file that marks a directory as one of [`Schema::Second`].
+const SECOND_SCHEMA_FILE: &str = "_nsrecord_schema_2";
 
 /// What one file stands for: with it, the directory has every sample of some chunks of a segment
 /// that lies on one day and in a time window.
@@ -66,6 +69,7 @@ pub struct ExportCheckpoint {
     ranges: HashMap<SegmentId, Vec<ExportedRange>>,
     /// Whether the directory had files of any day when it was opened.
     had_partitions: bool,
+    schema: Schema,
     _lock: File,
 }
 
@@ -85,8 +89,12 @@ impl ExportCheckpoint {
         fs::create_dir_all(dir)?;
         let lock = File::open(dir)?;
         lock.lock()?;
-        let mut checkpoint =
-            Self { ranges: HashMap::default(), had_partitions: false, _lock: lock };
+        let mut checkpoint = Self {
+            ranges: HashMap::default(),
+            had_partitions: false,
+            schema: Schema::Second,
+            _lock: lock,
+        };
         for name in list_names(dir)? {
             let Some(day) = UtcDay::from_dir_name(&name) else { continue };
             checkpoint.had_partitions = true;
@@ -94,7 +102,18 @@ impl ExportCheckpoint {
                 checkpoint.add_files_of_day(&dir.join(name), day)?;
             }
         }
+        let marker = dir.join(SECOND_SCHEMA_FILE);
+        if !checkpoint.had_partitions {
+            fs::write(marker, "")?;
+        } else if !marker.try_exists()? {
+            checkpoint.schema = Schema::First;
+        }
         Ok(checkpoint)
+    }
+
+    /// Returns the columns that the directory's files have.
+    pub fn schema(&self) -> Schema {
+        self.schema
     }
 
     fn add_files_of_day(&mut self, day_dir: &Path, day: UtcDay) -> io::Result<()> {

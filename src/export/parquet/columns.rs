@@ -30,7 +30,6 @@ const FIXED_COLUMNS: &str = "
 ";
 
 /// A sample that waits to be written, with ids of its segment.
-#[derive(Clone, Copy)]
 pub struct SampleRow {
     pub time: UnixNs,
     pub period: u64,
@@ -38,24 +37,43 @@ pub struct SampleRow {
     pub cpu: Option<CpuId>,
     pub context: ContextId,
     pub stack: StackId,
+    /// How many samples it stands for.
+    pub count: u64,
+    /// A tracepoint's raw data.
+    pub payload: Box<[u8]>,
 }
 
+/// The set of columns of a directory. Query engines want all of its files to have the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Schema {
+    /// That of the first release.
+    First,
+    /// It adds the [`LATER_KEYS`], a tracepoint's `fields` and the count of `samples`.
+    Second,
+}
+
+const LATER_KEYS: [Key; 3] = [Key::SrcFile, Key::SrcLine, Key::Parent];
+
 /// Returns the keys that have a column. The host is in the name of the directory, and query engines
-/// refuse a column that is in both places. The source keys have none, since an export
-/// adds files to a directory whose older files must have the same schema.
-fn column_keys(table: Table) -> impl Iterator<Item = Key> {
+/// refuse a column that is in both places.
+fn column_keys(table: Table, schema: Schema) -> impl Iterator<Item = Key> {
     let fits =
         move |key: Key| if table == Table::Waits { key != Key::Cpu } else { !key.is_wait_key() };
     Key::ALL
         .iter()
         .copied()
-        .filter(move |&key| key != Key::Host && !key.is_source_key() && fits(key))
+        .filter(move |&key| key != Key::Host && key != Key::Field && fits(key))
+        .filter(move |key| schema == Schema::Second || !LATER_KEYS.contains(key))
 }
 
 /// Starts a Parquet file with the schema of samples or of waits.
-pub fn file_writer<W: Write + Send>(out: W, table: Table) -> Result<SerializedFileWriter<W>> {
+pub fn file_writer<W: Write + Send>(
+    out: W,
+    table: Table,
+    schema: Schema,
+) -> Result<SerializedFileWriter<W>> {
     let mut columns = String::from(FIXED_COLUMNS);
-    for key in column_keys(table) {
+    for key in column_keys(table, schema) {
         columns += &match key {
             Key::Cpu | Key::Pid | Key::Tid => format!("optional int64 {};", key.name()),
             _ => format!("optional binary {} (STRING);", key.name()),
@@ -63,6 +81,9 @@ pub fn file_writer<W: Write + Send>(out: W, table: Table) -> Result<SerializedFi
     }
     if table == Table::Waits {
         columns += "optional double seconds; optional boolean idle;";
+    }
+    if schema == Schema::Second {
+        columns += "optional binary fields (STRING); required int64 samples;";
     }
     new_file_writer(out, &format!("message sample {{ {columns} }}"))
 }
@@ -88,6 +109,7 @@ pub fn write_row_group<W: Write + Send>(
     segment: &Segment,
     rows: &[SampleRow],
     table: Table,
+    schema: Schema,
 ) -> Result<()> {
     let mut group = RowGroup::new(file, segment, rows)?;
     group.write_required_numbers(|row| row.time.0.div_euclid(1000))?;
@@ -95,7 +117,7 @@ pub fn write_row_group<W: Write + Send>(
     group.write_events()?;
     group.write_required_numbers(|row| row.period.try_into().unwrap_or(i64::MAX))?;
     group.write_stacks()?;
-    for key in column_keys(table) {
+    for key in column_keys(table, schema) {
         group.write_key(key)?;
     }
     if table == Table::Waits {
@@ -106,6 +128,13 @@ pub fn write_row_group<W: Write + Send>(
                 places.entry(row.stack).or_insert_with(|| WaitPlace::of(segment, row.stack));
             Some(place.idleness(segment.wait(row.context)?) != Idleness::Busy)
         }))?;
+    }
+    if schema == Schema::Second {
+        group.write_optional::<ByteArrayType>(rows.iter().map(|row| {
+            let fields = segment.tracepoint_fields(row.event, &row.payload)?;
+            Some(serde_json::to_vec(&fields).ok()?.into())
+        }))?;
+        group.write_required_numbers(|row| row.count.try_into().unwrap_or(i64::MAX))?;
     }
     group.close()
 }

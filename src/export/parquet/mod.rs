@@ -79,7 +79,7 @@ pub fn write_parquet(query: Query<'_>, dir: &Path) -> Result<ParquetOutcome> {
     let add_rows = |table: Table, source: Source| -> Result<u64> {
         let filter = Filter { source, ..query.filter.clone() };
         let dir = dir.join(table.dir_name());
-        if !dir.exists() || filter.cpus.is_some() || !filter.events.is_empty() {
+        if !dir.exists() || filter.has_sample_filter() {
             return Ok(0);
         }
         Ok(write_table(Query { filter: &filter, ..query }, &dir, table)?.1)
@@ -152,7 +152,7 @@ impl ParquetWriter<'_> {
             .with_remedy("Export it in parts, with --since and --until.")),
             Entry::Vacant(entry) => {
                 let dir = self.dir.join(partition_dir(day, &segment.header().host));
-                Ok(entry.insert(OpenFile::create(dir, self.table)?))
+                Ok(entry.insert(OpenFile::create(dir, self.table, self.checkpoint.schema())?))
             }
         }
     }
@@ -262,6 +262,8 @@ impl Visitor for ParquetWriter<'_> {
             cpu: sample.cpu,
             context: sample.encoded.context,
             stack: sample.encoded.stack,
+            count: 1,
+            payload: sample.encoded.payload.into(),
         };
         self.file_for(UtcDay::of(time), segment)?.push(segment, row)?;
         self.added_rows += 1;

@@ -2,7 +2,7 @@
 
 use super::Table;
 use super::checkpoint::ExportedRange;
-use super::columns::{self, SampleRow};
+use super::columns::{self, SampleRow, Schema};
 use super::counter_table::{self, IntervalRow};
 use crate::error::{Error, Result, ResultExt};
 use crate::export::AtomicFile;
@@ -20,6 +20,7 @@ pub struct OpenFile {
     writer: SerializedFileWriter<AtomicFile>,
     dir: PathBuf,
     table: Table,
+    schema: Schema,
     /// The rows of the next row group, of which a table has only one kind.
     rows: Vec<SampleRow>,
     intervals: Vec<IntervalRow>,
@@ -29,22 +30,23 @@ pub struct OpenFile {
 
 impl OpenFile {
     /// Starts a file in `dir`, which is created if need be.
-    pub fn create(dir: PathBuf, table: Table) -> Result<Self> {
+    pub fn create(dir: PathBuf, table: Table, schema: Schema) -> Result<Self> {
         std::fs::create_dir_all(&dir).context(format_args!("cannot make {}", dir.display()))?;
         // This name is seen only in messages. The real one is known when the file is committed.
         let file = AtomicFile::create(&dir.join("new.parquet"))?;
         let writer = match table {
-            Table::Samples | Table::Waits => columns::file_writer(file, table),
+            Table::Samples | Table::Waits => columns::file_writer(file, table, schema),
             Table::Counters => counter_table::file_writer(file),
         };
         let writer = writer.map_err(|error| Error::new(&error).with_source(error))?;
-        Ok(Self { writer, dir, table, rows: Vec::new(), intervals: Vec::new(), items: 0 })
+        Ok(Self { writer, dir, table, schema, rows: Vec::new(), intervals: Vec::new(), items: 0 })
     }
 
     /// Adds a sample of `segment`.
     pub fn push(&mut self, segment: &Segment, row: SampleRow) -> Result<()> {
+        let items = 1 + segment.frames(row.stack).count() + row.payload.len() / 8;
         self.rows.push(row);
-        self.count_items(segment, 1 + segment.frames(row.stack).count())
+        self.count_items(segment, items)
     }
 
     /// Adds counters of `segment`.
@@ -76,7 +78,9 @@ impl OpenFile {
             Table::Counters => {
                 counter_table::write_row_group(&mut self.writer, segment, &self.intervals)
             }
-            table => columns::write_row_group(&mut self.writer, segment, &self.rows, table),
+            table => {
+                columns::write_row_group(&mut self.writer, segment, &self.rows, table, self.schema)
+            }
         };
         written.map_err(|error| write_error(&self.dir, error))?;
         self.intervals.clear();

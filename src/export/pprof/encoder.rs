@@ -4,7 +4,7 @@
 
 use super::proto::{self, ProfileField, ProfilePart};
 use crate::model::nanos;
-use crate::query::{Entry, Frame, FrameIndex, Profile, TaskIndex};
+use crate::query::{BinaryIdentity, Entry, Frame, FrameIndex, Profile, TaskIndex};
 use crate::reader::{EventSummary, LocationSource, ScanSummary, SourcePosition};
 use crate::util::text;
 use flate2::Compression;
@@ -175,15 +175,18 @@ impl<'a> PprofEncoder<'a> {
         ids
     }
 
+    /// Returns the id of a binary's mapping. pprof takes the first for the main binary.
+    pub fn mapping(&mut self, binary: &BinaryIdentity) -> u64 {
+        let filename = self.string(&binary.path);
+        let build_id = self.string(&binary.build_id);
+        self.define(Definition::Mapping { filename, build_id })
+    }
+
     /// Returns the id of a frame's location.
     fn location(&mut self, frame: &Frame) -> u64 {
         let location = frame.location.as_deref();
-        let mut mapping_id = 0;
-        if let Some(binary) = location.and_then(|location| location.binary.as_ref()) {
-            let filename = self.string(&binary.path);
-            let build_id = self.string(&binary.build_id);
-            mapping_id = self.define(Definition::Mapping { filename, build_id });
-        }
+        let binary = location.and_then(|location| location.binary.as_ref());
+        let mapping_id = binary.map_or(0, |binary| self.mapping(binary));
         let no_source = LocationSource::default();
         let source = location.map_or(&no_source, |location| &location.source);
         let mut lines = Vec::new();

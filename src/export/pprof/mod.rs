@@ -5,6 +5,7 @@
 //! memory need not grow with the length of the recording.
 
 mod encoder;
+mod main_binary;
 mod proto;
 
 use super::Query;
@@ -16,6 +17,7 @@ use crate::reader::{EventIndex, ScanSummary, Segment};
 use crate::view::{Zone, losses};
 use encoder::PprofEncoder;
 use foldhash::HashMap;
+use main_binary::BinaryCounter;
 use std::io::Write;
 use std::sync::Arc;
 
@@ -42,13 +44,17 @@ const MAX_PENDING_SAMPLES: usize = 1 << 20;
 /// Its values are `samples` and `cpu` for the first clock event, and then the periods of each other
 /// event under that event's name.
 pub fn write_pprof(query: Query<'_>, zone: &Zone, out: &mut dyn Write) -> Result<ScanSummary> {
-    let mut events = query.summarize()?.events;
+    let mut binaries = BinaryCounter::default();
+    let mut events = crate::query::scan(query.inputs, query.filter, &mut binaries)?.events;
     events.sort_by_key(|event| !event.is_clock);
     let mut writer = PprofWriter {
         encoder: PprofEncoder::new(out, &events),
         events: events.into_iter().map(|event| event.name).collect(),
         weights: HashMap::default(),
     };
+    if let Some(binary) = binaries.hottest() {
+        writer.encoder.mapping(&binary);
+    }
     let summary = query.scan(&mut writer)?;
     writer.encoder.finish(&summary, &losses::lines(&summary, zone, losses::MAX_LISTED_GAPS))?;
     Ok(summary)

@@ -32,11 +32,13 @@ mod labels;
 mod podman;
 mod resolver;
 mod runc;
+mod running;
 mod storage;
 #[cfg(test)]
 mod tests;
 
 pub use resolver::{BUNDLE_WATCH_PERIOD, ContainerResolver, Resolved};
+pub use running::running_containers;
 
 use crate::model::{ContainerMetadata, ParsedCgroupPath, UnixNs, is_engine_id};
 use crate::sys::FileStat;

@@ -242,8 +242,10 @@ impl Procfs {
                 .ok_or_debug(format_args!("cannot read the mappings of process {pid}"))
                 .is_some();
         on_mappings(&dir, &mappings);
+        let later_parent = (stat.parent_pid > pid).then_some(stat.parent_pid.leader());
         Some(ProcessSnapshot {
             pid,
+            parent_comm: later_parent.and_then(|tid| self.try_pid_dir(tid)?.comm()),
             parent_pid: stat.parent_pid,
             started: stat.started(),
             is_kernel_thread: stat.is_kernel_thread,

@@ -15,7 +15,7 @@ mod tests;
 mod zoom;
 
 use super::stats::{NamedKill, Totals};
-use super::{Filter, Key, KeyValue, TimeBuckets, TimeWindow, scan};
+use super::{Filter, KeyValue, TimeBuckets, TimeWindow, scan};
 use crate::error::Result;
 use crate::model::{TimeSpan, UnixNs};
 use crate::reader::{HostName, Inputs, ScanSummary};
@@ -156,7 +156,7 @@ pub fn diagnose(inputs: &Inputs, filter: &Filter, names: &[String]) -> Result<Di
     }
     rules::sort(&mut findings);
 
-    let summary = functions::add(inputs, &question.all_workloads(filter.window), &mut findings)?;
+    let summary = functions::add(inputs, &filter.of_whole_hosts(filter.window), &mut findings)?;
     Ok(Diagnosis {
         findings,
         subjects: evidence.subjects(),
@@ -179,20 +179,15 @@ struct Question<'a> {
 }
 
 impl Question<'_> {
-    /// Returns the filter for all workloads of the hosts. A neighbour's own demand is evidence too.
-    fn all_workloads(&self, window: TimeWindow) -> Filter {
-        let hosts = self.filter.names.iter().filter(|names| names.key == Key::Host);
-        Filter { window, names: hosts.cloned().collect(), ..Filter::default() }
-    }
-
     /// Reads the evidence for `window`, of which `asked` was recorded, and for the time before it.
     fn examine(&self, asked: TimeSpan<UnixNs>, window: TimeWindow) -> Result<Evidence> {
         let past = asked.duration().clamp(MIN_PAST, MAX_PAST);
         let with_past = TimeSpan::new((asked.from - past).max(self.recorded.from), asked.to);
         let buckets = TimeBuckets::covering_with_step(with_past, MAX_BUCKETS, MIN_STEP);
         let since = with_past.from.min(asked.from);
-        let everything = self.all_workloads(TimeWindow { since, until: window.until });
-        let in_window = self.all_workloads(window);
+        // A neighbour's own demand is evidence too.
+        let everything = self.filter.of_whole_hosts(TimeWindow { since, until: window.until });
+        let in_window = self.filter.of_whole_hosts(window);
         let mut collector =
             EvidenceCollector::new(&everything, &in_window, self.filter, self.names, buckets);
         scan(self.inputs, &everything, &mut collector)?;

@@ -24,9 +24,9 @@ pub type NamespaceFields = IndexMap<String, String>;
 pub enum Fields<'a> {
     Segment {
         id: String,
-        host: &'a str,
-        kernel: &'a str,
-        boot_id: &'a str,
+        host: Option<&'a str>,
+        kernel: Option<&'a str>,
+        boot_id: Option<&'a str>,
     },
     Cgroup {
         #[serde(flatten)]
@@ -36,14 +36,13 @@ pub enum Fields<'a> {
     CgroupRemoved {
         #[serde(flatten)]
         cgroup: CgroupFields,
-        #[serde(skip_serializing_if = "Option::is_none")]
         exit_status: Option<u8>,
     },
     Fork {
         pid: Pid,
         tid: Tid,
-        parent_pid: Pid,
-        parent_tid: Tid,
+        parent_pid: Option<Pid>,
+        parent_tid: Option<Tid>,
     },
     Exit {
         pid: Pid,
@@ -237,9 +236,9 @@ impl<'a> Fields<'a> {
         match &record.record {
             Record::Segment => Self::Segment {
                 id: format!("{:016x}", segment.id().0),
-                host: &segment.header().host,
-                kernel: &segment.header().kernel,
-                boot_id: &segment.header().boot_id,
+                host: known(&segment.header().host),
+                kernel: known(&segment.header().kernel),
+                boot_id: known(&segment.header().boot_id),
             },
             Record::Cgroup(id) => Self::Cgroup {
                 cgroup: CgroupFields::new(segment, *id),
@@ -296,7 +295,9 @@ impl<'a> Fields<'a> {
         let TaskId { pid, tid } = entry.task;
         match entry.event {
             TaskEvent::Fork { parent } => {
-                Self::Fork { pid, tid, parent_pid: parent.pid, parent_tid: parent.tid }
+                let parent_pid = Some(parent.pid).filter(|&pid| pid != Pid::NONE);
+                let parent_tid = Some(parent.tid).filter(|&tid| tid != Tid::NONE);
+                Self::Fork { pid, tid, parent_pid, parent_tid }
             }
             TaskEvent::Exit => Self::Exit { pid, tid },
             TaskEvent::Comm { comm } => {
@@ -396,6 +397,11 @@ impl FrameFields {
             offset: segment.offset(location).map(|offset| format!("{offset:#x}")),
         }
     }
+}
+
+/// Returns a text of a segment's header, in which an empty one is unknown.
+fn known(text: &str) -> Option<&str> {
+    (!text.is_empty()).then_some(text)
 }
 
 fn namespace_fields(segment: &Segment, set: NamespaceSetId) -> NamespaceFields {

@@ -42,13 +42,16 @@ struct EventJson<'a> {
     #[serde(flatten)]
     counts: EventCountsJson<'a>,
     rows: Vec<RowJson<'a>>,
+    /// How many rows `--limit` and `--percent-limit` have left out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    omitted_rows: Option<usize>,
 }
 
 #[derive(Serialize)]
 struct RowJson<'a> {
     /// One field for each sort key.
     #[serde(flatten)]
-    values: IndexMap<&'static str, Option<&'a str>>,
+    values: IndexMap<&'a str, Option<&'a str>>,
     samples: u64,
     period: u64,
     percent: f64,
@@ -62,6 +65,20 @@ struct RowJson<'a> {
     call_trees: Option<CallTreesJson<'a>>,
     #[serde(flatten)]
     waits: Option<WaitsJson>,
+    /// It is null unless the event is a clock.
+    cpu_seconds: Option<f64>,
+    #[serde(flatten)]
+    peak: Option<PeakJson>,
+}
+
+/// The fields that `--timeline` adds to a row, beside its steps.
+#[derive(Serialize)]
+struct PeakJson {
+    /// It is null unless the event is a clock.
+    peak_cores: Option<f64>,
+    /// When the peak began, and how long the time is that its height is an average of.
+    peak_time: String,
+    peak_seconds: f64,
 }
 
 /// The fields that `--waits` adds to a row.
@@ -94,14 +111,20 @@ struct CallTreesJson<'a> {
 }
 
 impl<'a> RowJson<'a> {
-    fn new(report: &Report<'_>, section: Section<'_>, row: &'a ReportRow) -> Self {
-        let names = report.columns.keys.iter().map(|key| key.name());
+    fn new(report: &Report<'a>, section: Section<'_>, row: &'a ReportRow) -> Self {
+        let names = report.columns.keys.titles();
         Self {
             values: names.zip(row.values.iter().map(Option::as_deref)).collect(),
             samples: row.self_weight.samples,
             period: row.self_weight.period,
             percent: section.percent(row.self_weight.period),
             cores: section.cores(row),
+            cpu_seconds: section.event.is_clock.then(|| seconds(row.self_weight.period)),
+            peak: report.buckets.map(|buckets| row.peak(buckets)).map(|peak| PeakJson {
+                peak_cores: section.event.is_clock.then(|| peak.rate()),
+                peak_time: rfc3339(peak.start),
+                peak_seconds: units::seconds(peak.length),
+            }),
             totals: report.options.totals.then(|| TotalsJson {
                 total_samples: row.total_weight.samples,
                 total_period: row.total_weight.period,
@@ -144,13 +167,18 @@ impl<'a> RowJson<'a> {
             let totals = waits.total_seconds.into_iter().chain(waits.total_error_seconds);
             cells.extend(always.into_iter().chain(totals).map(csv::fraction));
         }
+        cells.push(csv::optional(self.cpu_seconds.map(csv::fraction)));
+        if let Some(peak) = &self.peak {
+            cells.push(csv::optional(peak.peak_cores.map(csv::fraction)));
+            cells.extend([peak.peak_time.clone(), csv::fraction(peak.peak_seconds)]);
+        }
         cells
     }
 }
 
-fn csv_titles(report: &Report<'_>) -> Vec<&'static str> {
+fn csv_titles<'a>(report: &Report<'a>) -> Vec<&'a str> {
     let mut titles = vec!["event"];
-    titles.extend(report.columns.keys.iter().map(|key| key.name()));
+    titles.extend(report.columns.keys.titles());
     titles.extend(["samples", "period", "percent", "cores"]);
     if report.options.totals {
         titles.extend(["total_samples", "total_period", "total_percent"]);
@@ -164,6 +192,10 @@ fn csv_titles(report: &Report<'_>) -> Vec<&'static str> {
             titles.extend(["total_seconds", "total_error_seconds"]);
         }
     }
+    titles.push("cpu_seconds");
+    if report.buckets.is_some() {
+        titles.extend(["peak_cores", "peak_time", "peak_seconds"]);
+    }
     titles
 }
 
@@ -172,6 +204,7 @@ pub fn write_json(out: &mut dyn Write, report: &Report<'_>) -> io::Result<()> {
     let events = report.sections().map(|section| EventJson {
         counts: EventCountsJson::new(section.event),
         rows: section.table.rows.iter().map(|row| RowJson::new(report, section, row)).collect(),
+        omitted_rows: report.has_own_limit.then_some(section.table.omitted.len()),
     });
     let timeline = report.buckets.map(TimeAxisJson::new);
     let summary = SummaryJson::new(report.summary);

@@ -9,13 +9,13 @@ pub(super) use data::TimeAxisJson;
 pub use data::{write_csv, write_json};
 pub use text::write_text;
 
-use crate::query::{BusyWaits, EventTable, Key, ReportRow, RowOptions, TimeBuckets, Weight};
+use crate::query::{BusyWaits, EventTable, ReportRow, RowOptions, SortKeys, TimeBuckets, Weight};
 use crate::reader::{EventIndex, EventSummary, ScanSummary};
 
 /// The columns that `-s` asks for.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Columns {
-    pub keys: Vec<Key>,
+    pub keys: SortKeys,
     /// Whether text has the column of sample counts. JSON and CSV always do.
     pub samples: bool,
     /// Whether text has the column of summed periods. JSON and CSV always do.
@@ -34,6 +34,12 @@ pub struct Report<'a> {
     pub tables: &'a [EventTable],
     /// It is there for a report of waits only.
     pub busy_waits: Option<&'a BusyWaits>,
+    /// Whether the user has set the limit that rows were omitted for.
+    pub has_own_limit: bool,
+    /// Whether even a terminal gets whole call trees.
+    pub shows_all: bool,
+    /// Whether a terminal gets each row's callees, and not its callers.
+    pub is_top_down: bool,
 }
 
 /// One event of a report, with its rows.

@@ -1,10 +1,15 @@
 //! A [`Report`] as text: comment lines on the recording, and then a table for each event.
+//!
+//! A pipe gets every row and whole call trees. A terminal gets what fits on its screen, with one
+//! line for the other rows and one for the total.
 
 use super::{Report, Section, error_seconds, seconds};
 use crate::query::{ReportRow, TimeBuckets};
 use crate::util::{text, units};
+use crate::view::hot_paths::{Direction, HotPaths};
+use crate::view::key_columns::KeyColumns;
 use crate::view::table::{ColumnKind, Table, shorten, sparkline};
-use crate::view::{ABSENT, Style, Zone, call_tree, key_columns, losses};
+use crate::view::{ABSENT, Style, Zone, call_tree, losses};
 use crate::view::{runtime_hints, stacks_hint};
 use std::io::{self, Write};
 
@@ -12,6 +17,9 @@ use std::io::{self, Write};
 /// matches, most never fire.
 const MAX_EVENTS_SHOWN_EMPTY: usize = 8;
 const TREE_INDENT: &str = "          ";
+/// On a terminal, a row's tree has this many lines for all of its event, and at least the minimum.
+const TREE_LINES_PER_EVENT: f64 = 20.0;
+const MIN_TREE_LINES: usize = 2;
 
 /// Writes `report` for people to read.
 pub fn write_text(
@@ -37,13 +45,15 @@ enum WeightColumn {
     TotalPercent,
     SelfPercent,
     Cores,
+    CpuSeconds,
     Seconds,
     Error,
     IdlePercent,
     Samples,
     Period,
     Timeline,
-    Peak(TimeBuckets),
+    PeakHeight(TimeBuckets),
+    PeakTime(TimeBuckets),
 }
 
 /// A report, with how it is to be shown.
@@ -85,15 +95,23 @@ impl TextView<'_> {
         for hint in stacks_hint(section.event).into_iter().chain(runtime_hints(section.event)) {
             writeln!(out, "# {hint}")?;
         }
-        if section.table.rows.is_empty() {
+        let rows = &section.table.rows;
+        if rows.is_empty() && section.table.omitted.is_empty() {
             return Ok(());
         }
+        let mut key_columns = KeyColumns::new(&self.report.columns.keys);
+        if self.style.is_terminal() {
+            let values: Vec<_> = rows.iter().map(|row| &row.values[..]).collect();
+            if let Some(line) = key_columns.remove_constant(&values) {
+                writeln!(out, "{line}")?;
+            }
+        }
 
-        let table = self.table(section);
+        let table = self.table(section, &key_columns);
         let mut lines = table.lines(self.style.width);
         writeln!(out, "{}", self.style.bold(&lines.next().unwrap_or_default()))?;
-        for (line, row) in lines.zip(&section.table.rows) {
-            let tree_lines = tree_lines(row, section.table.period);
+        for (row, line) in rows.iter().zip(lines.by_ref()) {
+            let tree_lines = self.tree_lines(row, section);
             // Among the lines of trees, the rows must stand out.
             let line = if tree_lines.is_empty() { line } else { self.style.bold(&line) };
             writeln!(out, "{line}")?;
@@ -101,29 +119,57 @@ impl TextView<'_> {
                 writeln!(out, "{}", shorten(&tree_line, self.style.width.unwrap_or(usize::MAX)))?;
             }
         }
-        Ok(())
+        lines.try_for_each(|line| writeln!(out, "{line}"))
     }
 
-    fn table(&self, section: Section<'_>) -> Table {
-        let keys = &self.report.columns.keys;
+    /// Returns the table of the rows, and after them the lines that add rows up.
+    fn table(&self, section: Section<'_>, key_columns: &KeyColumns<'_>) -> Table {
         let weight_columns = self.weight_columns(section);
         let mut table = Table::default();
         for &column in &weight_columns {
             let kind = match column {
-                WeightColumn::Timeline | WeightColumn::Peak(_) => ColumnKind::FixedText,
+                WeightColumn::Timeline | WeightColumn::PeakTime(_) => ColumnKind::FixedText,
                 _ => ColumnKind::Number,
             };
             table.add_column(self.title(column), kind);
         }
-        key_columns::add_columns(&mut table, keys);
+        key_columns.add_to(&mut table);
+        if self.report.buckets.is_some() {
+            table.set_optional(&["overhead", "cpu s", "idle"]);
+        }
+        let cells = |rows: &[&ReportRow]| -> Vec<String> {
+            weight_columns.iter().map(|&column| self.cell(column, section, rows)).collect()
+        };
         for row in &section.table.rows {
-            let weights = weight_columns.iter().map(|&column| self.cell(column, section, row));
-            table.add_row(weights.chain(key_columns::cells(keys, &row.values)));
+            table.add_row(cells(&[row]).into_iter().chain(key_columns.cells(&row.values)));
+        }
+        let omitted = Vec::from_iter(&section.table.omitted);
+        if !omitted.is_empty() {
+            let count = units::counted(omitted.len() as u64, "more row");
+            let remedy = if self.report.has_own_limit { "" } else { "; --limit 0 shows all" };
+            table.add_footer(cells(&omitted), format!("… {count}{remedy}"));
+        }
+        if self.style.is_terminal() {
+            let all: Vec<&ReportRow> = section.table.rows.iter().chain(omitted).collect();
+            table.add_footer(cells(&all), self.total_label(section));
         }
         table
     }
 
+    /// Returns what the line of the total is called.
+    fn total_label(&self, section: Section<'_>) -> String {
+        let summary = self.report.summary;
+        let is_of_host = |run: &&crate::format::records::SegmentHeader| !run.cpus.is_empty();
+        match summary.runs.iter().rfind(is_of_host) {
+            Some(run) if section.has_cores() && !summary.has_several_hosts() => {
+                format!("total, on a host with {}", units::counted(run.cpus.len() as u64, "CPU"))
+            }
+            _ => "total".into(),
+        }
+    }
+
     fn weight_columns(&self, section: Section<'_>) -> Vec<WeightColumn> {
+        let is_terminal = self.style.is_terminal();
         let mut columns = Vec::new();
         if self.report.options.totals {
             columns.push(WeightColumn::TotalPercent);
@@ -131,6 +177,9 @@ impl TextView<'_> {
         columns.push(WeightColumn::SelfPercent);
         if section.has_cores() {
             columns.push(WeightColumn::Cores);
+        }
+        if section.event.is_clock && is_terminal {
+            columns.push(WeightColumn::CpuSeconds);
         }
         if section.event.is_waits {
             columns.extend([WeightColumn::Seconds, WeightColumn::Error, WeightColumn::IdlePercent]);
@@ -142,7 +191,9 @@ impl TextView<'_> {
             columns.push(WeightColumn::Period);
         }
         if let Some(buckets) = self.report.buckets {
-            columns.extend([WeightColumn::Timeline, WeightColumn::Peak(buckets)]);
+            columns.push(WeightColumn::Timeline);
+            columns.extend(is_terminal.then_some(WeightColumn::PeakHeight(buckets)));
+            columns.push(WeightColumn::PeakTime(buckets));
         }
         columns
     }
@@ -153,53 +204,86 @@ impl TextView<'_> {
             WeightColumn::SelfPercent if self.report.options.totals => "self",
             WeightColumn::SelfPercent => "overhead",
             WeightColumn::Cores => "cores",
+            WeightColumn::CpuSeconds => "cpu s",
             WeightColumn::Seconds => "seconds",
             WeightColumn::Error => "±",
             WeightColumn::IdlePercent => "idle",
             WeightColumn::Samples => "samples",
             WeightColumn::Period => "period",
             WeightColumn::Timeline => "timeline",
-            WeightColumn::Peak(_) => "peak",
+            WeightColumn::PeakTime(_) if self.style.is_terminal() => "at",
+            WeightColumn::PeakHeight(_) | WeightColumn::PeakTime(_) => "peak",
         }
     }
 
-    fn cell(&self, column: WeightColumn, section: Section<'_>, row: &ReportRow) -> String {
+    /// Returns a column's cell for one row, or for the sum of several.
+    fn cell(&self, column: WeightColumn, section: Section<'_>, rows: &[&ReportRow]) -> String {
+        let sum;
+        let row = match rows {
+            [row] => *row,
+            _ => {
+                sum = ReportRow::sum(rows);
+                &sum
+            }
+        };
         let percent = |period: u64| format!("{:.2}%", section.percent(period));
-        let highest = row.timeline.iter().copied().max().unwrap_or(0);
         match column {
+            // The totals of different functions overlap.
+            WeightColumn::TotalPercent if rows.len() > 1 => String::new(),
             WeightColumn::TotalPercent => percent(row.total_weight.period),
             WeightColumn::SelfPercent => percent(row.self_weight.period),
-            WeightColumn::Cores => {
-                section.cores(row).map_or(ABSENT.into(), |cores| format!("{cores:.3}"))
-            }
+            WeightColumn::Cores => match section.cores(row) {
+                Some(cores) if cores > 0.0 && cores < 0.0005 && self.style.is_terminal() => {
+                    "<0.001".into()
+                }
+                cores => cores.map_or(ABSENT.into(), |cores| format!("{cores:.3}")),
+            },
+            WeightColumn::CpuSeconds => units::rounded(seconds(row.self_weight.period)),
             WeightColumn::Seconds => format!("{:.2}", seconds(row.total_weight.period)),
             WeightColumn::Error => format!("{:.2}", error_seconds(row.total_weight)),
             WeightColumn::IdlePercent if row.self_weight.period == 0 => ABSENT.into(),
             WeightColumn::IdlePercent => {
-                format!(
-                    "{:.0}%",
-                    units::percent(self.report.idle_period(row), row.self_weight.period)
-                )
+                let idle = rows.iter().map(|row| self.report.idle_period(row));
+                let idle = idle.fold(0, u64::saturating_add);
+                format!("{:.0}%", units::percent(idle, row.self_weight.period))
             }
             WeightColumn::Samples => row.self_weight.samples.to_string(),
             WeightColumn::Period => row.self_weight.period.to_string(),
-            WeightColumn::Timeline => sparkline(&row.timeline, highest),
-            WeightColumn::Peak(buckets) => {
-                let peak = row.timeline.iter().position(|&period| period == highest);
-                self.zone.format_bucket(buckets, peak.unwrap_or(0))
+            WeightColumn::Timeline => sparkline(&row.timeline, row.highest_step()),
+            WeightColumn::PeakHeight(buckets) if section.event.counts_time() => {
+                format!("{:.2}", row.peak(buckets).rate())
+            }
+            WeightColumn::PeakHeight(buckets) => {
+                format!("{}/s", units::rounded(row.peak(buckets).rate() * 1e9))
+            }
+            WeightColumn::PeakTime(buckets) => {
+                self.zone.format_in_buckets(buckets, row.peak(buckets).start)
             }
         }
     }
-}
 
-/// Returns the lines of a row's two call trees, each under its title.
-fn tree_lines(row: &ReportRow, event_period: u64) -> Vec<String> {
-    let mut lines = Vec::new();
-    for (title, roots) in [("called by", &row.callers), ("calls", &row.callees)] {
-        if !roots.is_empty() {
-            lines.push(format!("{TREE_INDENT}{title}"));
-            lines.extend(call_tree::lines(roots, event_period, TREE_INDENT));
+    /// Returns the lines of a row's call trees.
+    fn tree_lines(&self, row: &ReportRow, section: Section<'_>) -> Vec<String> {
+        let event_period = section.table.period;
+        let mut lines = Vec::new();
+        if self.style.is_terminal() && !self.report.shows_all {
+            let wants_callees = self.report.is_top_down || row.callers.is_empty();
+            let (direction, roots) = match wants_callees && !row.callees.is_empty() {
+                true => (Direction::Callees, &row.callees),
+                false => (Direction::Callers, &row.callers),
+            };
+            let share = section.percent(row.self_weight.period) / 100.0;
+            let max_lines = ((share * TREE_LINES_PER_EVENT) as usize).max(MIN_TREE_LINES);
+            let width = self.style.width.unwrap_or(usize::MAX);
+            return HotPaths { direction, event_period, max_lines, width }
+                .lines(roots, TREE_INDENT);
         }
+        for (title, roots) in [("called by", &row.callers), ("calls", &row.callees)] {
+            if !roots.is_empty() {
+                lines.push(format!("{TREE_INDENT}{title}"));
+                lines.extend(call_tree::lines(roots, event_period, TREE_INDENT));
+            }
+        }
+        lines
     }
-    lines
 }

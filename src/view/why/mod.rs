@@ -81,7 +81,8 @@ impl Why<'_> {
         words.join(" ")
     }
 
-    fn span_label(&self, span: TimeSpan<UnixNs>) -> String {
+    /// Returns the time of a finding, as short as is clear.
+    pub fn span_label(&self, span: TimeSpan<UnixNs>) -> String {
         let [from, to] =
             [span.from, span.to].map(|time| self.zone.format(time, self.time_pattern()));
         if from == to { from } else { format!("{from} to {to}") }
@@ -135,7 +136,8 @@ impl Why<'_> {
         closing.iter().try_for_each(|line| write_paragraph(out, "", line, width))
     }
 
-    fn findings_json(&self) -> Vec<FindingJson<'_>> {
+    /// Returns the fields of each finding.
+    pub fn findings_json(&self) -> Vec<FindingJson<'_>> {
         let findings = self.diagnosis.findings.iter();
         findings.map(|finding| FindingJson::new(finding, self.command(finding))).collect()
     }
@@ -203,8 +205,9 @@ struct WhyJson<'a> {
     summary: SummaryJson<'a>,
 }
 
+/// One finding, with its sentence and the command that shows more.
 #[derive(Serialize)]
-struct FindingJson<'a> {
+pub struct FindingJson<'a> {
     kind: &'static str,
     workload: &'a str,
     blocker: Option<&'a str>,

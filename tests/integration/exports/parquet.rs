@@ -69,6 +69,11 @@ fn expected_row(sample: &Sample) -> Value {
         "dso": leaf.binary.file_name(),
         "sym": shop::function_name(leaf),
         "address": leaf.symbol.is_none().then_some(&stack[0]),
+        "srcfile": null,
+        "srcline": null,
+        "parent": null,
+        "fields": sample.event.name.starts_with("shop:").then_some(r#"{"item":"tea","cart":"0xbeef","count":-2}"#),
+        "samples": 1,
     })
 }
 
@@ -92,7 +97,19 @@ fn the_schema_and_the_file_name_are_as_released() {
     let file = "fleet/date=2026-12-25/host=node-1/00000000000005e9-1-7.parquet";
     assert_eq!(files(&dir), [file]);
     assert_eq!(dir.run(&format!("stat -c %a {file}")).stdout, "600\n");
-    assert_eq!(parquet::schema(&dir.path(file)), include_str!("parquet-schema.txt"));
+    let first_columns = include_str!("parquet-schema.txt").strip_suffix("}\n").unwrap();
+    let added = parquet::schema(&dir.path(file)).strip_prefix(first_columns).map(String::from);
+    assert_eq!(added.unwrap(), include_str!("parquet-schema-added.txt"));
+}
+
+#[test]
+fn a_directory_of_the_first_release_keeps_its_columns() {
+    let dir = shop::dir();
+    export(&dir, "--until 14:00:01");
+    dir.run("rm fleet/_nsrecord_schema_2");
+    export(&dir, "");
+    let schemas = files(&dir).into_iter().map(|file| parquet::schema(&dir.path(&file)));
+    assert_eq!(schemas.filter(|it| it == include_str!("parquet-schema.txt")).count(), 1);
 }
 
 #[test]

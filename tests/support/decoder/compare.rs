@@ -44,6 +44,7 @@ fn comparable_field(record: &Value, field: &str) -> Value {
         ("time" | "from" | "to", Value::String(time)) => {
             (time.parse::<jiff::Timestamp>().unwrap().as_nanosecond() as u64).into()
         }
+        ("host" | "kernel" | "boot_id", Value::String(name)) if name.is_empty() => Value::Null,
         ("container", Value::String(name)) if is_made_up_name(name) => Value::Null,
         ("namespaces", Value::Object(namespaces)) => {
             let mut sorted = namespaces.clone();

@@ -147,6 +147,10 @@ impl Definitions {
                 self.exit_statuses.insert(body.num(), body.byte());
             }
             58 => self.runtime_code.push(body.num()),
+            // The segment that a cut is from.
+            60 => drop(body.num()),
+            62 => drop((body.num(), body.sized())),
+            64 => drop((Namespace::decode(body), body.num())),
             _ => panic!("the page has no definition of kind {kind}"),
         }
     }
@@ -262,6 +266,7 @@ impl Definitions {
         let context =
             Context { pid, tid, comm: body.num(), namespaces: body.num(), cgroup: body.num() };
         let _is_kernel_thread = body.bool();
+        let _parent = (!body.is_empty()).then(|| body.num());
         self.contexts.insert(id, context);
     }
 
