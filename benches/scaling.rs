@@ -3,7 +3,7 @@
 //! It needs no privilege. Threads stand in for the kernel, and fill rings in memory.
 
 use nsrecord::testing::harness::{Cpu, PipelineHarness, now};
-use nsrecord::testing::synthetic::{Rng, SyntheticHost};
+use nsrecord::testing::synthetic::{self, Rng, SyntheticHost};
 use std::ops::Range;
 use std::process::Command;
 
@@ -21,13 +21,26 @@ struct Case {
     /// The samples of all readers together.
     samples_per_second: u64,
     host: SyntheticHost,
+    /// Whether samples have copies of this program's own stack, which are unwound by its tables.
+    has_copies: bool,
 }
 
-fn cases() -> [Case; 9] {
+fn cases() -> [Case; 10] {
     let host = SyntheticHost::TYPICAL;
-    let small = |label, host| Case { label, readers: 2, samples_per_second: 50_000, host };
-    let large =
-        |label, hertz: u64| Case { label, readers: 256, samples_per_second: 256 * hertz, host };
+    let small = |label, host| Case {
+        label,
+        readers: 2,
+        samples_per_second: 50_000,
+        host,
+        has_copies: false,
+    };
+    let large = |label, hertz: u64| Case {
+        label,
+        readers: 256,
+        samples_per_second: 256 * hertz,
+        host,
+        has_copies: false,
+    };
     [
         small("100 processes, 20 cgroups, 2,000 stacks", host),
         Case { samples_per_second: 500_000, ..small("10× samples", host) },
@@ -38,6 +51,7 @@ fn cases() -> [Case; 9] {
         ),
         small("10× stacks", SyntheticHost { stacks: 20_000, ..host }),
         large("99 Hz each", 99),
+        Case { has_copies: true, ..large("99 Hz each, with copies of stacks", 99) },
         large("999 Hz each", 999),
         large("9,999 Hz each", 9999),
         large("Flat out", 200_000),
@@ -78,14 +92,43 @@ fn peak_mib() -> u64 {
     kib / 1024
 }
 
+/// Returns the records of processes that are forked from this one, and samples of them.
+///
+/// The recorder reads this process's mappings from /proc after its first sample, which takes a tick.
+fn copies_of_own_stack(host: SyntheticHost, cpus: &mut [Cpu]) -> (Vec<Vec<u8>>, Vec<Vec<u8>>) {
+    const FIRST_PID: u32 = 5_000_000;
+    let own_pid = std::process::id();
+    let mut own_sample = synthetic::sample_of_own_stack(own_pid, 1, 0);
+    let end = now() + 3 * SECOND;
+    while now() < end {
+        own_sample[TIME_FIELD].copy_from_slice(&now().to_ne_bytes());
+        assert!(cpus[0].samples.push(&own_sample));
+        let deadline = now() + SECOND / 4;
+        for cpu in cpus.iter_mut() {
+            cpu.turn(deadline, |_, _| {});
+        }
+    }
+    let pids = FIRST_PID..FIRST_PID + host.processes;
+    let forks = pids.clone().map(|pid| synthetic::fork(now(), pid, own_pid)).collect();
+    let sample = |pid: u32| synthetic::sample_of_own_stack(pid, 1, 10 + pid as usize % 40);
+
+    (forks, pids.map(sample).collect())
+}
+
 /// Runs one case, and prints its row.
 fn run(case: &Case) {
     let dir = tempfile::tempdir().unwrap();
     let mut rng = Rng(1);
-    let records: Vec<Vec<u8>> = (0..100_000).map(|_| case.host.sample(0, &mut rng)).collect();
+    let path = dir.path().join("out.bin");
     let (harness, mut cpus) =
-        PipelineHarness::start(case.readers, &dir.path().join("out.bin")).unwrap();
-    for record in case.host.setup(now()) {
+        PipelineHarness::start_with(case.readers, &path, case.has_copies).unwrap();
+    let (setup, records) = match case.has_copies {
+        true => copies_of_own_stack(case.host, &mut cpus),
+        false => {
+            (case.host.setup(now()), (0..100_000).map(|_| case.host.sample(0, &mut rng)).collect())
+        }
+    };
+    for record in setup {
         assert!(cpus[0].sideband.push(&record));
     }
 
@@ -99,7 +142,20 @@ fn run(case: &Case) {
         threads.into_iter().map(|thread| thread.join().unwrap()).sum()
     });
     let outcome = harness.stop().unwrap();
-    assert_eq!(outcome.written + outcome.lost, pushed, "every sample is written or counted");
+    if case.has_copies {
+        let info = Command::new(env!("CARGO_BIN_EXE_nsrecord"))
+            .args(["info", "--json"])
+            .arg(&path)
+            .output();
+        let info: serde_json::Value = serde_json::from_slice(&info.unwrap().stdout).unwrap();
+        let event = &info["events"][0];
+        eprintln!(
+            "Losses and fallbacks: {}; incomplete stacks: {}",
+            event["losses"], event["incomplete_stacks"]
+        );
+    } else {
+        assert_eq!(outcome.written + outcome.lost, pushed, "every sample is written or counted");
+    }
 
     println!(
         "| {} | {} | {} | {:.1} | {:.0} | {:.1} | {} |",

@@ -59,6 +59,12 @@ impl Sample<'_> {
         self.sample.encoded.period
     }
 
+    /// Returns how many samples it stands for. That is 1, unless a store has thinned it. Its period
+    /// is then the sum of theirs, and its time is the middle of its step.
+    pub fn count(&self) -> u64 {
+        self.sample.count
+    }
+
     /// Returns the value that `report -s` shows for `key`, or `None` where that is unknown or does
     /// not apply.
     pub fn get(&self, key: Key) -> Option<String> {

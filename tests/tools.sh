@@ -12,7 +12,7 @@ install_runtime() {
 }
 
 install_test_tools() {
-    apt_install git linux-perf util-linux bsdutils procps xz-utils zstd tmux runc containerd docker.io podman \
+    apt_install git linux-perf util-linux bsdutils procps xz-utils zstd strace tmux runc containerd docker.io podman \
         binutils lld mold llvm g++ musl-tools python3 golang-go chromium
     command -v node >/dev/null || apt_install nodejs
     command -v javac >/dev/null || apt_install default-jdk-headless

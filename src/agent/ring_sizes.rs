@@ -10,6 +10,14 @@ const MIN_SIDEBAND_BYTES: usize = 32 << 10;
 /// The most that a sample with a copy of the stack takes beside that copy.
 const SAMPLE_OVERHEAD_BYTES: usize = 2048;
 
+/// The largest sample ring that is chosen. In a storm of tracepoints, 64 KiB loses 3% of the
+/// samples, 512 KiB 0.1%, and this none.
+const MAX_DEFAULT_BYTES: usize = 4 << 20;
+/// About what a sample without a copy takes at most.
+const CALLCHAIN_SAMPLE_BYTES: usize = 1024;
+/// Up to this many CPUs, the rings take little in all, and few of them must hold each burst.
+const MAX_SMALL_HOST_CPUS: usize = 8;
+
 /// What the sizes of a recording's rings depend on.
 #[derive(Clone, Copy, Debug)]
 pub struct RingSizing {
@@ -18,6 +26,8 @@ pub struct RingSizing {
     pub call_graph: CallGraph,
     /// Whether an event can come in storms: a tracepoint, a counter, or a clock above 2 kHz.
     pub has_frequent_event: bool,
+    /// The samples a second of all other events, on one CPU.
+    pub hertz: usize,
     pub cpu_count: usize,
     pub page_bytes: usize,
 }
@@ -26,7 +36,7 @@ impl RingSizing {
     /// Returns the sizes to try first. It fails if the requested size cannot work.
     pub fn preferred(&self) -> Result<RingSizes> {
         let smallest = self.smallest().samples;
-        let has_large_samples = self.call_graph.stack_copy_bytes().is_some();
+
         let samples = match self.requested_bytes {
             Some(bytes) if bytes > MAX_RING_BYTES => {
                 return Err(Error::usage(format!(
@@ -43,12 +53,23 @@ impl RingSizing {
                 .with_remedy(format!("Give -m at least {}.", units::size(smallest as u64))));
             }
             Some(bytes) => bytes.next_power_of_two().max(smallest),
-            // In a storm of tracepoints, 64 KiB loses 3% of the samples, 512 KiB 0.1%, 4 MiB none.
-            None if has_large_samples || self.has_frequent_event => 4 << 20,
-            None => 1 << 20,
+            None if self.has_frequent_event => MAX_DEFAULT_BYTES,
+            None => self.size_for_rate().max(smallest),
         };
-        let sideband = if self.cpu_count <= 8 { 2 << 20 } else { 512 << 10 };
+        let sideband = match self.cpu_count {
+            ..=MAX_SMALL_HOST_CPUS => 2 << 20,
+            ..=32 => 512 << 10,
+            _ => 256 << 10,
+        };
         Ok(RingSizes { samples, sideband })
+    }
+
+    /// Returns a size that holds the samples of 0.3 s, or on a small host of four times that.
+    fn size_for_rate(&self) -> usize {
+        let copy_bytes = self.call_graph.stack_copy_bytes().unwrap_or(0) as usize;
+        let bytes = (self.hertz * (copy_bytes + CALLCHAIN_SAMPLE_BYTES) * 3 / 10).max(256 << 10);
+        let factor = if self.cpu_count <= MAX_SMALL_HOST_CPUS { 4 } else { 1 };
+        (factor * bytes).next_power_of_two().min(MAX_DEFAULT_BYTES)
     }
 
     /// Returns the smallest sizes that work.
@@ -89,6 +110,7 @@ mod tests {
         requested_bytes: None,
         call_graph: CallGraph::FramePointer,
         has_frequent_event: false,
+        hertz: 99,
         cpu_count: 4,
         page_bytes: 4096,
     };
@@ -108,6 +130,13 @@ mod tests {
             RingSizing { has_frequent_event: true, ..PLAIN }.preferred().unwrap().samples,
             4 << 20
         );
+    }
+
+    #[test]
+    fn a_large_host_has_rings_by_its_rate() {
+        let sizes = |hertz| RingSizing { cpu_count: 256, hertz, ..DWARF }.preferred().unwrap();
+        assert_eq!(sizes(99), RingSizes { samples: 1 << 20, sideband: 256 << 10 });
+        assert_eq!([49, 999].map(|hertz| sizes(hertz).samples), [512 << 10, 4 << 20]);
     }
 
     #[test]

@@ -62,6 +62,9 @@ impl Setup {
             has_frequent_event: plan.events.iter().any(|event| {
                 !event.spec.is_clock() || event.spec.fixed_period() < Some(FREQUENT_CLOCK_PERIOD_NS)
             }),
+            hertz: (plan.events.iter().filter_map(|event| event.spec.fixed_period()))
+                .map(|period_ns| (1_000_000_000 / period_ns.max(1)) as usize)
+                .sum(),
             cpu_count: online_cpus.len(),
             page_bytes: sys::page_size(),
         };
@@ -183,6 +186,7 @@ impl Setup {
             segment_header,
             events: self.plan.event_infos(),
             observing: Default::default(),
+            store_limits: None,
             first_segment: SegmentId(util::random()),
             wall_offset: clock::wall_offset(),
         }

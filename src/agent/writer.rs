@@ -20,6 +20,9 @@ use std::sync::Arc;
 const MAX_WAITING_EVENTS: usize = 8192;
 /// About what an event takes in memory, with what it points to.
 const EVENT_BYTES: usize = 200;
+/// One thread unwinds the samples of this many CPUs, at up to about 4,000 Hz.
+const CPUS_PER_UNWINDER: usize = 32;
+const MAX_UNWINDERS: usize = 8;
 
 /// All that a [`Writer`] is made of, other than its inbox.
 pub struct WriterConfig {
@@ -60,6 +63,7 @@ impl Writer {
         } = config;
 
         let rotation = output.rotation();
+        let run = RunHeader { store_limits: output.store_limits(), ..run };
         let output_stats = stats.clone();
         let io_thread = IoThread::start(output, move |output| {
             output_stats.publish_output(output);
@@ -101,6 +105,13 @@ impl Writer {
         if reads_runtime_frames {
             let clock_events = run.events.iter().filter(|event| event.is_clock());
             unwinder = unwinder.with_runtimes(clock_events.map(|event| event.id).collect());
+        }
+        let thread_count =
+            run.segment_header.cpus.len().div_ceil(CPUS_PER_UNWINDER).min(MAX_UNWINDERS);
+        if thread_count > 1
+            && run.events.iter().any(|event| event.call_graph == CallGraphKind::DWARF)
+        {
+            unwinder = unwinder.with_threads(thread_count);
         }
         let stages = Stages::new(run, attribution, unwinder);
         Ok(Self { pipeline: Pipeline::new(stages, ticks, rotation), services })

@@ -94,6 +94,8 @@ impl ExportArgs {
         let roots = parse_roots(&self.roots)?;
         check_wait_keys(&roots, self.waits)?;
         let mut context = self.input.and(self.recordings).open()?;
+        // An export shows its own.
+        context.inputs.set_shows_progress(false);
         context.inputs.set_frame_view(match format {
             // It has only addresses.
             ExportFormat::Perf => FrameView::Native,
@@ -200,6 +202,12 @@ impl FileExport<'_> {
             return Err(Error::new(
                 "nothing was recorded in that time, so there is nothing to write",
             ));
+        }
+        if [ExportFormat::Html, ExportFormat::Nsrecord].contains(&self.format)
+            && summary.samples() == 0
+            && !super::no_match::has_matching_workload(self.context)?
+        {
+            return Err(Error::new("no workload matches, so there is nothing to write"));
         }
         if let Some(hint) = summary.events.iter().find_map(crate::view::stacks_hint) {
             log::warn!("{hint}");

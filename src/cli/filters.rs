@@ -92,7 +92,7 @@ impl FilterArgs {
         for warning in parsed.warnings {
             log::warn!("{warning}");
         }
-        Ok(Filter { window: parsed.window, ..filter })
+        Ok(Filter { window: filter.widen_to_steps(inputs, parsed.window), ..filter })
     }
 
     fn without_window(&self) -> Filter {

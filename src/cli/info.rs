@@ -32,12 +32,15 @@ impl InfoArgs {
     pub fn run(self) -> Result<ExitCode> {
         let mut context = self.input.and(self.recordings).open()?;
         context.inputs.use_local_lines();
-        let mut coverage = SymbolCoverage::default();
-        let summary = query::scan(&context.inputs, &context.filter, &mut coverage)?;
+        let (coverage, summary) =
+            query::scan_in_parallel(&context.inputs, &context.filter, SymbolCoverage::default)?;
         context.warn_of_damage_or_no_match(&summary)?;
+        let reach = context.inputs.reach();
         with_stdout(|out| match self.format {
-            TextOrJson::Text => Ok(info::write_text(out, &summary, &coverage, &context.zone)?),
-            TextOrJson::Json => Ok(info::write_json(out, &summary, &coverage)?),
+            TextOrJson::Text => {
+                Ok(info::write_text(out, &summary, &coverage, reach.as_ref(), &context.zone)?)
+            }
+            TextOrJson::Json => Ok(info::write_json(out, &summary, &coverage, reach.as_ref())?),
         })?;
         let is_intact = summary.damage.is_empty() && summary.cut_files.is_empty();
         Ok(if self.verify && !is_intact { ExitCode::FAILURE } else { ExitCode::SUCCESS })

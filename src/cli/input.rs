@@ -82,6 +82,7 @@ impl InputArgs {
         if !self.debug_dir.is_empty() {
             inputs.set_debug_dirs(DebugDirs::new(self.debug_dir.clone())?);
         }
+        inputs.set_shows_progress(true);
         let zone = Zone::local();
         let filter = self.filters.to_filter(&inputs, &zone)?;
         Ok(QueryContext { inputs, filter, zone })

@@ -3,7 +3,10 @@
 use super::input::QueryContext;
 use crate::error::Result;
 use crate::model::UnixNs;
-use crate::query::{self, Aggregated, Filter, Grouping, Key, RowOptions, StackDetail};
+use crate::query::{
+    self, Aggregated, Filter, Grouping, Key, RowOptions, SampleRef, StackDetail, Visitor,
+};
+use crate::reader::{Segment, TaskOrCgroup};
 use crate::util::{text, units};
 use indexmap::IndexSet;
 
@@ -45,6 +48,9 @@ pub fn explain(context: &QueryContext, complaint: &str, extra_key: Option<Key>) 
             let values = rows.filter_map(|row| row.values[index].as_deref());
             lines.push(format!("{}: {}", key.name(), list_distinct(values)));
         }
+    }
+    if keys.contains(&Key::Container) && summary.samples() > 0 && extra_key.is_none() {
+        lines.push("For a unit or a cgroup, use --workload.".into());
     }
     if !filter.labels.is_empty() {
         lines.push("`nsrecord containers NAME` shows a container's labels.".into());
@@ -95,4 +101,33 @@ mod tests {
         let many = list_distinct("a b c d e f g h i j k l m n a".split(' '));
         assert!(many.ends_with("k, l and 2 more"), "{many}");
     }
+}
+
+/// A [`Visitor`] that notes whether a filter accepts any task or cgroup.
+struct MatchFinder<'a> {
+    filter: &'a Filter,
+    has_match: bool,
+}
+
+impl Visitor for MatchFinder<'_> {
+    const WANTS_SAMPLES: bool = false;
+
+    fn begin_segment(&mut self, segment: &Segment) -> Result<()> {
+        let tasks = segment.contexts().iter().map(TaskOrCgroup::Task);
+        let cgroups = segment.cgroups().iter().map(|cgroup| TaskOrCgroup::Cgroup(cgroup.id));
+        self.has_match |= tasks.chain(cgroups).any(|subject| self.filter.matches(segment, subject));
+        Ok(())
+    }
+
+    fn on_sample(&mut self, _: &Segment, _: &SampleRef<'_>) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Returns whether the filter accepts any workload in its window, even one without samples.
+#[cfg_attr(not(feature = "export"), expect(dead_code))]
+pub fn has_matching_workload(context: &QueryContext) -> Result<bool> {
+    let mut finder = MatchFinder { filter: &context.filter, has_match: false };
+    query::scan(&context.inputs, &context.filter, &mut finder)?;
+    Ok(finder.has_match)
 }

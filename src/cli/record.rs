@@ -13,6 +13,7 @@ use crate::events::describe_file_limit;
 use crate::host::{self, RuntimeDirs};
 use crate::model::{MonotonicNs, Pid};
 use crate::query;
+use crate::rewrite::FileThinner;
 use crate::sink::FileOutput;
 use crate::store::{Retention, StoreWriter};
 use crate::sys::{self, clock};
@@ -51,7 +52,7 @@ pub struct RecordArgs {
     #[arg(long, value_name = "TIME", value_parser = units::parse_duration, default_value = "5m")]
     #[arg(requires = "dir", help_heading = "Store")]
     rotate: Duration,
-    /// Remove the oldest files to stay within this size
+    /// Thin the oldest files, and at last remove them, to stay within this size
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size, default_value = "1G")]
     #[arg(requires = "dir", help_heading = "Store")]
     max_size: u64,
@@ -59,6 +60,9 @@ pub struct RecordArgs {
     #[arg(long, value_name = "TIME", value_parser = units::parse_duration, default_value = "7d")]
     #[arg(requires = "dir", help_heading = "Store")]
     max_age: Duration,
+    /// Keep all samples whole: a full store only removes its oldest files
+    #[arg(long, requires = "dir", help_heading = "Store")]
+    no_thinning: bool,
     /// Keep the recorder's metrics in this file, for node_exporter's textfile collector
     #[arg(long, value_name = "FILE")]
     metrics_file: Option<PathBuf>,
@@ -188,7 +192,8 @@ impl RecordArgs {
             return Err(Error::usage("messages on standard error would damage the recording")
                 .with_remedy("Send standard error elsewhere than -o."));
         }
-        let retention = Retention::new(self.rotate, self.max_size, self.max_age)?;
+        let retention = Retention::new(self.rotate, self.max_size, self.max_age)?
+            .with_thinning(!self.no_thinning);
         let destination = self.describe_destination();
         let mut child = match self.command.split_first() {
             Some((program, args)) => {
@@ -214,7 +219,8 @@ impl RecordArgs {
         let mut recorder = Recorder::start(&options, |stats| {
             // In this order, a second recorder on a store does not replace the first one's metrics,
             // and a wrong path for metrics does not replace an old recording.
-            let store = self.dir.map(|dir| StoreWriter::open(&dir, retention)).transpose()?;
+            let store =
+                self.dir.map(|dir| StoreWriter::open(&dir, retention, &FileThinner)).transpose()?;
             if let Some(path) = self.metrics_file {
                 metrics = Some(MetricsFile::start(path, stats.clone())?);
             }

@@ -128,8 +128,19 @@ impl ReportArgs {
             context.inputs.set_debug_needs(DebugNeeds::Names)?;
         }
         let stack_detail = if needs_stacks { StackDetail::Functions } else { StackDetail::Leaf };
-        let grouping =
-            Grouping { keys: columns.keys.clone(), buckets, ..Grouping::new(&[], stack_detail) };
+        let mut grouping = Grouping {
+            keys: columns.keys.clone(),
+            buckets,
+            counts_incomplete: self.output.format == TableFormat::Json,
+            ..Grouping::new(&[], stack_detail)
+        };
+        // A step of thinned data would hide a spike.
+        let window = TimeSpan::new(context.filter.window.since, context.filter.window.until);
+        grouping.has_peaks = has_timeline
+            && !self.waits
+            && grouping.is_by_workload()
+            && context.filter.takes_whole_workloads()
+            && !context.filter.resolution(&context.inputs, window).is_zero();
         let scan_busy = || BusyWaits::scan(&context.inputs, &context.filter, &grouping, options);
         let busy_waits = self.waits.then(scan_busy).transpose()?;
         options.tree_base = busy_waits.as_ref().map(|busy| busy.total).filter(|&total| total > 0);
@@ -173,12 +184,13 @@ impl ReportArgs {
     /// Returns the rows to show. Text on a terminal has as many as fit, unless a flag says more.
     fn row_selection(&self, style: Style) -> RowSelection {
         let fitting = rows_that_fit(style).filter(|_| self.output.format == TableFormat::Text);
-        let is_for_terminal = fitting.is_some();
+        let is_shortened =
+            fitting.is_some() || (self.output.format == TableFormat::Text && self.limit > Some(0));
         let fitting = fitting.filter(|_| self.percent_limit.is_none());
         let fitting = fitting.map(|rows| if self.call_graph { ROWS_WITH_TREES } else { rows });
         let order = match self.order {
             Order::Peak => RowOrder::Peak,
-            Order::Total if is_for_terminal && self.call_graph && !self.children => RowOrder::Own,
+            Order::Total if is_shortened && self.call_graph && !self.children => RowOrder::Own,
             Order::Total => RowOrder::Total,
         };
         RowSelection {
@@ -246,7 +258,11 @@ pub fn timeline_buckets(context: &QueryContext, style: Style) -> TimeBuckets {
         Some(width) => (width / 4).clamp(MIN_TIMELINE_BUCKETS, MAX_TIMELINE_BUCKETS),
         None => MAX_TIMELINE_BUCKETS,
     };
-    TimeBuckets::covering(span, max_count)
+    TimeBuckets::covering_with_step(
+        span,
+        max_count,
+        context.filter.resolution(&context.inputs, span),
+    )
 }
 
 #[cfg(test)]

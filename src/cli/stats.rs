@@ -38,8 +38,9 @@ impl StatsArgs {
         context.refuse_sample_filters("counters")?;
         let style = Style::of_stdout();
         let buckets = self.timeline.then(|| timeline_buckets(&context, style));
-        let mut collector = StatsCollector::new(&context.filter, &keys, buckets);
-        let summary = query::scan(&context.inputs, &context.filter, &mut collector)?;
+        let new_collector = || StatsCollector::new(&context.filter, &keys, buckets);
+        let (collector, summary) =
+            query::scan_in_parallel(&context.inputs, &context.filter, new_collector)?;
         let has_counters = collector.has_counters();
         let rows = collector.finish();
         context.warn_of_damage(&summary);

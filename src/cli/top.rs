@@ -64,7 +64,8 @@ impl TopArgs {
             [] => SampleSource::start_recorder(self.sampling)?,
             paths => SampleSource::Files(paths.into()),
         };
-        let context = input.with_inputs(source.open()?)?;
+        let mut context = input.with_inputs(source.open()?)?;
+        context.inputs.set_shows_progress(false);
         run_screen(&source, context, &signals)?;
         if let SampleSource::Live { recorder, .. } = source {
             recorder.stop()?;

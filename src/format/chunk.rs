@@ -36,6 +36,22 @@ impl ChunkKind {
     pub const END: Self = Self(6);
 }
 
+/// What a header tells of its payload, so that a reader can skip it. Earlier releases set no bit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ChunkFlags(u8);
+
+impl ChunkFlags {
+    /// It has only [definitions of code](super::records::is_code_kind).
+    pub const ONLY_CODE: Self = Self(1);
+    /// It has an OOM kill.
+    pub const OOM_KILL: Self = Self(2);
+
+    /// Returns whether it has the bit of `flag`.
+    pub fn has(self, flag: Self) -> bool {
+        self.0 & flag.0 != 0
+    }
+}
+
 /// The fixed fields in front of a chunk's payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ChunkHeader {
@@ -43,6 +59,7 @@ pub struct ChunkHeader {
     pub version: u8,
     pub kind: ChunkKind,
     pub codec: u8,
+    pub flags: ChunkFlags,
     pub segment: SegmentId,
     /// Its position in the segment, from 0.
     pub sequence: u32,
@@ -72,6 +89,7 @@ impl ChunkHeader {
             version: FORMAT_VERSION,
             kind,
             codec: CODEC_NONE,
+            flags: ChunkFlags::default(),
             segment,
             sequence,
             stored_size: 0,
@@ -99,6 +117,7 @@ impl ChunkHeader {
             version: fixed[10],
             kind: ChunkKind(fixed[11]),
             codec: fixed[12],
+            flags: ChunkFlags(fixed[13]),
             segment: SegmentId(uint_from_le(&fixed[16..24])),
             sequence: uint_from_le(&fixed[24..28]) as u32,
             stored_size: uint_from_le(&fixed[28..32]) as u32,
@@ -121,7 +140,7 @@ impl ChunkHeader {
         let start = out.len();
         out.extend(MAGIC);
         out.extend((HEADER_BYTES as u16).to_le_bytes());
-        out.extend([self.version, self.kind.0, self.codec, 0, 0, 0]);
+        out.extend([self.version, self.kind.0, self.codec, self.flags.0, 0, 0]);
         out.extend(self.segment.0.to_le_bytes());
         out.extend(self.sequence.to_le_bytes());
         out.extend((stored.len() as u32).to_le_bytes());

@@ -1,9 +1,14 @@
 //! Decoding a data chunk: its samples, its [`TimelineEvent`]s and its [`Observations`].
 
-use super::records::{CounterBlock, OomKill, Record, SampleBlock, TaskEventBlock, WaitBlock};
+use super::records::{
+    CounterBlock, OomKill, Record, SampleBlock, TaskEventBlock, TotalBlock, WaitBlock,
+};
 use super::samples::DecodedSamples;
 use super::wire::WireReader;
-use super::{DecodeError, Observations, SampleColumns, TaskEntry, counters, task_events};
+use super::{
+    DecodeError, Observations, SampleColumns, SourceChunks, TaskEntry, counters, task_events,
+    thinning,
+};
 use crate::model::{Gap, Loss, MonotonicNs};
 
 /// Something in a data chunk that is not a sample.
@@ -26,9 +31,11 @@ impl TimelineEvent {
 }
 
 /// The parts of a data chunk that take time to decode, and whether each is wanted.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct ChunkParts {
     pub samples: bool,
+    /// Whether samples are wanted only if the chunk has no totals.
+    pub prefers_totals: bool,
     pub task_events: bool,
     pub waits: bool,
 }
@@ -36,7 +43,8 @@ pub struct ChunkParts {
 #[cfg(test)]
 impl ChunkParts {
     /// All of them.
-    pub const ALL: Self = Self { samples: true, task_events: true, waits: true };
+    pub const ALL: Self =
+        Self { samples: true, prefers_totals: false, task_events: true, waits: true };
 }
 
 /// The contents of one data chunk. It is decoded in full before use, so none of a bad one is used.
@@ -61,6 +69,12 @@ impl DataChunk {
         let mut payload = WireReader::new(payload);
         while let Some(mut record) = payload.next_record()? {
             match record.kind {
+                TotalBlock::KIND => {
+                    thinning::read_totals(record.body, chunk_start, &mut self.observations.totals)?;
+                }
+                SourceChunks::KIND => self.observations.sources.push(record.body.fields()?),
+                SampleBlock::KIND
+                    if wanted.prefers_totals && !self.observations.totals.is_empty() => {}
                 SampleBlock::KIND if wanted.samples => {
                     self.samples.read(record.body, chunk_start)?
                 }

@@ -8,15 +8,15 @@ use super::records::{
     Binary, BinaryDetails, Cgroup, CgroupBlock, CgroupRemoved, Comm, Container, ContainerExit,
     ContextName, Cut, EventInfo, FunctionBlock, LineBlock, LocationBlock, NamespaceOrdinal,
     NamespaceSet, NamespaceSetBlock, Observing, Record, RuntimeCode, SegmentHeader,
-    SourceFrameBlock, SourceNameBlock, StackBlock, SymbolError, TaskContext, TruncationBlock,
-    UnnamedBlock, WaitContextBlock,
+    SourceFrameBlock, SourceNameBlock, StackBlock, StoreLimits, SymbolError, TaskContext,
+    TruncationBlock, UnnamedBlock, WaitContextBlock,
 };
 use super::source_lines::SourceTable;
 use super::unnamed::UnnamedTable;
 use super::wire::{RawRecord, WireReader};
 use super::{
     BinaryId, CgroupId, CommId, ContextId, DecodeError, Function, FunctionIndex, Location,
-    LocationId, NamespaceSetId, StackId, StackNode, WaitContext, WaitContextId, cgroups,
+    LocationId, NamespaceSetId, StackId, StackNode, Thinning, WaitContext, WaitContextId, cgroups,
     namespace_sets, stacks, waits,
 };
 use crate::model::{ContainerMetadata, EventId, MonotonicNs, Namespace, Truncation};
@@ -61,6 +61,8 @@ pub struct Dictionary {
     /// The entries of `stacks` as the file has them, if a reader has changed those and kept these.
     pub stored_stacks: Option<Vec<StackNode>>,
     pub cut: Option<Cut>,
+    pub thinning: Option<Thinning>,
+    pub store_limits: Option<StoreLimits>,
     pub context_names: HashMap<ContextId, Arc<str>>,
     pub namespace_ordinals: HashMap<Namespace, u32>,
     payload_bytes: usize,
@@ -93,6 +95,8 @@ impl Default for Dictionary {
             truncations: HashMap::default(),
             stored_stacks: None,
             cut: None,
+            thinning: None,
+            store_limits: None,
             context_names: HashMap::default(),
             namespace_ordinals: HashMap::default(),
             payload_bytes: 0,
@@ -102,11 +106,6 @@ impl Default for Dictionary {
 }
 
 impl Dictionary {
-    /// Adds the records in the payload of a definitions chunk.
-    pub fn decode_definitions(&mut self, payload: &[u8]) -> Result<(), DecodeError> {
-        self.decode_some(payload, |_| true)
-    }
-
     /// Adds those records in the payload of a definitions chunk whose kinds are wanted.
     pub fn decode_some(
         &mut self,
@@ -196,6 +195,8 @@ impl Dictionary {
                 }
             }
             Cut::KIND => self.cut = Some(body.fields()?),
+            Thinning::KIND => self.thinning = Some(body.fields()?),
+            StoreLimits::KIND => self.store_limits = Some(body.fields()?),
             ContextName::KIND => {
                 let ContextName { context, name } = body.fields()?;
                 self.list_items += 1;
@@ -260,8 +261,8 @@ impl Dictionary {
     }
 
     /// Prepares for [`Self::function_at`]. It must follow the last function that is added.
-    pub fn sort_functions(&mut self) {
-        self.functions.sort();
+    pub fn index_functions(&mut self) {
+        self.functions.assign_indices();
     }
 
     /// Returns the function at `location`, or the reason why it has none.

@@ -4,6 +4,7 @@
 //! when, with the help of [`Encoder::unsealed_size`] and [`Encoder::is_segment_full`].
 
 use super::chunk::{Compressor, EndPayload};
+use super::definition_chunks::DefinitionWriter;
 use super::records::{
     Binary, BinaryKind, Cgroup, CgroupRemoved, Comm, Container, EventInfo, LineError, NamespaceSet,
     OomKill, Record, SegmentHeader, TaskContext, TaskContextWithParent,
@@ -13,10 +14,10 @@ use super::source_lines::{OffsetSource, SourceWriter};
 use super::stacks::StackTable;
 use super::wire::PayloadWriter;
 use super::{
-    BinaryId, CgroupId, ChunkHeader, ChunkKind, CommId, ContextId, CounterRow, EncodedSample,
-    EncodedWait, Function, Location, LocationId, NamespaceSetId, Observations, SegmentId, StackId,
-    StackNode, TaskEntry, WaitContext, WaitContextId, cgroups, functions, namespace_sets,
-    task_events, unnamed, waits,
+    BinaryId, CgroupId, ChunkFlags, ChunkHeader, ChunkKind, CommId, ContextId, CounterRow,
+    EncodedSample, EncodedWait, Function, Location, LocationId, NamespaceSetId, Observations,
+    SegmentId, SourceChunks, StackId, StackNode, TaskEntry, WaitContext, WaitContextId,
+    WorkloadTotal, cgroups, functions, namespace_sets, task_events, unnamed, waits,
 };
 use crate::model::{
     AddressSpaceId, CgroupKey, ContainerMetadata, CpuId, EventId, Gap, Language, Loss, MonotonicNs,
@@ -180,7 +181,7 @@ pub struct Encoder {
 
     // What has been added since the last seal.
     grouped: Grouped,
-    definitions: PayloadWriter,
+    definitions: DefinitionWriter,
     samples: SampleWriter,
     task_events: Vec<TaskEntry>,
     observations: Observations,
@@ -372,14 +373,14 @@ impl Encoder {
     pub fn define_unnamed_functions(&mut self, binary: BinaryId, mut ranges: Vec<Range<u64>>) {
         ranges.retain(|range| self.defined.unnamed.insert((binary, range.start)));
         for part in ranges.chunks(FUNCTIONS_PER_RECORD) {
-            unnamed::write(binary, None, part, &mut self.definitions);
+            unnamed::write(binary, None, part, &mut self.definitions.code);
             self.seal_definitions_if_full();
         }
     }
 
     /// Defines the process whose JIT code a binary is.
     pub fn define_jit_process(&mut self, binary: BinaryId, pid: Pid) {
-        unnamed::write(binary, Some(pid), &[], &mut self.definitions);
+        unnamed::write(binary, Some(pid), &[], &mut self.definitions.code);
         self.seal_definitions_if_full();
     }
 
@@ -402,7 +403,7 @@ impl Encoder {
         });
         functions.sort_unstable();
         for part in functions.chunks(FUNCTIONS_PER_RECORD) {
-            functions::write(binary, part, &mut self.definitions);
+            functions::write(binary, part, &mut self.definitions.code);
             self.seal_definitions_if_full();
         }
     }
@@ -415,7 +416,7 @@ impl Encoder {
         error: LineError,
     ) {
         loop {
-            sources = self.sources.write(binary, sources, error, &mut self.definitions);
+            sources = self.sources.write(binary, sources, error, &mut self.definitions.code);
             self.seal_definitions_if_full();
             if sources.is_empty() {
                 return;
@@ -428,6 +429,22 @@ impl Encoder {
     pub fn add_sample(&mut self, event: EventId, cpu: Option<CpuId>, sample: &EncodedSample<'_>) {
         self.cover(TimeSpan::at(sample.time));
         self.samples.push(event, cpu, sample);
+    }
+
+    /// Adds a sample that stands for `count`. A chunk must not have these and others.
+    pub fn add_counted_sample(&mut self, event: EventId, sample: &EncodedSample<'_>, count: u64) {
+        self.add_sample(event, None, sample);
+        self.samples.set_count(count);
+    }
+
+    /// Adds the sums of some of the chunk's samples.
+    pub fn add_total(&mut self, total: WorkloadTotal) {
+        self.observations.totals.push(total);
+    }
+
+    /// Notes chunks that this one stands for.
+    pub fn add_source_chunks(&mut self, chunks: SourceChunks) {
+        self.observations.sources.push(chunks);
     }
 
     /// Adds the last sample again at each of `times`, and returns the latest of them.
@@ -500,6 +517,12 @@ impl Encoder {
         }
     }
 
+    /// Adds a gap that is joined to no other. The caller must bound their number.
+    pub fn add_separate_gap(&mut self, gap: Gap) {
+        self.cover(gap.span);
+        self.unsealed.gaps.push(gap);
+    }
+
     /// Returns about how many bytes wait to be sealed, before compression.
     ///
     /// The caller must seal before this passes [`Self::CHUNK_BYTES`] by much.
@@ -510,7 +533,7 @@ impl Encoder {
             + self.observations.size()
             + self.stacks.unwritten_size()
             + self.grouped.size
-            + self.definitions.bytes().len()
+            + self.definitions.size()
             + self.early_chunks.len()
     }
 
@@ -536,7 +559,7 @@ impl Encoder {
     pub fn seal(&mut self, time: MonotonicNs) -> EncodedChunks {
         self.cover(TimeSpan::at(time));
         self.write_grouped();
-        self.stacks.write(&mut self.definitions);
+        self.stacks.write(&mut self.definitions.code);
         self.seal_definitions();
 
         let start = self.unsealed.span.from;
@@ -550,7 +573,10 @@ impl Encoder {
         task_events::write(&self.task_events, start, &mut self.data_payload);
         self.observations.write(start, &mut self.data_payload);
         self.samples.write(start, &mut self.data_payload);
-        let header = self.next_header(ChunkKind::DATA);
+        let mut header = self.next_header(ChunkKind::DATA);
+        if !self.observations.oom_kills.is_empty() {
+            header.flags = ChunkFlags::OOM_KILL;
+        }
         let mut bytes = std::mem::take(&mut self.early_chunks);
         self.compressor.write_chunk(header, &self.data_payload, &mut bytes);
 
@@ -586,8 +612,8 @@ impl Encoder {
 
     fn write_grouped(&mut self) {
         let grouped = std::mem::take(&mut self.grouped);
-        cgroups::write(&grouped.cgroups, &mut self.definitions);
-        namespace_sets::write(&grouped.namespace_sets, &mut self.definitions);
+        cgroups::write(&grouped.cgroups, &mut self.definitions.tasks);
+        namespace_sets::write(&grouped.namespace_sets, &mut self.definitions.tasks);
         for container in &grouped.containers {
             self.definitions.record(container);
         }
@@ -601,7 +627,7 @@ impl Encoder {
         waits::write_contexts(
             WaitContextId(first_id),
             &grouped.wait_contexts,
-            &mut self.definitions,
+            &mut self.definitions.tasks,
         );
         // Readers count namespaces against a limit, however few bytes they take.
         for set in &grouped.namespace_sets {
@@ -611,18 +637,23 @@ impl Encoder {
     }
 
     fn seal_definitions_if_full(&mut self) {
-        if self.definitions.bytes().len() >= Self::CHUNK_BYTES {
+        if self.definitions.size() >= Self::CHUNK_BYTES {
             self.seal_definitions();
         }
     }
 
     fn seal_definitions(&mut self) {
-        if self.definitions.bytes().is_empty() {
-            return;
+        self.definition_bytes += self.definitions.size();
+        self.definitions.join_if_small();
+        if !self.definitions.tasks.bytes().is_empty() {
+            let header = self.next_header(ChunkKind::DEFINITIONS);
+            self.compressor.write_chunk(header, &self.definitions.tasks, &mut self.early_chunks);
         }
-        let header = self.next_header(ChunkKind::DEFINITIONS);
-        self.compressor.write_chunk(header, &self.definitions, &mut self.early_chunks);
-        self.definition_bytes += self.definitions.bytes().len();
+        if !self.definitions.code.bytes().is_empty() {
+            let header = self.next_header(ChunkKind::DEFINITIONS);
+            let header = ChunkHeader { flags: ChunkFlags::ONLY_CODE, ..header };
+            self.compressor.write_chunk(header, &self.definitions.code, &mut self.early_chunks);
+        }
         self.definitions.clear();
     }
 

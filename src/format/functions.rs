@@ -3,6 +3,9 @@
 use super::records::{FunctionBlock, SymbolError};
 use super::wire::{PayloadWriter, WireReader, put_varint, unzigzag, zigzag};
 use super::{BinaryId, DecodeError, Location};
+use indexmap::IndexMap;
+use std::cell::OnceCell;
+use std::ops::Range;
 
 const MAX_FUNCTIONS: usize = 1 << 19;
 /// How many functions that start before a location are tested for covering it.
@@ -50,96 +53,149 @@ pub fn write(binary: BinaryId, functions: &[Function], payload: &mut PayloadWrit
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct FunctionIndex(pub u32);
 
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Entry {
-    binary: BinaryId,
-    function: Function,
+/// The two columns of one record, and how many functions they have.
+#[derive(Debug)]
+struct StoredBlock {
+    count: u32,
+    /// Ranges of [`FunctionTable::columns`].
+    ranges: Range<usize>,
+    names: Range<usize>,
+}
+
+/// A binary's functions, in order and each once.
+#[derive(Debug)]
+struct SortedFunctions {
+    functions: Vec<Function>,
+    /// For each function, the highest end of it and the earlier ones.
+    max_ends: Vec<u64>,
+}
+
+/// The functions of one binary. They are decoded when the first is needed, since a query about one
+/// container needs those of few binaries.
+#[derive(Debug, Default)]
+struct BinaryFunctions {
+    stored: Vec<StoredBlock>,
+    added: Vec<Function>,
+    /// The [`FunctionIndex`] of its first function.
+    first_index: u32,
+    sorted: OnceCell<SortedFunctions>,
 }
 
 /// The functions of all of a segment's binaries.
 #[derive(Debug, Default)]
 pub struct FunctionTable {
-    entries: Vec<Entry>,
-    /// For each entry, the highest end of it and the earlier ones of its binary.
-    max_ends: Vec<u64>,
+    binaries: IndexMap<BinaryId, BinaryFunctions, foldhash::fast::RandomState>,
+    columns: Vec<u8>,
+    count: usize,
 }
 
 impl FunctionTable {
-    /// Adds the functions in the body of a record.
+    /// Adds the functions in the body of a record. [`Self::assign_indices`] must follow.
     pub fn read(&mut self, mut body: WireReader<'_>) -> Result<(), DecodeError> {
-        let head: FunctionBlock = body.fields()?;
-        let [mut ranges, names] = body.columns()?;
-        let mut names = names.rest().split(|&byte| byte == 0);
-        let mut previous_end = 0_u64;
-        for _ in 0..head.count {
-            let start = previous_end.wrapping_add(unzigzag(ranges.varint()?));
-            let size = ranges.varint()?;
-            let name = names.next().ok_or(DecodeError::Malformed)?.into();
-            previous_end = start.wrapping_add(size);
-            self.add(head.binary, Function { start, size, name });
-            if self.entries.len() > MAX_FUNCTIONS {
-                return Err(DecodeError::TooLarge);
-            }
+        let FunctionBlock { binary, count } = body.fields()?;
+        let [ranges, names] = body.columns()?;
+        let number_count = ranges.rest().iter().filter(|&&byte| byte < 0x80).count();
+        let name_count = memchr::memchr_iter(0, names.rest()).count();
+        if count as usize > name_count.min(number_count / 2) {
+            return Err(DecodeError::Malformed);
         }
+        if self.count + (count as usize).max(1) > MAX_FUNCTIONS {
+            return Err(DecodeError::TooLarge);
+        }
+        self.count += (count as usize).max(1);
+        let [ranges, names] = [ranges, names].map(|column| {
+            let start = self.columns.len();
+            self.columns.extend_from_slice(column.rest());
+            start..self.columns.len()
+        });
+        self.binary_mut(binary).stored.push(StoredBlock { count, ranges, names });
         Ok(())
     }
 
-    /// Adds one function. [`Self::sort`] must follow before the next [`Self::find`].
+    /// Adds one function. [`Self::assign_indices`] must follow.
     pub fn add(&mut self, binary: BinaryId, function: Function) {
-        self.entries.push(Entry { binary, function });
+        self.count += 1;
+        self.binary_mut(binary).added.push(function);
+    }
+
+    fn binary_mut(&mut self, binary: BinaryId) -> &mut BinaryFunctions {
+        let functions = self.binaries.entry(binary).or_default();
+        functions.sorted.take();
+        functions
     }
 
     /// Prepares the table for [`Self::find`]. Earlier indices are no longer valid.
-    pub fn sort(&mut self) {
-        self.entries.sort_unstable();
-        self.entries.dedup();
-        self.max_ends.clear();
-        for entries in self.entries.chunk_by(|a, b| a.binary == b.binary) {
-            let mut max_end = 0;
-            for Entry { function, .. } in entries {
-                max_end = max_end.max(function.start.saturating_add(function.size));
-                self.max_ends.push(max_end);
-            }
+    pub fn assign_indices(&mut self) {
+        let mut next_index = 0;
+        for binary in self.binaries.values_mut() {
+            binary.first_index = next_index;
+            next_index += binary.stored.iter().map(|block| block.count).sum::<u32>();
+            next_index += binary.added.len() as u32;
         }
     }
 
-    /// Returns all functions, in the order of their indices.
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = &Function> {
-        self.entries.iter().map(|entry| &entry.function)
+    /// Returns a number that every [`FunctionIndex`] is below.
+    pub fn index_limit(&self) -> usize {
+        self.count
+    }
+
+    fn sorted<'a>(&self, binary: &'a BinaryFunctions) -> &'a SortedFunctions {
+        binary.sorted.get_or_init(|| {
+            let mut functions = binary.added.clone();
+            for block in &binary.stored {
+                let mut ranges = WireReader::new(&self.columns[block.ranges.clone()]);
+                let names = self.columns[block.names.clone()].split(|&byte| byte == 0);
+                let mut previous_end = 0_u64;
+                for name in names.take(block.count as usize) {
+                    let (Ok(distance), Ok(size)) = (ranges.varint(), ranges.varint()) else {
+                        break;
+                    };
+                    let start = previous_end.wrapping_add(unzigzag(distance));
+                    previous_end = start.wrapping_add(size);
+                    functions.push(Function { start, size, name: name.into() });
+                }
+            }
+            functions.sort_unstable();
+            functions.dedup();
+            let mut max_end = 0;
+            let raise_end = |function: &Function| {
+                max_end = max_end.max(function.start.saturating_add(function.size));
+                max_end
+            };
+            SortedFunctions { max_ends: functions.iter().map(raise_end).collect(), functions }
+        })
     }
 
     /// Returns the function at an index that [`Self::find`] has returned.
     pub fn get(&self, index: FunctionIndex) -> &Function {
-        &self.entries[index.0 as usize].function
+        let position = self.binaries.partition_point(|_, binary| binary.first_index <= index.0) - 1;
+        let binary = &self.binaries[position];
+        &self.sorted(binary).functions[(index.0 - binary.first_index) as usize]
     }
 
     /// Returns the function that covers `location`, or `None` if none does.
     ///
     /// It fails if functions of different names cover it, or one with an empty name does.
     pub fn find(&self, location: Location) -> Result<Option<FunctionIndex>, SymbolError> {
-        let Location { binary, offset } = location;
-        let after = self
-            .entries
-            .partition_point(|entry| (entry.binary, entry.function.start) <= (binary, offset));
-        // If even an entry beyond those that are searched reaches this far, it may be a withdrawal.
-        if let Some(index) = after.checked_sub(MAX_OVERLAPS + 1)
-            && self.entries[index].binary == binary
-            && self.max_ends[index] > offset
-        {
+        let Some(binary) = self.binaries.get(&location.binary) else { return Ok(None) };
+        let SortedFunctions { functions, max_ends } = self.sorted(binary);
+        let offset = location.offset;
+        let after = functions.partition_point(|function| function.start <= offset);
+
+        // If even a function beyond those that are searched reaches this far, it may be a withdrawal.
+        if after.checked_sub(MAX_OVERLAPS + 1).is_some_and(|index| max_ends[index] > offset) {
             return Err(SymbolError::CHANGED);
         }
+
         let mut covering = (0..after)
             .rev()
             .take(MAX_OVERLAPS)
-            .take_while(|&index| {
-                self.entries[index].binary == binary && self.max_ends[index] > offset
-            })
-            .map(|index| FunctionIndex(index as u32))
-            .filter(|&index| self.get(index).contains(offset));
+            .take_while(|&index| max_ends[index] > offset)
+            .filter(|&index| functions[index].contains(offset));
         let Some(first) = covering.next() else { return Ok(None) };
-        let name = &self.get(first).name;
-        if !name.is_empty() && covering.all(|other| self.get(other).name == *name) {
-            Ok(Some(first))
+        let name = &functions[first].name;
+        if !name.is_empty() && covering.all(|other| functions[other].name == *name) {
+            Ok(Some(FunctionIndex(binary.first_index + first as u32)))
         } else {
             Err(SymbolError::CHANGED)
         }

@@ -15,6 +15,7 @@ mod cgroups;
 mod chunk;
 mod counters;
 mod data_chunk;
+mod definition_chunks;
 mod dictionary;
 mod encoder;
 mod functions;
@@ -31,11 +32,14 @@ mod stacks;
 mod task_events;
 #[cfg(test)]
 mod tests;
+mod thinning;
 mod unnamed;
 mod waits;
 mod wire;
 
-pub use chunk::{ChunkHeader, ChunkKind, Decompressor, MAGIC, MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES};
+pub use chunk::{
+    ChunkFlags, ChunkHeader, ChunkKind, Decompressor, MAGIC, MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES,
+};
 pub use counters::CounterRow;
 pub use data_chunk::{ChunkParts, DataChunk, TimelineEvent};
 pub use dictionary::Dictionary;
@@ -51,6 +55,7 @@ pub use scanner::{ChunkRef, Damage, Scanner, SegmentIndex, closed_segments};
 pub use source_lines::{MAX_SOURCE_DEPTH, OffsetSource, SourceFrame, SourceName};
 pub use stacks::{Location, StackNode};
 pub use task_events::{TaskEntry, TaskEvent};
+pub use thinning::{PeakSecond, SegmentRange, SourceChunks, Thinning, WorkloadTotal};
 pub use unnamed::UnnamedCode;
 pub use waits::{EncodedWait, WAITS_EVENT, WaitContext, Waits};
 

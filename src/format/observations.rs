@@ -2,6 +2,7 @@
 
 use super::counters::{self, CounterRow};
 use super::records::OomKill;
+use super::thinning::{self, SourceChunks, WorkloadTotal};
 use super::waits::Waits;
 use super::wire::PayloadWriter;
 use crate::model::MonotonicNs;
@@ -17,6 +18,9 @@ pub struct Observations {
     pub counters: Vec<CounterRow>,
     pub oom_kills: Vec<OomKill>,
     pub waits: Waits,
+    /// Only a thinned chunk has these two.
+    pub totals: Vec<WorkloadTotal>,
+    pub sources: Vec<SourceChunks>,
 }
 
 impl Observations {
@@ -34,6 +38,8 @@ impl Observations {
         self.counters.clear();
         self.oom_kills.clear();
         self.waits.clear();
+        self.totals.clear();
+        self.sources.clear();
     }
 
     /// Appends their records.
@@ -43,5 +49,9 @@ impl Observations {
             payload.record(kill);
         }
         self.waits.write(chunk_start, payload);
+        thinning::write_totals(&self.totals, chunk_start, payload);
+        for chunks in &self.sources {
+            payload.record(chunks);
+        }
     }
 }

@@ -22,7 +22,7 @@
 pub use super::wire::Record;
 use super::{
     BinaryId, CgroupId, CommId, ContextId, LocationId, NamespaceSetId, RunId, SegmentId,
-    SourceFrameId, SourceNameId, StackId, WaitContextId,
+    SourceChunks, SourceFrameId, SourceNameId, StackId, Thinning, WaitContextId,
 };
 use crate::model::{
     ContainerMetadata, CpuId, EventId, Gap, Loss, MonotonicNs, Namespace, Pid, Tid, code_type,
@@ -66,6 +66,8 @@ record_kinds! {
     Cut = 60,
     ContextName = 62,
     NamespaceOrdinal = 64,
+    Thinning = 65,
+    StoreLimits = 70,
     // In data chunks.
     SampleBlock = 32,
     TaskEventBlock = 34,
@@ -74,6 +76,26 @@ record_kinds! {
     CounterBlock = 52,
     OomKill = 54,
     WaitBlock = 56,
+    SourceChunks = 66,
+    TotalBlock = 68,
+}
+
+/// Returns whether records of this kind define code, of which tasks and cgroups are independent.
+pub fn is_code_kind(kind: u64) -> bool {
+    const KINDS: [u64; 11] = [
+        Binary::KIND,
+        BinaryDetails::KIND,
+        RuntimeCode::KIND,
+        FunctionBlock::KIND,
+        UnnamedBlock::KIND,
+        SourceNameBlock::KIND,
+        SourceFrameBlock::KIND,
+        LineBlock::KIND,
+        LocationBlock::KIND,
+        StackBlock::KIND,
+        TruncationBlock::KIND,
+    ];
+    KINDS.contains(&kind)
 }
 
 /// The first record of a segment: the host and the run that it is from.
@@ -466,6 +488,20 @@ pub struct WaitBlock {
     pub count: u32,
     /// The time in which no waits were looked for, because the recorder did not get to run.
     pub missed_ms: u64,
+}
+
+/// The limits of the store that a segment was written to. It follows the segment's header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StoreLimits {
+    pub max_bytes: u64,
+    pub max_age_seconds: u64,
+    pub thins: bool,
+}
+
+/// The head of the columns of [`WorkloadTotal`](super::WorkloadTotal)s.
+#[derive(Serialize, Deserialize)]
+pub struct TotalBlock {
+    pub count: u32,
 }
 
 /// The mark of a segment that holds a part of another. It follows the segment's header.

@@ -46,6 +46,8 @@ struct SeriesWriter {
     periods: Vec<u8>,
     payload_sizes: Vec<u8>,
     payloads: Vec<u8>,
+    /// Only a thinned chunk has these.
+    counts: Vec<u8>,
     last_context: ContextId,
     last_stack: StackId,
     last_period: u64,
@@ -114,6 +116,7 @@ impl SeriesWriter {
         self.stacks.clear();
         self.periods.clear();
         self.payload_sizes.clear();
+        self.counts.clear();
         self.payloads.clear();
         self.last_context = ContextId::default();
         self.last_stack = StackId::default();
@@ -133,7 +136,7 @@ pub struct SampleWriter {
     known_stacks: StackId,
     size: usize,
     /// The columns of the record, kept for their memory.
-    columns: [Vec<u8>; 7],
+    columns: [Vec<u8>; 8],
 }
 
 impl SampleWriter {
@@ -145,6 +148,11 @@ impl SampleWriter {
             self.switch_series(key);
         }
         self.size += SAMPLE_BYTES + self.series[self.current].push(sample);
+    }
+
+    /// Sets how many samples the last one stands for.
+    pub fn set_count(&mut self, count: u64) {
+        put_varint(&mut self.series[self.current].counts, count);
     }
 
     /// Adds the last sample again at each of `times`.
@@ -196,7 +204,7 @@ impl SampleWriter {
         for column in &mut self.columns {
             column.clear();
         }
-        let [low_times, high_times, contexts, stacks, periods, payload_sizes, payloads] =
+        let [low_times, high_times, contexts, stacks, periods, payload_sizes, payloads, counts] =
             &mut self.columns;
         let mut head = SampleBlock { known_stacks: self.known_stacks, series: Vec::new() };
         for series in &self.series[..self.indices.len()] {
@@ -210,6 +218,7 @@ impl SampleWriter {
             contexts.extend(&series.contexts);
             stacks.extend(&series.stacks);
             periods.extend(&series.periods);
+            counts.extend(&series.counts);
             let has_payloads = !series.payloads.is_empty();
             if has_payloads {
                 payload_sizes.extend(&series.payload_sizes);
@@ -225,7 +234,8 @@ impl SampleWriter {
                 has_payloads,
             });
         }
-        payload.block(&head, &self.columns);
+        let column_count = if counts.is_empty() { 7 } else { 8 };
+        payload.block(&head, &self.columns[..column_count]);
     }
 
     /// Starts the next chunk. `known_stacks` is the highest stack id so far.
@@ -251,6 +261,7 @@ pub struct DecodedSamples {
     contexts: Vec<ContextId>,
     stacks: Vec<StackId>,
     periods: Vec<u64>,
+    counts: Vec<u32>,
     /// For each sample, its range of `payloads`.
     payload_ranges: Vec<Range<u32>>,
     payloads: Vec<u8>,
@@ -264,7 +275,9 @@ pub struct SampleColumns<'a> {
     pub times: &'a [MonotonicNs],
     pub contexts: &'a [ContextId],
     pub stacks: &'a [StackId],
-    periods: &'a [u64],
+    pub periods: &'a [u64],
+    /// How many samples each stands for.
+    pub counts: &'a [u32],
     payload_ranges: &'a [Range<u32>],
     payloads: &'a [u8],
 }
@@ -291,6 +304,7 @@ impl DecodedSamples {
         self.times.clear();
         self.contexts.clear();
         self.stacks.clear();
+        self.counts.clear();
         self.periods.clear();
         self.payload_ranges.clear();
         self.payloads.clear();
@@ -305,6 +319,7 @@ impl DecodedSamples {
         let head: SampleBlock = body.fields()?;
         let [mut low_times, mut high_times, mut contexts, mut stacks] = body.columns()?;
         let [mut periods, mut payload_sizes, mut payloads] = body.columns()?;
+        let mut counts = body.optional_column()?;
         for series in head.series {
             // Each sample has a byte of contexts, so a forged count allocates nothing.
             let count = series.count as usize;
@@ -343,6 +358,12 @@ impl DecodedSamples {
                 }
             }
 
+            if let Some(counts) = &mut counts {
+                for _ in 0..count {
+                    self.counts.push(counts.varint_u32()?.max(1));
+                }
+            }
+            self.counts.resize(samples.end, 1);
             if series.has_payloads {
                 self.read_payloads(count, &mut payload_sizes, &mut payloads)?;
             } else {
@@ -381,6 +402,7 @@ impl DecodedSamples {
             contexts: &self.contexts[samples.clone()],
             stacks: &self.stacks[samples.clone()],
             periods: &self.periods[samples.clone()],
+            counts: &self.counts[samples.clone()],
             payload_ranges: &self.payload_ranges[samples.clone()],
             payloads: &self.payloads,
         })

@@ -316,7 +316,7 @@ mod tests {
     fn read(payloads: &[Vec<u8>]) -> SourceTable {
         let mut dictionary = Dictionary::default();
         for payload in payloads {
-            dictionary.decode_definitions(payload).unwrap();
+            dictionary.decode_some(payload, |_| true).unwrap();
         }
         dictionary.sources
     }

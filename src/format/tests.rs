@@ -44,7 +44,7 @@ fn decode(bytes: Vec<u8>) -> Decoded {
         let payload = decompressor.payload(&chunk.header, &stored).unwrap();
         let mut data = DataChunk::default();
         match chunk.header.kind {
-            ChunkKind::DEFINITIONS => decoded.dictionary.decode_definitions(payload).unwrap(),
+            ChunkKind::DEFINITIONS => decoded.dictionary.decode_some(payload, |_| true).unwrap(),
             ChunkKind::DATA => {
                 data.decode(payload, chunk.header.span.from, ChunkParts::ALL).unwrap()
             }
@@ -69,13 +69,13 @@ fn decode(bytes: Vec<u8>) -> Decoded {
         decoded.events.extend(data.events());
     }
     assert_eq!(scanner.damage(), []);
-    decoded.dictionary.sort_functions();
+    decoded.dictionary.index_functions();
     decoded
 }
 
 fn dictionary_of(payload: &PayloadWriter) -> Dictionary {
     let mut dictionary = Dictionary::default();
-    dictionary.decode_definitions(payload.bytes()).unwrap();
+    dictionary.decode_some(payload.bytes(), |_| true).unwrap();
     dictionary
 }
 
@@ -247,7 +247,7 @@ fn unknown_records_and_appended_fields_are_skipped() {
     assert_eq!(dictionary.comms.get(CommId(1)), Some(&comm));
 
     payload.record(&Grown::<1001>(comm, "one that must be understood".into()));
-    assert_eq!(dictionary.decode_definitions(payload.bytes()), Err(DecodeError::TooNew));
+    assert_eq!(dictionary.decode_some(payload.bytes(), |_| true), Err(DecodeError::TooNew));
 }
 
 #[test]

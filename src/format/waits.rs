@@ -52,6 +52,8 @@ pub struct EncodedWait {
     pub stack: StackId,
     /// The waiting time that it stands for.
     pub weight: Duration,
+    /// How many drawn waits it stands for. Only a thinned segment has more than one.
+    pub count: u32,
 }
 
 impl EncodedWait {
@@ -135,7 +137,8 @@ impl Waits {
         if self.is_empty() {
             return;
         }
-        let [mut times, mut contexts, mut stacks, mut weights] = [const { Vec::new() }; 4];
+        let [mut times, mut contexts, mut stacks, mut weights, mut counts] =
+            [const { Vec::new() }; 5];
         let mut time_codec = DeltaCodec::default();
         let mut context_codec = RisingIdCodec::default();
         let mut stack_codec = RisingIdCodec::default();
@@ -145,10 +148,12 @@ impl Waits {
             put_varint(&mut contexts, context_codec.encode(wait.context.0));
             put_varint(&mut stacks, stack_codec.encode(wait.stack.0));
             put_varint(&mut weights, nanos(wait.weight) / MILLISECOND_NS);
+            put_varint(&mut counts, wait.count.into());
         }
         let missed_ms = nanos(self.missed) / MILLISECOND_NS;
         let head = WaitBlock { count: self.rows.len() as u32, missed_ms };
-        payload.block(&head, &[times, contexts, stacks, weights]);
+        let column_count = if self.rows.iter().all(|wait| wait.count == 1) { 4 } else { 5 };
+        payload.block(&head, &[times, contexts, stacks, weights, counts][..column_count]);
     }
 
     /// Decodes the body of such a record, and adds what it holds.
@@ -159,6 +164,7 @@ impl Waits {
     ) -> Result<(), DecodeError> {
         let head: WaitBlock = body.fields()?;
         let [mut times, mut contexts, mut stacks, mut weights] = body.columns()?;
+        let mut counts = body.optional_column()?;
         let mut time_codec = DeltaCodec::default();
         let mut context_codec = RisingIdCodec::default();
         let mut stack_codec = RisingIdCodec::default();
@@ -169,6 +175,7 @@ impl Waits {
                 context: WaitContextId(context_codec.decode(contexts.varint()?)?),
                 stack: StackId(stack_codec.decode(stacks.varint()?)?),
                 weight: Duration::from_millis(weights.varint()?),
+                count: counts.as_mut().map_or(Ok(1), WireReader::varint_u32)?.max(1),
             });
         }
         Ok(())

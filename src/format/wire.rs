@@ -143,6 +143,13 @@ impl PayloadWriter {
         }
     }
 
+    /// Appends the records of `other`.
+    pub fn append(&mut self, other: &Self) {
+        let offset = self.bytes.len();
+        self.column_starts.extend(other.column_starts.iter().map(|start| offset + start));
+        self.bytes.extend(&other.bytes);
+    }
+
     /// Returns what has been appended.
     #[inline]
     pub fn bytes(&self) -> &[u8] {
@@ -234,6 +241,11 @@ impl<'a> WireReader<'a> {
             *column = Self(self.sized_bytes()?);
         }
         Ok(columns)
+    }
+
+    /// Reads a column that a record need not have at its end.
+    pub fn optional_column(&mut self) -> Result<Option<Self>, DecodeError> {
+        Ok(if self.0.is_empty() { None } else { Some(Self(self.sized_bytes()?)) })
     }
 
     /// Reads the next record of a payload, or returns `None` at its end.

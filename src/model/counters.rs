@@ -137,6 +137,21 @@ impl<T: Copy + Default> Counters<T> {
     }
 }
 
+impl Counters {
+    /// Adds the values of the interval that follows its own.
+    pub fn add_later(&mut self, later: &Self) {
+        for counter in Counter::ALL {
+            let both = self.get(counter).into_iter().chain(later.get(counter));
+            let value = match counter.kind() {
+                CounterKind::Sum => both.reduce(u64::saturating_add),
+                CounterKind::Peak => both.max(),
+                CounterKind::Last => both.last(),
+            };
+            self.set(counter, value);
+        }
+    }
+}
+
 impl<T: Copy + Default> FromIterator<(Counter, T)> for Counters<T> {
     fn from_iter<I: IntoIterator<Item = (Counter, T)>>(values: I) -> Self {
         let mut counters = Self::default();

@@ -92,6 +92,20 @@ impl UnixNs {
     }
 }
 
+impl UnixNs {
+    /// Returns the last multiple of `step` that is not after it. A step of zero changes nothing.
+    pub fn round_down_to(self, step: Duration) -> Self {
+        let step_ns = i64::try_from(nanos(step)).unwrap_or(i64::MAX);
+        Self(self.0.saturating_sub(self.0.checked_rem_euclid(step_ns).unwrap_or(0)))
+    }
+
+    /// Returns the first multiple of `step` that is not before it.
+    pub fn round_up_to(self, step: Duration) -> Self {
+        let down = self.round_down_to(step);
+        if down == self { self } else { down + step }
+    }
+}
+
 impl Add<Duration> for UnixNs {
     type Output = Self;
 
@@ -147,6 +161,11 @@ impl<T: Copy + Ord> TimeSpan<T> {
 }
 
 impl TimeSpan<MonotonicNs> {
+    /// Returns the time halfway through it.
+    pub fn middle(self) -> MonotonicNs {
+        self.from + self.duration() / 2
+    }
+
     /// Returns its length, which is zero if it ends before it starts.
     pub fn duration(self) -> Duration {
         self.to.since(self.from)

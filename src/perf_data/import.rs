@@ -135,6 +135,7 @@ fn run_header(header: &PerfHeader, first_pass: &FirstPass, local_files: &LocalFi
         notices: notices.map(String::from).collect(),
     };
     RunHeader {
+        store_limits: None,
         observing: Default::default(),
         segment_header,
         events: header.events.sampling().map(|event| event.info.clone()).collect(),

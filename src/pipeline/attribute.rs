@@ -90,6 +90,20 @@ pub struct Attributor {
 }
 
 impl Attributor {
+    /// Returns `run` with the mappings that its process has now, if it has any. The rest of the
+    /// attribution is left out, and nothing is changed.
+    pub fn guess(&self, run: SampleRun) -> Option<AttributedRun> {
+        let (sample, _) = run.last().filter(|(sample, _)| !sample.regs_and_stack.is_empty())?;
+        let attribution = Attribution {
+            task: self.tracker.task(sample.task.tid)?.state.clone(),
+            is_kernel_thread: false,
+            cgroup: sample.cgroup,
+            address_space: Some(self.tracker.process(sample.task.pid)?.address_space.clone()),
+            kernel_maps: self.tracker.kernel_maps().clone(),
+        };
+        Some(AttributedRun::new(attribution, run))
+    }
+
     /// Creates an attributor that knows only the root cgroup and the host's namespaces.
     pub fn new(config: AttributorConfig, host_namespaces: &[Namespace]) -> Self {
         let mut tracker = Tracker::new(TrackerConfig {

@@ -37,6 +37,8 @@ const FINAL_LINES_TIMEOUT: Duration = Duration::from_secs(2);
 /// After a stall, files that should have ended longer ago than this are not made, as most are
 /// empty.
 const MAX_ROTATION_BACKLOG: Duration = Duration::from_secs(2);
+/// Fewer samples are unwound sooner than threads can be started for them.
+const MIN_SAMPLES_TO_SPREAD: usize = 256;
 const SHRINK_INTERVAL: Duration = Duration::from_secs(60);
 
 /// The stages of a recording, in their order.
@@ -268,6 +270,9 @@ impl Pipeline {
 
     /// Passes everything older than `limit` through the stages, and seals whenever a chunk is full.
     fn process_until(&mut self, limit: MonotonicNs, services: &mut impl Services) {
+        if self.stages.can_unwind_ahead() {
+            self.unwind_ahead(limit, services);
+        }
         while let Some(item) = self.sorter.pop_before(limit) {
             match item {
                 SortedItem::Event(event) => self.process_event(event, services),
@@ -283,6 +288,16 @@ impl Pipeline {
         }
         for batch in self.sorter.drain_finished() {
             services.recycle(batch);
+        }
+    }
+
+    fn unwind_ahead(&mut self, limit: MonotonicNs, services: &mut impl Services) {
+        let samples = self.sorter.peek_samples_before(limit);
+        if samples.iter().map(SampleRun::len).sum::<usize>() >= MIN_SAMPLES_TO_SPREAD {
+            for needs in self.stages.unwind_ahead(samples) {
+                let waited = services.load(needs, LoadPurpose::Sample, self.wait_budget_left);
+                self.spend_wait_budget(waited);
+            }
         }
     }
 
@@ -365,7 +380,7 @@ impl Pipeline {
     fn symbolize_pending(&mut self, ends_segment: bool, services: &mut impl Services) {
         // Earlier responses may have offsets that are to be requested again.
         self.collect_lines(false, services);
-        services.request_lines(self.stages.segments().line_requests());
+        services.request_lines(self.stages.segments().line_requests(ends_segment));
         let requests = self.stages.take_symbol_requests(ends_segment);
         let waited =
             services.request_symbols(requests, SYMBOLIZE_TIMEOUT.min(self.wait_budget_left));

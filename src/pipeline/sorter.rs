@@ -92,6 +92,22 @@ impl<I> EventSorter<I> {
         }
     }
 
+    /// Returns the samples before `limit` that have not been handed out, and keeps them.
+    pub fn peek_samples_before(&self, limit: MonotonicNs) -> Vec<SampleRun> {
+        let mut runs = Vec::new();
+        for (&cpu, queue) in &self.queues {
+            for (index, batch) in queue.batches.iter().enumerate() {
+                let start = if index == 0 { queue.position } else { 0 };
+                let count = batch.times()[start..].iter().take_while(|it| it.time < limit).count();
+                if count == 0 {
+                    break;
+                }
+                runs.push(SampleRun::new(Some(cpu), batch.clone(), start..start + count));
+            }
+        }
+        runs
+    }
+
     /// Returns the events that have not been handed out. They are sorted after
     /// [`Self::pop_before`].
     pub fn later_events(&self) -> &VecDeque<TimedEvent<I>> {

@@ -199,6 +199,20 @@ impl Stages {
         None
     }
 
+    /// Returns whether [`Self::unwind_ahead`] does anything.
+    pub fn can_unwind_ahead(&self) -> bool {
+        self.unwinder.can_unwind_ahead() && !self.encoding_paused
+    }
+
+    /// Unwinds samples that are about to be written on several threads, and returns what they need.
+    pub fn unwind_ahead(&mut self, samples: Vec<SampleRun>) -> Vec<Prerequisite> {
+        let task_runs =
+            samples.into_iter().flat_map(|mut run| std::iter::from_fn(move || run.pop_task_run()));
+        let runs: Vec<AttributedRun> =
+            task_runs.filter_map(|run| self.attributor.guess(run)).collect();
+        self.unwinder.unwind_ahead(&runs)
+    }
+
     /// Attributes and writes samples for a caller that has no workers, and so loads nothing.
     pub fn write_without_workers(&mut self, mut samples: SampleRun) {
         while let Some(mut run) = self.attribute(&mut samples) {

@@ -13,13 +13,18 @@ use super::profile::{
     CodeIndex, EntryKey, Frame, FrameIndex, HostIndex, Node, NodeIndex, TaskIndex,
 };
 use super::profile_builder::{EntryIndex, ProfileBuilder};
+use super::rows::Peak;
 use super::stats::StatsRow;
-use super::{Filter, Grouping, Key, Profile, SampleRef, StackDetail, Visitor, scan};
+use super::{
+    Detail, Filter, Grouping, JoinableVisitor, Key, Profile, SampleRef, StackDetail, Visitor, scan,
+    scan_in_parallel,
+};
 use crate::error::Result;
 use crate::format::records::BinaryKind;
-use crate::format::{ContextId, LocationId, StackId, WAITS_EVENT};
-use crate::model::{CpuId, EventId};
-#[cfg(feature = "export")]
+use crate::format::{
+    ChunkHeader, ContextId, LocationId, PeakSecond, SegmentIndex, StackId, WAITS_EVENT,
+};
+use crate::model::{CpuId, EventId, UnixNs};
 use crate::reader::EventIndex;
 use crate::reader::{
     IdCache, Inputs, MAX_STACK_DEPTH, ScanSummary, Segment, SourcePosition, TaskOrCgroup,
@@ -61,9 +66,25 @@ pub struct Aggregated {
 
 /// Scans `inputs`, and adds up the samples that `filter` accepts.
 pub fn aggregate(inputs: &Inputs, filter: &Filter, grouping: Grouping) -> Result<Aggregated> {
-    let mut aggregator = Aggregator::new(grouping);
-    let summary = scan(inputs, filter, &mut aggregator)?;
+    let (aggregator, summary) =
+        scan_for(inputs, filter, &grouping, || Aggregator::new(grouping.clone()))?;
     Ok(aggregator.finish_scan(summary))
+}
+
+/// Scans on all cores, unless `grouping` keeps stacks. To join those costs as much as to build them,
+/// and each thread would take the memory of all.
+fn scan_for<V: JoinableVisitor>(
+    inputs: &Inputs,
+    filter: &Filter,
+    grouping: &Grouping,
+    new_visitor: impl Fn() -> V + Sync,
+) -> Result<(V, ScanSummary)> {
+    if grouping.stack_detail == StackDetail::Leaf {
+        return scan_in_parallel(inputs, filter, new_visitor);
+    }
+    let mut visitor = new_visitor();
+    let summary = scan(inputs, filter, &mut visitor)?;
+    Ok((visitor, summary))
 }
 
 /// Like [`aggregate`], and also returns the counters of the same workloads. The summary has notices
@@ -73,8 +94,8 @@ pub fn aggregate_with_counters(
     filter: &Filter,
     grouping: Grouping,
 ) -> Result<(Aggregated, Vec<StatsRow>)> {
-    let mut visitor = WithCounters::new(Aggregator::new(grouping), filter);
-    let mut summary = scan(inputs, filter, &mut visitor)?;
+    let new_visitor = || WithCounters::new(Aggregator::new(grouping.clone()), filter);
+    let (visitor, mut summary) = scan_for(inputs, filter, &grouping, new_visitor)?;
     let counters = visitor.counters.finish();
     hardships::add_notices(&counters, &mut summary);
     Ok((visitor.samples.finish_scan(summary), counters))
@@ -130,6 +151,8 @@ pub struct Aggregator {
     groups_by_stack: bool,
     /// Whether the samples are waits. All of those end in the kernel, so `sym` is further out.
     has_waits: bool,
+    /// For a grouping with peaks, each entry's sums of the latest even second and odd second.
+    seconds: Vec<[Peak; 2]>,
 
     // The rest is valid for the current segment only.
     host: HostIndex,
@@ -144,6 +167,8 @@ pub struct Aggregator {
     /// The same stacks below the [`INCOMPLETE_MARKER`].
     marked_stacks: IdCache<StackId, KnownStack>,
     last_sample: Option<LastSample>,
+    /// If only its task and its event decide a sample's entry: the last sample of each task.
+    last_of_tasks: Option<IdCache<ContextId, LastSample>>,
 }
 
 impl Aggregator {
@@ -157,6 +182,7 @@ impl Aggregator {
         Self {
             limits,
             has_waits: false,
+            seconds: Vec::new(),
             host: HostIndex(0),
             groups_by_cpu: grouping.keys.contains(&Key::Cpu),
             groups_by_field: grouping.keys.contains(&Key::Field),
@@ -170,6 +196,7 @@ impl Aggregator {
             stacks: IdCache::default(),
             marked_stacks: IdCache::default(),
             last_sample: None,
+            last_of_tasks: None,
         }
     }
 
@@ -220,18 +247,43 @@ impl Aggregator {
     pub fn add(&mut self, segment: &Segment, sample: &SampleRef<'_>) -> usize {
         let ids = SampleIds {
             event: sample.event,
-            cpu: sample.cpu,
+            cpu: sample.cpu.filter(|_| self.groups_by_cpu),
             context: sample.encoded.context,
             stack: if self.groups_by_stack { sample.encoded.stack } else { StackId::default() },
         };
-        let found = match self.last_sample {
+        let last = match &self.last_of_tasks {
+            Some(by_task) => by_task.get(segment, ids.context),
+            None => self.last_sample,
+        };
+        let found = match last {
             Some(last) if last.ids == ids && !self.groups_by_field => last.found,
-            _ => self.find_entry(segment, sample),
+            _ => {
+                let found = self.find_entry(segment, sample);
+                if let Some(by_task) = &mut self.last_of_tasks {
+                    by_task.insert(segment, ids.context, LastSample { ids, found });
+                }
+                found
+            }
         };
         self.last_sample = Some(LastSample { ids, found });
-        self.builder.add_sample(found.index, sample.wall_time, sample.encoded.period);
-        self.builder.add_shortened(found.is_shortened.into());
+        self.builder.add_sample(found.index, sample.wall_time, sample.weight());
+        if self.builder.grouping().has_peaks && segment.thinning().is_none() {
+            self.add_to_second(found.index, sample);
+        }
+        self.builder.add_shortened(if found.is_shortened { sample.count } else { 0 });
         found.index.0 as usize
+    }
+
+    /// Adds a whole sample to its second. A chunk has samples of two, and they come CPU by CPU.
+    fn add_to_second(&mut self, entry: EntryIndex, sample: &SampleRef<'_>) {
+        const SECOND_NS: i64 = 1_000_000_000;
+        let number = sample.wall_time.0 / SECOND_NS;
+        let start = UnixNs(number * SECOND_NS);
+        self.seconds.resize(self.builder.entry_count(), Default::default());
+        let second = &mut self.seconds[entry.0 as usize][number as usize & 1];
+        let before = if second.start == start { second.period } else { 0 };
+        *second = Peak::of_second(start, before.saturating_add(sample.encoded.period));
+        self.builder.raise_peak(entry, *second);
     }
 
     #[inline(never)]
@@ -393,11 +445,38 @@ impl Aggregator {
     }
 }
 
+impl JoinableVisitor for Aggregator {
+    fn join(&mut self, later: Self, events: &[EventIndex]) {
+        self.builder.add_profile(&later.finish(Vec::new()), events);
+    }
+}
+
 impl Visitor for Aggregator {
+    fn detail(&self, _: &SegmentIndex) -> Detail {
+        let grouping = self.builder.grouping();
+        if grouping.is_by_workload() {
+            Detail::Workloads { counts_incomplete: grouping.counts_incomplete }
+        } else if self.groups_by_stack || grouping.counts_incomplete {
+            Detail::Stacks
+        } else {
+            Detail::Tasks
+        }
+    }
+
+    fn on_peak(&mut self, header: &ChunkHeader, peak: PeakSecond) {
+        if let Some(last) = self.last_sample {
+            let start = peak.start.to_unix(header.wall_offset);
+            self.builder.raise_peak(last.found.index, Peak::of_second(start, peak.period));
+        }
+    }
+
     fn begin_segment(&mut self, segment: &Segment) -> Result<()> {
         self.last_sample = None;
         self.host = self.builder.host(segment.host());
         self.tasks.reset(segment);
+        if !self.groups_by_stack && !self.groups_by_cpu {
+            self.last_of_tasks.get_or_insert_default().reset(segment);
+        }
         if self.builder.grouping().stack_detail != StackDetail::Leaf {
             self.frames.reset(segment);
             self.expanded_frames.clear();

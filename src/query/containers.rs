@@ -2,10 +2,10 @@
 
 use super::patterns::matches_pattern;
 use super::stats::Totals;
-use super::{Filter, Key, NamespacePattern, SampleRef, Visitor};
+use super::{Detail, Filter, Key, NamespacePattern, SampleRef, Visitor};
 use crate::error::Result;
 use crate::format::records::TaskContext;
-use crate::format::{CgroupId, ChunkHeader, ContextId, Observations};
+use crate::format::{CgroupId, ChunkHeader, ContextId, Observations, SegmentIndex};
 use crate::model::{Label, MonotonicNs, NamespaceKind, TimeSpan, UnixNs};
 use crate::reader::{IdCache, Segment, TaskOrCgroup, WorkloadLabels};
 use foldhash::HashMap;
@@ -175,6 +175,10 @@ impl<'a> ContainerList<'a> {
 }
 
 impl Visitor for ContainerList<'_> {
+    fn detail(&self, _: &SegmentIndex) -> Detail {
+        Detail::Tasks
+    }
+
     fn begin_segment(&mut self, segment: &Segment) -> Result<()> {
         // Going by cgroups lists a container even if none of its tasks was sampled.
         self.root_runs.clear();
@@ -234,7 +238,7 @@ impl Visitor for ContainerList<'_> {
 
     fn on_sample(&mut self, segment: &Segment, sample: &SampleRef<'_>) -> Result<()> {
         if let Some(index) = self.context_runs.get(segment, sample.encoded.context) {
-            self.runs[index].samples += 1;
+            self.runs[index].samples += sample.count;
         }
         Ok(())
     }

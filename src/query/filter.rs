@@ -7,6 +7,8 @@ use crate::format::{LocationId, StackId};
 use crate::model::{CpuId, TimeSpan, UnixNs};
 use crate::reader::{HostName, Idleness, Inputs, Segment, TaskOrCgroup, own_frame};
 
+use std::time::Duration;
+
 /// The time from `since` up to just before `until`. The default has no limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TimeWindow {
@@ -112,6 +114,36 @@ impl Filter {
     pub fn of_whole_hosts(&self, window: TimeWindow) -> Self {
         let hosts = self.names.iter().filter(|names| names.key == Key::Host);
         Self { window, names: hosts.cloned().collect(), ..Self::default() }
+    }
+
+    /// Returns whether it takes either all samples of an event in a workload, or none.
+    pub fn takes_whole_workloads(&self) -> bool {
+        let keys =
+            self.names.iter().map(|it| it.key).chain(self.exact_values.iter().map(|it| it.key));
+        keys.into_iter().all(Key::joins_workloads)
+            && self.namespaces.is_empty()
+            && self.cpus.is_none()
+            && self.frames.is_empty()
+    }
+
+    /// Returns the longest step of the thinned data that its hosts have in `span`, or else zero.
+    pub fn resolution(&self, inputs: &Inputs, span: TimeSpan<UnixNs>) -> Duration {
+        let thinned = inputs.segments().filter(|segment| segment.thinning.is_some());
+        let in_span = thinned.filter(|it| it.span.from < span.to && span.from < it.span.to);
+        in_span
+            .filter(|it| self.matches_host(&it.host))
+            .map(|it| it.step())
+            .max()
+            .unwrap_or_default()
+    }
+
+    /// Returns `window` with each end that is in a thinned step moved out to that step's edge.
+    pub fn widen_to_steps(&self, inputs: &Inputs, window: TimeWindow) -> TimeWindow {
+        let step_at = |time: UnixNs| self.resolution(inputs, TimeSpan::at(time));
+        TimeWindow {
+            since: window.since.round_down_to(step_at(window.since)),
+            until: window.until.round_up_to(step_at(window.until)),
+        }
     }
 
     /// Returns whether it takes waits instead of samples.

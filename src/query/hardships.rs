@@ -1,11 +1,11 @@
 //! Noting throttling and OOM kills beside a query's samples, since neither leaves a sample.
 
 use super::stats::StatsCollector;
-use super::{Filter, Key, SampleRef, Visitor};
+use super::{Detail, Filter, JoinableVisitor, Key, SampleRef, Visitor};
 use crate::error::Result;
-use crate::format::{ChunkHeader, Observations};
+use crate::format::{ChunkHeader, Observations, PeakSecond, SegmentIndex};
 use crate::model::Counter;
-use crate::reader::{Notice, ScanSummary, Segment};
+use crate::reader::{EventIndex, Notice, ScanSummary, Segment};
 
 /// Less throttling than this share of the periods is not worth a note.
 const MIN_THROTTLED_SHARE: f64 = 0.01;
@@ -56,8 +56,23 @@ pub fn add_notices(rows: &[super::stats::StatsRow], summary: &mut ScanSummary) {
     }
 }
 
+impl<V: JoinableVisitor> JoinableVisitor for WithCounters<'_, V> {
+    fn join(&mut self, later: Self, events: &[EventIndex]) {
+        self.samples.join(later.samples, events);
+        self.counters.join(later.counters, events);
+    }
+}
+
 impl<V: Visitor> Visitor for WithCounters<'_, V> {
     const WANTS_COUNTERS: bool = true;
+
+    fn detail(&self, index: &SegmentIndex) -> Detail {
+        self.samples.detail(index)
+    }
+
+    fn on_peak(&mut self, header: &ChunkHeader, peak: PeakSecond) {
+        self.samples.on_peak(header, peak);
+    }
 
     fn begin_segment(&mut self, segment: &Segment) -> Result<()> {
         self.counters.begin_segment(segment)?;

@@ -34,6 +34,12 @@ macro_rules! keys {
         }
 
         impl Key {
+    /// Returns whether all tasks of one workload have the same value for it.
+    pub(crate) fn joins_workloads(self) -> bool {
+        use Key::*;
+        matches!(self, Workload | Container | Image | Runtime | Pod | PodNamespace | Host)
+    }
+
             /// All keys, in the order of `report --help`.
             pub(crate) const ALL: &[Self] = &[$(Self::$variant),*];
 

@@ -17,9 +17,9 @@ pub struct LineCoverage {
 }
 
 impl LineCoverage {
-    /// Counts a sample of the current segment whose innermost frame is at `location`.
-    pub fn add(&mut self, location: LocationId) {
-        *self.in_segment.entry(location).or_default() += 1;
+    /// Counts samples of the current segment whose innermost frame is at `location`.
+    pub fn add(&mut self, location: LocationId, count: u64) {
+        *self.in_segment.entry(location).or_default() += count;
     }
 
     /// Adds the samples of the current segment to the totals.

@@ -11,6 +11,8 @@
 //! - [`diff`] compares two profiles.
 //! - [`stats`] adds up counters, and [`why`] draws conclusions from counters, waits and samples.
 //!
+//! [`scan_in_parallel`] does the same on all cores, for visitors whose results can be joined.
+//!
 //! Nothing here prints. That is the job of [`view`](crate::view).
 
 mod aggregator;
@@ -24,12 +26,14 @@ mod keys;
 mod line_coverage;
 mod merge;
 mod ordered;
+mod parallel;
 mod patterns;
 mod profile;
 mod profile_builder;
 mod row_selection;
 mod rows;
 mod scan;
+mod selector;
 mod sort_keys;
 mod spill;
 mod stack_tree;
@@ -54,6 +58,7 @@ pub use merge::write_in_time_order;
 #[cfg(feature = "export")]
 pub use ordered::TaskEventFilter;
 pub use ordered::{Record, TimedRecord};
+pub use parallel::{JoinableVisitor, scan_in_parallel};
 pub use patterns::{LabelPattern, NamespacePattern, matches_container};
 #[cfg(feature = "export")]
 pub use profile::{BinaryIdentity, Entry, Frame, FrameIndex, NodeIndex, TaskIndex};
@@ -63,5 +68,5 @@ pub use rows::{EventTable, ReportRow, RowOptions, tabulate};
 pub use scan::scan;
 pub use sort_keys::SortKeys;
 pub use symbol_coverage::{SamplesByBinary, SymbolCoverage};
-pub use visitor::{OwnedSample, SampleRef, Visitor};
+pub use visitor::{Detail, OwnedSample, SampleRef, Visitor};
 pub use waits::BusyWaits;

@@ -12,8 +12,7 @@
 //! thread, and merged with the profile of other files. Its size follows the number of distinct
 //! entries, not the number of samples.
 
-use super::profile_builder::ProfileBuilder;
-use super::{Key, KeyValue, SortKeys, TimeBuckets};
+use super::{Key, KeyValue, SortKeys, TimeBuckets, rows::Peak};
 use crate::model::{CpuId, id_types};
 use crate::reader::{EventIndex, HostName, LocationSource, Notice};
 use std::iter::Sum;
@@ -69,12 +68,28 @@ pub struct Grouping {
     pub buckets: Option<TimeBuckets>,
     /// Whether the JIT code without names of all processes is one, as it must be to compare runs.
     pub joins_jit_code: bool,
+    /// Whether the scan must count incomplete stacks even if no stack tells entries apart.
+    pub counts_incomplete: bool,
+    /// Whether each entry also has its highest second. It needs [`Self::is_by_workload`].
+    pub has_peaks: bool,
 }
 
 impl Grouping {
     /// Creates a grouping without time buckets.
     pub fn new(keys: &[Key], stack_detail: StackDetail) -> Self {
-        Self { keys: keys.into(), stack_detail, buckets: None, joins_jit_code: false }
+        Self {
+            keys: keys.into(),
+            stack_detail,
+            buckets: None,
+            joins_jit_code: false,
+            counts_incomplete: true,
+            has_peaks: false,
+        }
+    }
+
+    /// Returns whether all samples of one event and workload are in one entry.
+    pub fn is_by_workload(&self) -> bool {
+        self.stack_detail == StackDetail::Leaf && self.keys.iter().all(|key| key.joins_workloads())
     }
 
     /// Returns whether one of the keys describes a frame.
@@ -99,14 +114,6 @@ pub struct Weight {
     pub samples: u64,
     /// It saturates, because a file can hold any number.
     pub period: u64,
-}
-
-impl Weight {
-    /// Returns the weight of one sample.
-    #[inline]
-    pub fn of_sample(period: u64) -> Self {
-        Self { samples: 1, period }
-    }
 }
 
 impl AddAssign for Weight {
@@ -198,7 +205,7 @@ pub struct Entry {
     pub weight: Weight,
 }
 
-/// The samples of a query, added up by event, task and stack. [`ProfileBuilder`] makes one.
+/// The samples of a query, added up by event, task and stack. A `ProfileBuilder` makes one.
 #[derive(Debug)]
 pub struct Profile {
     pub(super) grouping: Grouping,
@@ -213,28 +220,13 @@ pub struct Profile {
     pub(super) entries: Vec<Entry>,
     /// The period in each time bucket, for one entry after the other.
     pub(super) timelines: Vec<u64>,
+    /// The highest second of each entry, if the grouping has peaks.
+    pub(super) peaks: Vec<Peak>,
     /// How many samples lack frames because it was full.
     pub(super) shortened_samples: u64,
 }
 
 impl Profile {
-    /// Returns the profile of all the samples of `parts`, which must have been made with
-    /// `grouping`. Events of the same name become one event.
-    #[cfg_attr(not(test), expect(dead_code, reason = "no command reads its inputs in parts yet"))]
-    pub fn merge(grouping: &Grouping, parts: &[Self]) -> Self {
-        let mut builder = ProfileBuilder::new(grouping.clone());
-        let mut events = indexmap::IndexSet::new();
-        for part in parts {
-            let mut event_indices = Vec::new();
-            for name in &part.events {
-                let (index, _) = events.insert_full(name.clone());
-                event_indices.push(EventIndex(index as u32));
-            }
-            builder.add_profile(part, &event_indices);
-        }
-        builder.finish(events.into_iter().collect())
-    }
-
     /// Returns what tells its entries apart.
     pub fn grouping(&self) -> &Grouping {
         &self.grouping

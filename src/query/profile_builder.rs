@@ -1,11 +1,12 @@
 //! [`ProfileBuilder`], which gives each distinct task, frame and stack of a [`Profile`] its index.
 //!
 //! It knows nothing of segments. The [`Aggregator`](super::Aggregator) feeds it samples, and
-//! [`Profile::merge`] feeds it other profiles.
+//! the profiles of other threads.
 
 use super::profile::{
     CodeIndex, Entry, EntryKey, Frame, FrameIndex, HostIndex, Node, NodeIndex, Profile, TaskIndex,
 };
+use super::rows::Peak;
 use super::{Grouping, KeyValue, Weight};
 use crate::model::UnixNs;
 use crate::reader::{EventIndex, HostName};
@@ -42,6 +43,7 @@ pub struct ProfileBuilder {
     entry_indices: HashTable<EntryIndex>,
     hasher: RandomState,
     timelines: Vec<u64>,
+    peaks: Vec<Peak>,
     shortened_samples: u64,
 }
 
@@ -61,6 +63,7 @@ impl ProfileBuilder {
             entry_indices: HashTable::new(),
             hasher: RandomState::default(),
             timelines: Vec::new(),
+            peaks: Vec::new(),
             shortened_samples: 0,
         }
     }
@@ -141,15 +144,25 @@ impl ProfileBuilder {
     pub fn append_entry(&mut self, key: EntryKey) -> EntryIndex {
         self.entries.push(Entry { key, weight: Weight::default() });
         self.timelines.resize(self.entries.len() * self.grouping.bucket_count(), 0);
+        self.peaks.extend(self.grouping.has_peaks.then(Peak::default));
         EntryIndex(self.entries.len() as u32 - 1)
     }
 
     /// Adds one sample to an entry, and to that entry's timeline if there are buckets.
     #[inline]
-    pub fn add_sample(&mut self, entry: EntryIndex, time: UnixNs, period: u64) {
-        self.add_weight(entry, Weight::of_sample(period));
+    pub fn add_sample(&mut self, entry: EntryIndex, time: UnixNs, weight: Weight) {
+        self.add_weight(entry, weight);
         if let Some(buckets) = self.grouping.buckets {
-            self.add_to_bucket(entry, buckets.index_of(time), period);
+            self.add_to_bucket(entry, buckets.index_of(time), weight.period);
+        }
+    }
+
+    /// Makes `peak` the highest second of an entry, unless it has a higher one or can have none.
+    pub fn raise_peak(&mut self, entry: EntryIndex, peak: Peak) {
+        if let Some(known) = self.peaks.get_mut(entry.0 as usize)
+            && peak.period > known.period
+        {
+            *known = peak;
         }
     }
 
@@ -202,6 +215,7 @@ impl ProfileBuilder {
                 cpu: key.cpu,
                 stack: nodes[key.stack.0 as usize],
             });
+            self.raise_peak(entry, other.peaks.get(index).copied().unwrap_or_default());
             self.add_weight(entry, weight);
             for (bucket, &period) in other.timeline(index).iter().enumerate() {
                 self.add_to_bucket(entry, bucket, period);
@@ -221,6 +235,7 @@ impl ProfileBuilder {
             nodes: self.nodes,
             entries: self.entries,
             timelines: self.timelines,
+            peaks: self.peaks,
             shortened_samples: self.shortened_samples,
         }
     }

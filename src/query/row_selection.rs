@@ -34,7 +34,9 @@ impl RowSelection {
         match self.order {
             RowOrder::Total => {}
             RowOrder::Own => rows.sort_by_key(|row| Reverse(row.self_weight.period)),
-            RowOrder::Peak => rows.sort_by_cached_key(|row| Reverse(row.highest_step())),
+            RowOrder::Peak => rows.sort_by_cached_key(|row| {
+                Reverse((row.highest_second.map(|it| it.period), row.highest_step()))
+            }),
         }
         let is_small = |row: &mut ReportRow| {
             units::percent(row.total_weight.period, table.period) < self.min_percent

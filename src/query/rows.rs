@@ -42,6 +42,8 @@ pub struct ReportRow {
     pub callees: Vec<CallTreeNode>,
     /// The period of `self_weight` in each time bucket, if the profile has buckets.
     pub timeline: Vec<u64>,
+    /// The highest second of any one of its workloads, if the profile has peaks.
+    pub highest_second: Option<Peak>,
     /// The period of `self_weight` on each host, sorted by host.
     pub host_periods: Vec<HostPeriod>,
 }
@@ -54,7 +56,7 @@ pub struct HostPeriod {
 }
 
 /// The time in which a row was highest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Peak {
     pub start: UnixNs,
     pub length: Duration,
@@ -62,6 +64,11 @@ pub struct Peak {
 }
 
 impl Peak {
+    /// Returns the peak of one second.
+    pub fn of_second(start: UnixNs, period: u64) -> Self {
+        Self { start, length: Duration::from_secs(1), period }
+    }
+
     /// Returns its period for each nanosecond. For a clock, that is a number of CPUs.
     pub fn rate(self) -> f64 {
         self.period as f64 / nanos(self.length) as f64
@@ -88,11 +95,13 @@ impl ReportRow {
         self.timeline.iter().copied().max().unwrap_or(0)
     }
 
-    /// Returns the first of the highest steps of its timeline, whose axis is `buckets`.
+    /// Returns the first of the highest steps of its timeline, whose axis is `buckets`, or its highest
+    /// second if that is higher.
     pub fn peak(&self, buckets: TimeBuckets) -> Peak {
         let period = self.highest_step();
         let index = self.timeline.iter().position(|&step| step == period).unwrap_or(0);
-        Peak { start: buckets.start_of(index), length: buckets.step(), period }
+        let step = Peak { start: buckets.start_of(index), length: buckets.step(), period };
+        self.highest_second.filter(|second| second.rate() > step.rate()).unwrap_or(step)
     }
 
     fn add_timeline(&mut self, timeline: &[u64]) {
@@ -146,7 +155,7 @@ pub fn tabulate(profile: &Profile, options: RowOptions) -> Vec<EventTable> {
         row_indices: HashMap::default(),
     };
     for (index, entry) in profile.entries().iter().enumerate() {
-        builder.add_entry(entry, profile.timeline(index));
+        builder.add_entry(entry, profile.timeline(index), profile.peaks.get(index).copied());
     }
     if options.totals || options.call_trees {
         builder.add_stacks();
@@ -195,7 +204,7 @@ struct TableBuilder<'a> {
 
 impl TableBuilder<'_> {
     /// Counts an entry for the row of its innermost frame.
-    fn add_entry(&mut self, entry: &Entry, timeline: &[u64]) {
+    fn add_entry(&mut self, entry: &Entry, timeline: &[u64], peak: Option<Peak>) {
         let table = &mut self.tables[entry.key.event.as_usize()];
         table.period = table.period.saturating_add(entry.weight.period);
         let host = self.profile.host(entry.key.host);
@@ -205,6 +214,7 @@ impl TableBuilder<'_> {
         row.total_weight += entry.weight;
         row.add_host_period(host, entry.weight.period);
         row.add_timeline(timeline);
+        row.highest_second = row.highest_second.into_iter().chain(peak).max_by_key(|it| it.period);
     }
 
     fn leaf_code(&self, stack: NodeIndex) -> CodeIndex {

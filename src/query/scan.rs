@@ -4,19 +4,19 @@
 //! the [`Filter`] selects, the [`Summarizer`] counts, and the [`Visitor`] gets what is left. A
 //! caller that needs several segments at once takes the same steps itself, on a [`Scan`].
 
-use super::summarizer::{SegmentTally, Summarizer};
-use super::{Filter, SampleRef, Source, Visitor};
+use super::selector::{SegmentParts, SegmentState, Selector};
+use super::summarizer::Summarizer;
+use super::{Detail, Filter, Visitor};
 use crate::error::Result;
-use crate::format::{
-    ChunkHeader, ChunkParts, ContextId, DataChunk, LocationId, SampleColumns, SegmentIndex,
-    StackId, WAITS_EVENT, Waits,
-};
+use crate::format::{ChunkFlags, ChunkHeader, ChunkParts, SegmentId, SegmentIndex};
 use crate::model::{MonotonicNs, TimeSpan, UnixNs};
 use crate::observers::MAX_STATS_INTERVAL;
 use crate::reader::{
-    IdCache, Idleness, Input, Inputs, PlannedSegment, SampleTally, ScanSummary, Segment,
-    SegmentCopies, SegmentReader, TaskOrCgroup, WaitPlace,
+    EventIndex, FileOutcome, IdCache, Input, Inputs, PlannedSegment, Progress, ScanSummary,
+    Segment, SegmentCopies, SegmentReader, TaskOrCgroup,
 };
+use foldhash::HashSet;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 /// How much later than due a cgroup's counters may have been written.
@@ -27,23 +27,16 @@ const COUNTERS_DELAY: Duration = Duration::from_secs(3);
 /// Segments come oldest first, and each comes once however often the inputs have it. Damage is no
 /// error. It is skipped, and listed in the summary.
 pub fn scan<V: Visitor>(inputs: &Inputs, filter: &Filter, visitor: &mut V) -> Result<ScanSummary> {
-    let mut scan = Scan::new(inputs, filter);
-    if V::WANTS_COUNTERS {
-        scan.lookahead = MAX_STATS_INTERVAL + COUNTERS_DELAY;
-    }
-    for planned in scan.plan()? {
-        if !scan.may_have_counters_for_window(planned.span) {
-            continue;
-        }
-        for copies in scan.open(&planned)? {
-            if let Some(mut cursor) = scan.begin_segment(copies, visitor)? {
-                while scan.read_chunk(&mut cursor, visitor)? {}
-                visitor.end_segment(cursor.segment())?;
-                scan.end_segment(cursor);
-            }
-        }
-    }
+    let mut scan = Scan::for_visitor::<V>(inputs, filter);
+    let plan = scan.plan()?;
+    scan.read_segments(&plan, visitor, &inputs.start_progress(&plan))?;
     Ok(scan.finish())
+}
+
+/// What a [`Scan`] has counted in some of the segments.
+pub struct PartialScan<'a> {
+    summarizer: Summarizer<'a>,
+    outcomes: BTreeMap<usize, FileOutcome>,
 }
 
 /// A data chunk that has not been read yet.
@@ -59,18 +52,6 @@ pub struct SegmentCursor {
     /// The next one is last.
     pending: Vec<PendingChunk>,
     state: SegmentState,
-}
-
-/// A segment's definitions, with what a scan has worked out for it.
-struct SegmentState {
-    segment: Segment,
-    /// `None` for a segment after the window, which is read only for its counters.
-    tally: Option<SegmentTally>,
-    wait_places: IdCache<StackId, WaitPlace>,
-    /// Whether the filter accepts each context.
-    context_matches: IdCache<ContextId, bool>,
-    /// The same for each location, if the filter tests frames.
-    frame_matches: IdCache<LocationId, bool>,
 }
 
 impl SegmentCursor {
@@ -94,6 +75,8 @@ pub struct Scan<'a> {
     lookahead: Duration,
     /// The longest interval of the counters in the segments so far, once there was a segment.
     stats_interval: Option<Duration>,
+    /// The thinned segments whose chunks all have totals.
+    with_totals: HashSet<SegmentId>,
 }
 
 impl<'a> Scan<'a> {
@@ -106,7 +89,19 @@ impl<'a> Scan<'a> {
             selector,
             lookahead: Duration::ZERO,
             stats_interval: None,
+            with_totals: inputs
+                .segments()
+                .filter(|it| it.thinning.is_some() && it.cut.is_none())
+                .map(|it| it.id)
+                .collect(),
         }
+    }
+
+    /// Creates one that also reads the counters after the window, if `V` wants those.
+    pub fn for_visitor<V: Visitor>(inputs: &'a Inputs, filter: &'a Filter) -> Self {
+        let lookahead =
+            if V::WANTS_COUNTERS { MAX_STATS_INTERVAL + COUNTERS_DELAY } else { Duration::ZERO };
+        Self { lookahead, ..Self::new(inputs, filter) }
     }
 
     /// Returns whether `span` is in the window, or can hold counters of a time that is.
@@ -135,6 +130,70 @@ impl<'a> Scan<'a> {
         self.reader.plan(wants_file, is_near)
     }
 
+    /// Passes all of some planned segments to `visitor`, by the methods that follow.
+    pub fn read_segments(
+        &mut self,
+        plan: &[PlannedSegment],
+        visitor: &mut impl Visitor,
+        progress: &Progress,
+    ) -> Result<()> {
+        for planned in plan {
+            progress.advance(planned.size());
+            if !self.may_have_counters_for_window(planned.span) {
+                continue;
+            }
+            for copies in self.open(planned)? {
+                if let Some(mut cursor) = self.begin_segment(copies, visitor)? {
+                    while self.read_chunk(&mut cursor, visitor)? {}
+                    visitor.end_segment(cursor.segment())?;
+                    self.end_segment(cursor);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns what a visitor with `detail` needs of a segment, whatever tasks that has.
+    fn parts_for(&self, detail: Detail, index: &SegmentIndex) -> SegmentParts {
+        let filter = self.selector.filter;
+        let all =
+            SegmentParts { code: true, samples: true, totals: false, incomplete_totals: false };
+        match detail {
+            Detail::Stacks => all,
+            _ if filter.takes_waits() || !filter.frames.is_empty() => all,
+            Detail::KillStacks => SegmentParts {
+                code: has_flag(index, ChunkFlags::OOM_KILL)
+                    || !has_flag(index, ChunkFlags::ONLY_CODE),
+                ..all
+            },
+            Detail::Tasks => SegmentParts { code: false, ..all },
+            Detail::Workloads { counts_incomplete } => {
+                let totals = filter.takes_whole_workloads();
+                let code = counts_incomplete && !(totals && self.with_totals.contains(&index.id()));
+                SegmentParts { code, samples: true, totals, incomplete_totals: counts_incomplete }
+            }
+        }
+    }
+
+    /// Reads a segment's definitions, but not its code if the filter accepts none of its tasks.
+    fn read_definitions(
+        &mut self,
+        copies: &SegmentCopies,
+        parts: &mut SegmentParts,
+    ) -> Result<Option<Segment>> {
+        let filter = self.selector.filter;
+        let can_spare = !parts.code || has_flag(copies.index(), ChunkFlags::ONLY_CODE);
+        if !(filter.has_task_filter() && can_spare) {
+            return self.reader.read_definitions(copies, parts.code);
+        }
+        let Some(segment) = self.reader.read_definitions(copies, false)? else { return Ok(None) };
+        let is_wanted = |task| filter.matches(&segment, TaskOrCgroup::Task(task));
+        // Damage leaves samples without a task, which only a filter for unknown values accepts.
+        parts.samples = !filter.exact_values.is_empty() || segment.contexts().iter().any(is_wanted);
+        parts.code &= parts.samples;
+        if parts.code { self.reader.read_definitions(copies, true) } else { Ok(Some(segment)) }
+    }
+
     /// Opens the files of a planned segment. See [`SegmentReader::open`].
     pub fn open(&mut self, planned: &PlannedSegment) -> Result<Vec<SegmentCopies>> {
         self.reader.open(planned)
@@ -146,19 +205,22 @@ impl<'a> Scan<'a> {
         copies: SegmentCopies,
         visitor: &mut impl Visitor,
     ) -> Result<Option<SegmentCursor>> {
-        let Selector { filter, summarizer } = &mut self.selector;
         if !visitor.wants_segment(copies.index()) {
-            summarizer.add_skipped(copies.index().wall_span());
+            self.selector.summarizer.add_skipped(copies.index().wall_span());
             return Ok(None);
         }
-        let segment = self.reader.read_definitions(&copies)?;
+        let is_after_window = !self.lookahead.is_zero()
+            && copies.index().wall_span().from >= self.selector.filter.window.until;
+        let detail = if is_after_window { Detail::Tasks } else { visitor.detail(copies.index()) };
+        let mut parts = self.parts_for(detail, copies.index());
+        let segment = self.read_definitions(&copies, &mut parts)?;
+        let Selector { filter, summarizer } = &mut self.selector;
         let Some(segment) = segment.filter(|segment| filter.matches_host(segment.host())) else {
             return Ok(None);
         };
         self.stats_interval =
             self.stats_interval.max(Some(segment.stats_interval().unwrap_or_default()));
-        let is_after_window =
-            !self.lookahead.is_zero() && copies.index().wall_span().from >= filter.window.until;
+
         let tally =
             (!is_after_window).then(|| summarizer.begin_segment(&segment, copies.is_repeated()));
         let mut wait_places = IdCache::default();
@@ -173,7 +235,8 @@ impl<'a> Scan<'a> {
         }
         visitor.begin_segment(&segment)?;
         let pending = pending_chunks(copies.index());
-        let state = SegmentState { segment, tally, wait_places, context_matches, frame_matches };
+        let state =
+            SegmentState { segment, parts, tally, wait_places, context_matches, frame_matches };
         Ok(Some(SegmentCursor { copies, pending, state }))
     }
 
@@ -190,7 +253,7 @@ impl<'a> Scan<'a> {
             tally.check_clock(&header);
         }
         if !filter.window.overlaps(header.wall_span()) {
-            let only_counters = ChunkParts { samples: false, task_events: false, waits: false };
+            let only_counters = ChunkParts::default();
             if self.may_have_counters_for_window(header.wall_span())
                 && let Some(data) = self.reader.read_data(copies, &header, only_counters)?
             {
@@ -199,7 +262,8 @@ impl<'a> Scan<'a> {
             return Ok(true);
         }
         let wanted = ChunkParts {
-            samples: V::WANTS_SAMPLES && !filter.takes_waits(),
+            samples: V::WANTS_SAMPLES && !filter.takes_waits() && state.parts.samples,
+            prefers_totals: state.parts.totals,
             task_events: V::WANTS_TASK_EVENTS,
             waits: V::WANTS_WAITS || filter.takes_waits(),
         };
@@ -218,157 +282,25 @@ impl<'a> Scan<'a> {
         }
     }
 
+    /// Returns what it has counted, for another scan to [join](Self::join).
+    pub fn into_partial(self) -> PartialScan<'a> {
+        PartialScan { summarizer: self.selector.summarizer, outcomes: self.reader.finish() }
+    }
+
+    /// Adds the counts of later segments. Returns the index here for each of their events.
+    pub fn join(&mut self, later: PartialScan<'a>) -> Vec<EventIndex> {
+        self.reader.join(later.outcomes);
+        self.selector.summarizer.join(later.summarizer)
+    }
+
     /// Returns the totals.
     pub fn finish(self) -> ScanSummary {
         self.selector.summarizer.finish(self.inputs, self.reader.finish())
     }
 }
 
-/// The part of a scan that tests and counts what is in a chunk.
-struct Selector<'a> {
-    filter: &'a Filter,
-    summarizer: Summarizer<'a>,
-}
-
-impl Selector<'_> {
-    fn visit_chunk(
-        &mut self,
-        state: &mut SegmentState,
-        header: &ChunkHeader,
-        data: &DataChunk,
-        visitor: &mut impl Visitor,
-    ) -> Result<()> {
-        let Some(tally) = &mut state.tally else { return Ok(()) };
-        self.summarizer.add_chunk(tally, header);
-        for event in data.events() {
-            if self.summarizer.add_event(&state.segment, tally, header, event) {
-                visitor.on_event(event);
-            }
-        }
-        visitor.on_observations(&state.segment, header, data.observations())?;
-        if let Source::Waits { up_to } = self.filter.source {
-            self.visit_waits(state, header, &data.observations().waits, up_to, visitor)?;
-        }
-        for series in data.series() {
-            if self.filter.matches_cpu(series.cpu) {
-                self.visit_series(state, header, &series, visitor)?;
-            }
-        }
-        visitor.end_chunk(header);
-        Ok(())
-    }
-
-    /// Visits those `waits` that are no more idle than `up_to`, as samples.
-    fn visit_waits(
-        &mut self,
-        state: &mut SegmentState,
-        header: &ChunkHeader,
-        waits: &Waits,
-        up_to: Idleness,
-        visitor: &mut impl Visitor,
-    ) -> Result<()> {
-        let SegmentState { segment, tally: Some(tally), wait_places, context_matches, .. } = state
-        else {
-            return Ok(());
-        };
-        let Some(event_index) = self.summarizer.event_index(segment, tally, WAITS_EVENT) else {
-            return Ok(());
-        };
-        self.summarizer.add_missed_waits(waits.missed);
-        let mut counted = SampleTally::default();
-        for wait in &waits.rows {
-            let encoded = wait.as_sample();
-            let wall_time = encoded.time.to_unix(header.wall_offset);
-            let is_wanted = context_matches.get_or_insert_with(segment, encoded.context, || {
-                self.filter.matches(segment, TaskOrCgroup::Task(segment.context(encoded.context)))
-            });
-            if !is_wanted
-                || !self.filter.window.contains(wall_time)
-                || !self.filter.matches_wait_stack(segment, wait.stack)
-            {
-                continue;
-            }
-            let mut place = || {
-                wait_places
-                    .get_or_insert_with(segment, wait.stack, || WaitPlace::of(segment, wait.stack))
-            };
-            if up_to < Idleness::Idle
-                && segment.wait(encoded.context).is_some_and(|it| place().idleness(it) > up_to)
-            {
-                self.summarizer.add_idle_waits(wait.weight);
-                continue;
-            }
-            let stack = segment.stack_facts(wait.stack, encoded.context);
-            counted.add(encoded.period, stack);
-            let has_incomplete_stack = stack.truncation.is_some();
-            let event = WAITS_EVENT;
-            let sample = SampleRef {
-                event,
-                event_index,
-                cpu: None,
-                wall_time,
-                has_incomplete_stack,
-                encoded,
-            };
-            visitor.on_sample(segment, &sample)?;
-        }
-        self.summarizer.add_samples(event_index, &counted);
-        Ok(())
-    }
-
-    /// Visits the samples of one event on one CPU. A query spends most of its time in this loop.
-    fn visit_series(
-        &mut self,
-        state: &mut SegmentState,
-        header: &ChunkHeader,
-        series: &SampleColumns<'_>,
-        visitor: &mut impl Visitor,
-    ) -> Result<()> {
-        let SegmentState { segment, tally: Some(tally), context_matches, frame_matches, .. } =
-            state
-        else {
-            return Ok(());
-        };
-        let SampleColumns { event, cpu, .. } = *series;
-        let Some(event_index) = self.summarizer.event_index(segment, tally, event) else {
-            return Ok(());
-        };
-        let mut matches_context = |id: ContextId| {
-            context_matches.get_or_insert_with(segment, id, || {
-                self.filter.matches(segment, TaskOrCgroup::Task(segment.context(id)))
-            })
-        };
-        let window = self.filter.window;
-        let has_task_filter = self.filter.has_task_filter();
-        let has_stacks = segment.has_stacks(event);
-        let mut counted = SampleTally::default();
-        for index in 0..series.times.len() {
-            let wall_time = series.times[index].to_unix(header.wall_offset);
-            if !window.contains(wall_time) {
-                continue;
-            }
-            if has_task_filter && !matches_context(series.contexts[index]) {
-                continue;
-            }
-            if !self.filter.frames.is_empty() {
-                let leaf = segment.leaf(series.stacks[index]);
-                let matches_leaf = || self.filter.matches_frame(segment, leaf);
-                if !frame_matches.get_or_insert_with(segment, leaf, matches_leaf) {
-                    continue;
-                }
-            }
-            let mut stack = segment.stack_facts(series.stacks[index], series.contexts[index]);
-            stack.truncation = stack.truncation.filter(|_| has_stacks);
-            let has_incomplete_stack = stack.truncation.is_some();
-            let encoded = series.sample(index);
-            counted.add(encoded.period, stack);
-            let sample =
-                SampleRef { event, event_index, cpu, wall_time, has_incomplete_stack, encoded };
-            visitor.on_sample(segment, &sample)?;
-        }
-        self.summarizer.add_samples(event_index, &counted);
-        Ok(())
-    }
+fn has_flag(index: &SegmentIndex, flag: ChunkFlags) -> bool {
+    index.chunks().iter().any(|chunk| chunk.header.flags.has(flag))
 }
 
 /// Returns the data chunks of a segment, from the last to the first.

@@ -8,6 +8,7 @@ use crate::reader::{
     Segment, SpanSet,
 };
 use foldhash::{HashMap, HashSet};
+use indexmap::IndexSet;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -60,7 +61,8 @@ pub struct Summarizer<'a> {
     coverage: CoverageBuilder,
     /// By the event's name. `None` is for an event that the filter rejects.
     event_indices: HashMap<Arc<str>, Option<EventIndex>>,
-    seen_runs: HashSet<RunKey>,
+    /// Indexed like the summary's runs.
+    seen_runs: IndexSet<RunKey>,
     clock_readings: BTreeMap<RunKey, Vec<ClockReading>>,
     missed_waits: Duration,
     idle_waits: Duration,
@@ -74,7 +76,7 @@ impl<'a> Summarizer<'a> {
             summary: ScanSummary::default(),
             coverage: CoverageBuilder::default(),
             event_indices: HashMap::default(),
-            seen_runs: HashSet::default(),
+            seen_runs: IndexSet::new(),
             clock_readings: BTreeMap::new(),
             missed_waits: Duration::ZERO,
             idle_waits: Duration::ZERO,
@@ -133,7 +135,13 @@ impl<'a> Summarizer<'a> {
     }
 
     /// Counts the time of a data chunk that is intact as recorded.
-    pub fn add_chunk(&self, tally: &mut SegmentTally, header: &ChunkHeader) {
+    pub fn add_chunk(&mut self, segment: &Segment, tally: &mut SegmentTally, header: &ChunkHeader) {
+        if let Some(thinning) = segment.thinning()
+            && let Some(span) = self.filter.window.clip(header.wall_span())
+            && span.from < span.to
+        {
+            self.summary.add_thinned(thinning.step(), span);
+        }
         if let Some(span) = self.filter.window.clip(header.wall_span()) {
             tally.read.add(span);
         }
@@ -216,6 +224,34 @@ impl<'a> Summarizer<'a> {
         self.filter.window.clip(span.to_unix(header.wall_offset))
     }
 
+    /// Adds what another has counted in later segments. Returns the index here for each of its events.
+    pub fn join(&mut self, mut later: Self) -> Vec<EventIndex> {
+        let mut next_index = self.summary.events.len() as u32;
+        let mut events = Vec::new();
+        for event in &later.summary.events {
+            let index = self.event_indices.entry(event.name.clone()).or_default();
+            events.push(*index.get_or_insert_with(|| {
+                next_index += 1;
+                EventIndex(next_index - 1)
+            }));
+        }
+        for (run, header) in
+            later.seen_runs.into_iter().zip(std::mem::take(&mut later.summary.runs))
+        {
+            if self.seen_runs.insert(run) {
+                self.summary.add_run(&header);
+            }
+        }
+        self.summary.join(later.summary, &events);
+        self.coverage.join(later.coverage, &events);
+        for (run, readings) in later.clock_readings {
+            self.clock_readings.entry(run).or_default().extend(readings);
+        }
+        self.add_missed_waits(later.missed_waits);
+        self.add_idle_waits(later.idle_waits);
+        events
+    }
+
     /// Returns the summary of the scan of `inputs`, with the `outcomes` of those that were read.
     pub fn finish(
         mut self,
@@ -234,6 +270,9 @@ impl<'a> Summarizer<'a> {
         }
         if !self.idle_waits.is_zero() {
             self.summary.add_notice(Notice::IdleWaitsLeftOut(self.idle_waits));
+        }
+        for (step, TimeSpan { from, to }) in self.summary.thinned.clone() {
+            self.summary.add_notice(Notice::Thinned { from, to, step });
         }
         self.add_host_spans(inputs);
         self.add_clock_steps();
@@ -287,15 +326,11 @@ impl<'a> Summarizer<'a> {
                     self.coverage.add_clock_step(&run.host, stepped);
                 }
                 self.summary.add_notice(Notice::ClockStep {
-                    from: round_down_to_second(from),
-                    to: round_down_to_second(to),
+                    from: from.round_down_to(Duration::from_secs(1)),
+                    to: to.round_down_to(Duration::from_secs(1)),
                     is_backward: to < from,
                 });
             }
         }
     }
-}
-
-fn round_down_to_second(time: UnixNs) -> UnixNs {
-    time - Duration::from_nanos(time.0.rem_euclid(1_000_000_000) as u64)
 }

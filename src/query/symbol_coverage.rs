@@ -1,11 +1,11 @@
 //! [`SymbolCoverage`], the query of `nsrecord info`: which samples have no function, and why.
 
 use super::line_coverage::LineCoverage;
-use super::{SampleRef, Visitor};
+use super::{JoinableVisitor, SampleRef, Visitor};
 use crate::error::Result;
 use crate::format::records::SymbolError;
 use crate::format::{BinaryId, LocationId};
-use crate::reader::Segment;
+use crate::reader::{EventIndex, Segment};
 use foldhash::HashMap;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -47,17 +47,34 @@ impl SymbolCoverage {
     }
 }
 
+fn add_all<K: Ord>(sums: &mut BTreeMap<K, SamplesByBinary>, counts: BTreeMap<K, SamplesByBinary>) {
+    for (reason, by_binary) in counts {
+        let sums = sums.entry(reason).or_default();
+        for (binary, samples) in by_binary {
+            *sums.entry(binary).or_default() += samples;
+        }
+    }
+}
+
+impl JoinableVisitor for SymbolCoverage {
+    fn join(&mut self, later: Self, _: &[EventIndex]) {
+        add_all(&mut self.unnamed, later.unnamed);
+        add_all(&mut self.lines.left_out, later.lines.left_out);
+        self.lines.with_lines += later.lines.with_lines;
+    }
+}
+
 impl Visitor for SymbolCoverage {
     // They are of no use here, but `info --verify` must find damage in them too.
     const WANTS_TASK_EVENTS: bool = true;
 
     fn on_sample(&mut self, segment: &Segment, sample: &SampleRef<'_>) -> Result<()> {
         let location = segment.leaf(sample.encoded.stack);
-        self.lines.add(location);
+        self.lines.add(location, sample.count);
         if let Err(error) = segment.function_index(location) {
             let binary = segment.location(location).map_or(BinaryId::UNKNOWN, |leaf| leaf.binary);
             let count = self.in_segment.entry(UnnamedCode { error, binary });
-            count.or_insert(SegmentCount { location, samples: 0 }).samples += 1;
+            count.or_insert(SegmentCount { location, samples: 0 }).samples += sample.count;
         }
         Ok(())
     }

@@ -105,9 +105,13 @@ proptest! {
         files in vec(vec(any_sample(), 0..20), 1..4),
         grouping in any_grouping(),
     ) {
-        let parts: Vec<Profile> =
-            files.chunks(1).map(|file| profile_of(&inputs_of(file), &grouping)).collect();
-        let merged = Profile::merge(&grouping, &parts);
+        let new_aggregator = || Aggregator::new(grouping.clone());
+        let inputs = inputs_of(&files);
+        let (sum, summary) =
+            parallel::scan_in_parts(&inputs, &Filter::default(), new_aggregator, 3, 1).unwrap();
+        let serial = aggregate(&inputs, &Filter::default(), grouping.clone()).unwrap().summary;
+        prop_assert_eq!(format!("{summary:?}"), format!("{serial:?}"));
+        let merged = sum.finish_scan(summary).profile;
 
         let samples: u64 = merged.entries().iter().map(|entry| entry.weight.samples).sum();
         prop_assert_eq!(samples, files.concat().len() as u64);

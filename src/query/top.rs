@@ -10,7 +10,7 @@ use super::{
     aggregate_with_counters, scan, tabulate,
 };
 use crate::error::Result;
-use crate::model::{UnixNs, nanos};
+use crate::model::{TimeSpan, UnixNs, nanos};
 use crate::reader::{Inputs, ScanSummary};
 use std::cmp::Reverse;
 use std::time::Duration;
@@ -125,7 +125,10 @@ impl TopQuery {
             Playback::Following => last,
             _ => self.end.max(recorded.from + RECENT_TIME).min(last),
         };
-        self.step = Duration::from_secs(1);
+        let last_instant = TimeSpan::new(self.end - Duration::from_nanos(1), self.end);
+        let resolution = self.filter.resolution(inputs, last_instant);
+        self.step = resolution.max(Duration::from_secs(1));
+        self.end = self.end.round_up_to(resolution);
         let start = self.end - self.step * HISTORY_STEPS as u32;
         let filter = Filter {
             window: TimeWindow { since: start, until: self.end },
@@ -149,7 +152,8 @@ impl TopQuery {
 
     /// Returns the latest counters of the whole host, whatever tasks the filter selects.
     fn read_host(&self, inputs: &Inputs) -> Result<Option<StatsRow>> {
-        let length = HOST_TIME.max(self.summary.stats_interval.unwrap_or_default() * 2);
+        let length =
+            HOST_TIME.max(self.step).max(self.summary.stats_interval.unwrap_or_default() * 2);
         let filter =
             self.filter.of_whole_hosts(TimeWindow { since: self.end - length, until: self.end });
         let mut collector = StatsCollector::new(&filter, &[Key::Workload], None);

@@ -1,8 +1,10 @@
 //! [`Visitor`], the callbacks of a [`scan`](super::scan()), and the sample that they are given.
 
+use super::Weight;
 use crate::error::Result;
 use crate::format::{
-    ChunkHeader, ContextId, EncodedSample, Observations, SegmentIndex, StackId, TimelineEvent,
+    ChunkHeader, ContextId, EncodedSample, Observations, PeakSecond, SegmentIndex, StackId,
+    TimelineEvent,
 };
 use crate::model::{CpuId, EventId, MonotonicNs, UnixNs};
 use crate::reader::{EventIndex, Segment};
@@ -18,7 +20,32 @@ pub struct SampleRef<'a> {
     pub wall_time: UnixNs,
     /// Whether its event takes stacks, and its own does not reach the start of its thread.
     pub has_incomplete_stack: bool,
+    /// How many samples it stands for. Its period is the sum of theirs. It is 1 unless it is thinned.
+    pub count: u64,
     pub encoded: EncodedSample<'a>,
+}
+
+impl SampleRef<'_> {
+    /// Returns its count and its period.
+    #[inline]
+    pub fn weight(&self) -> Weight {
+        Weight { samples: self.count, period: self.encoded.period }
+    }
+}
+
+/// How much a [`Visitor`] looks at. A scan need not decode the rest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Detail {
+    Stacks,
+    /// The stacks of OOM kills, and no others.
+    KillStacks,
+    /// Tasks, and no stack.
+    Tasks,
+    /// Only which workload a sample is of. The totals of a thinned chunk come as its samples.
+    Workloads {
+        /// Whether the summary must count the incomplete stacks all the same.
+        counts_incomplete: bool,
+    },
 }
 
 /// A sample that outlives its chunk, but not its segment.
@@ -28,6 +55,7 @@ pub struct OwnedSample {
     pub context: ContextId,
     pub stack: StackId,
     pub period: u64,
+    pub count: u64,
     /// A tracepoint's raw data.
     pub payload: Box<[u8]>,
 }
@@ -36,7 +64,15 @@ impl From<&SampleRef<'_>> for OwnedSample {
     fn from(sample: &SampleRef<'_>) -> Self {
         let EncodedSample { context, stack, period, payload, .. } = sample.encoded;
         let payload = payload.into();
-        Self { event: sample.event, cpu: sample.cpu, context, stack, period, payload }
+        Self {
+            event: sample.event,
+            cpu: sample.cpu,
+            context,
+            stack,
+            period,
+            count: sample.count,
+            payload,
+        }
     }
 }
 
@@ -53,6 +89,13 @@ pub trait Visitor {
     const WANTS_COUNTERS: bool = false;
     /// Whether the observations have their waits, although the filter takes samples.
     const WANTS_WAITS: bool = false;
+    /// Whether samples say if their stacks are complete, and the summary counts those that are not.
+    const WANTS_STACK_FACTS: bool = true;
+
+    /// Returns how much it looks at in a segment.
+    fn detail(&self, _index: &SegmentIndex) -> Detail {
+        Detail::Stacks
+    }
 
     /// Returns whether to read a segment. It is asked before the definitions are decoded.
     fn wants_segment(&mut self, _index: &SegmentIndex) -> bool {
@@ -91,6 +134,9 @@ pub trait Visitor {
 
     /// Takes a sample that passed the filter.
     fn on_sample(&mut self, segment: &Segment, sample: &SampleRef<'_>) -> Result<()>;
+
+    /// Takes the highest second of the workload whose total has just come as a sample.
+    fn on_peak(&mut self, _header: &ChunkHeader, _peak: PeakSecond) {}
 
     /// Ends a data chunk. It is not called for one that was skipped or is damaged.
     fn end_chunk(&mut self, _header: &ChunkHeader) {}

@@ -142,6 +142,28 @@ impl CoverageBuilder {
         outages.add_joining(span, if is_full { Duration::MAX } else { MAX_JOINED_DISTANCE });
     }
 
+    /// Adds what a scan of other segments has read. `events` has the index here for each of its own.
+    pub fn join(&mut self, other: Self, events: &[EventIndex]) {
+        for (host, times) in other.hosts {
+            for (of_events, read) in times.read {
+                self.add_read(
+                    &host,
+                    of_events.iter().map(|it| events[it.as_usize()]).collect(),
+                    &read,
+                );
+            }
+            for (cause, outages) in times.outages {
+                for span in outages.iter() {
+                    self.add_gap(&host, span, cause, None);
+                }
+            }
+        }
+        for span in other.skipped.iter() {
+            self.add_skipped(span);
+        }
+        self.gaps.join(other.gaps, MAX_JOINED_DISTANCE);
+    }
+
     /// Returns the recorded time of each host and event, and all gaps.
     pub fn finish(mut self) -> Coverage {
         let mut hosts = BTreeMap::new();

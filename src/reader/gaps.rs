@@ -107,6 +107,23 @@ impl GapList {
         sum.duration = sum.duration.saturating_add(span.duration());
     }
 
+    /// Adds the gaps of `other`.
+    pub fn join(&mut self, other: Self, distance: Duration) {
+        for (kind, spans) in other.separate {
+            for span in spans.iter() {
+                self.add(kind.clone(), span, distance);
+            }
+        }
+        for (kind, gap) in other.summed {
+            let add = |sum: &mut WallGap| {
+                sum.span = sum.span.union(gap.span);
+                sum.count += gap.count;
+                sum.duration = sum.duration.saturating_add(gap.duration);
+            };
+            self.summed.entry(kind).and_modify(add).or_insert(gap);
+        }
+    }
+
     /// Returns the gaps in the order of their starts.
     pub fn finish(self) -> Vec<WallGap> {
         let mut gaps = Vec::new();

@@ -5,13 +5,13 @@
 
 use super::namespace_ordinals::NamespaceOrdinals;
 use super::outline::{HostName, SegmentOutline, read_outlines};
-use super::{probe, supersede};
+use super::{PlannedSegment, Progress, probe, supersede};
 use crate::error::{Error, ErrorKind, Result, ResultExt};
 use crate::format::{self, SegmentId};
 use crate::model::{TimeSpan, UnixNs};
 use crate::symbols::{DebugDirs, DebugNeeds};
 use crate::util::ReadAt;
-use crate::{perf_data, store};
+use crate::{perf_data, store, sys};
 use foldhash::{HashMap, HashSet};
 use std::fs::File;
 use std::io::{self, IsTerminal};
@@ -19,6 +19,9 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
+
+/// A store that changes during each of this many listings is read as the last one has it.
+const MAX_LISTINGS: usize = 20;
 
 /// The bytes of one recording, in a file or in memory.
 pub type InputReader = Arc<dyn ReadAt + Send + Sync>;
@@ -69,12 +72,14 @@ impl ReadAt for FixedSizeFile {
 /// Where the bytes of an [`Input`] are.
 #[derive(Clone)]
 enum InputLocation {
-    /// In a store's file, which is opened only while it is read. A store can have more files than
-    /// a process may keep open. It is read up to the size that it first had, so that all passes
-    /// over it see the same.
+    /// In a store's file. It is read up to the size that it first had, so that all passes over it
+    /// see the same.
     Stored {
         path: PathBuf,
         size: u64,
+        /// An open file can be read after it has been thinned or has expired. But a store can have
+        /// more files than a process may keep open, and the others are opened when they are read.
+        open: Option<InputReader>,
     },
     Open(InputReader),
 }
@@ -104,8 +109,10 @@ impl Input {
     /// Returns its bytes, or `None` if the file has expired from its store since it was listed.
     pub fn open(&self) -> Result<Option<InputReader>> {
         match &self.location {
-            InputLocation::Open(file) => Ok(Some(file.clone())),
-            InputLocation::Stored { path, size } => match File::open(path) {
+            InputLocation::Open(file) | InputLocation::Stored { open: Some(file), .. } => {
+                Ok(Some(file.clone()))
+            }
+            InputLocation::Stored { path, size, .. } => match File::open(path) {
                 Ok(file) => Ok(Some(Arc::new(FixedSizeFile { file, size: *size }))),
                 Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
                 Err(error) => Err(read_error(&self.name, error)),
@@ -125,6 +132,7 @@ pub struct Inputs {
     files: Vec<Input>,
     debug_dirs: Option<Arc<DebugDirs>>,
     needs_lines: bool,
+    shows_progress: bool,
     frame_view: super::FrameView,
     /// The recording that each distinct perf.data was converted to.
     imports: HashMap<Fingerprint, InputReader>,
@@ -174,6 +182,16 @@ impl Inputs {
             self.debug_dirs = Some(debug_dirs);
         }
         Ok(())
+    }
+
+    /// Sets whether a long scan shows its progress, if standard error is a terminal.
+    pub fn set_shows_progress(&mut self, shows_progress: bool) {
+        self.shows_progress = shows_progress && io::stderr().is_terminal();
+    }
+
+    /// Returns the progress of a scan of `plan`.
+    pub fn start_progress(&self, plan: &[PlannedSegment]) -> Progress {
+        Progress::new(plan.iter().map(PlannedSegment::size).sum(), self.shows_progress)
     }
 
     /// Sets which frames stacks are read with.
@@ -247,12 +265,27 @@ impl Inputs {
         self.namespace_ordinals.get_or_init(|| NamespaceOrdinals::new(&self.files).into()).clone()
     }
 
+    /// Returns what the inputs have of each resolution, if they are the store of one host.
+    pub fn reach(&self) -> Option<store::Reach> {
+        if !self.files.iter().all(Input::is_in_store) || self.has_several_hosts(|_| true) {
+            return None;
+        }
+        let superseded = self.superseded_segments();
+        let mut reach = store::Reach::default();
+        for segment in self.segments().filter(|segment| !superseded.contains(&segment.id)) {
+            reach.add(segment.step(), segment.span, segment.bytes.end - segment.bytes.start);
+            reach.limits = segment.store_limits.or(reach.limits);
+        }
+        Some(reach)
+    }
+
     /// Returns the segments that are not to be read, because another one has their samples.
     pub fn superseded_segments(&self) -> HashSet<SegmentId> {
         supersede::superseded(self.segments())
     }
 
-    fn segments(&self) -> impl Iterator<Item = &SegmentOutline> + Clone {
+    /// Returns the outlines of all segments, by file.
+    pub fn segments(&self) -> impl Iterator<Item = &SegmentOutline> + Clone {
         self.files.iter().flat_map(|input| input.segments.iter())
     }
 
@@ -273,20 +306,46 @@ impl Inputs {
 
     fn add_store(&mut self, dir: &Path) -> Result<()> {
         let name = dir.display().to_string();
-        let paths = store::list_recordings(dir).map_err(|error| read_error(&name, error))?;
-        if paths.is_empty() {
+        let files = self.open_store(dir).map_err(|error| read_error(&name, error))?;
+        if files.is_empty() {
             let message = format!("{name} holds no recordings (*.bin)");
             return Err(Error::of_kind(ErrorKind::NotFound, message).with_remedy(format!(
                 "Record there with `nsrecord -a --dir {name}`, or give -i another path."
             )));
         }
-        for path in paths {
+        for (path, open) in files {
             let name = path.display().to_string();
             // If the file has expired already, a scan says so.
-            let size = path.metadata().map_or(0, |metadata| metadata.len());
-            self.files.push(Input::new(name, InputLocation::Stored { path, size })?);
+            let size = open
+                .as_ref()
+                .map_or_else(|| path.metadata().map_or(0, |it| it.len()), |it| it.size());
+            self.files.push(Input::new(name, InputLocation::Stored { path, size, open })?);
         }
         Ok(())
+    }
+
+    /// Returns the files that a store had at one moment, and opens as many as the process can spare.
+    ///
+    /// A listing can miss both a thinned file and its sources. So it counts once the next is the same.
+    fn open_store(&self, dir: &Path) -> io::Result<Vec<(PathBuf, Option<InputReader>)>> {
+        let spare_files = (sys::raise_file_limit() / 3).saturating_sub(self.files.len());
+        let mut paths = store::list_recordings(dir)?;
+        let mut opened: HashMap<PathBuf, InputReader> = HashMap::default();
+        for _ in 0..MAX_LISTINGS {
+            for path in &paths {
+                if opened.len() < spare_files
+                    && !opened.contains_key(path)
+                    && let Ok(file) = FixedSizeFile::open(path)
+                {
+                    opened.insert(path.clone(), Arc::new(file));
+                }
+            }
+            let earlier = std::mem::replace(&mut paths, store::list_recordings(dir)?);
+            if earlier == paths {
+                break;
+            }
+        }
+        Ok(paths.into_iter().map(|path| (path.clone(), opened.remove(&path))).collect())
     }
 }
 

@@ -21,6 +21,7 @@ mod namespace_ordinals;
 mod outline;
 mod plan;
 mod probe;
+mod progress;
 mod segment;
 mod segment_reader;
 mod source_lines;
@@ -41,11 +42,13 @@ pub use inputs::{Input, Inputs, temporary_file};
 pub use labels::WorkloadLabels;
 pub use outline::HostName;
 pub use plan::{PlannedSegment, SegmentCopies};
+pub use progress::Progress;
 pub use segment::{MAX_STACK_DEPTH, Segment, TaskOrCgroup};
 pub use segment_reader::{FileOutcome, SegmentReader};
 pub use source_lines::{LocationSource, SourcePosition};
 pub use span_set::SpanSet;
 pub use summary::{EventIndex, EventSummary, FileCondition, Notice, SampleTally, ScanSummary};
+pub use symbols::StackFacts;
 pub use tracepoint::{FieldValue, TracepointFields};
 pub use wait_places::{
     Idleness, WaitPlace, describe_place, is_system_code, own_frame, own_function,

@@ -3,9 +3,10 @@
 //! A query needs this much of the segments outside its window too. They tell whether a host has an
 //! outage at the window's edge, and which runs of the recorder came before.
 
-use crate::format::records::{Cut, Record, SegmentHeader};
+use crate::format::records::{Cut, Observing, Record, SegmentHeader, StoreLimits};
 use crate::format::{
-    self, ChunkKind, ChunkRef, Decompressor, Dictionary, RunId, Scanner, SegmentId,
+    self, ChunkFlags, ChunkKind, ChunkRef, Decompressor, Dictionary, RunId, Scanner, SegmentId,
+    SegmentRange, Thinning,
 };
 use crate::model::{TimeSpan, UnixNs};
 use crate::util::ReadAt;
@@ -21,6 +22,9 @@ pub type HostName = Option<Arc<str>>;
 pub struct SegmentOutline {
     pub id: SegmentId,
     pub cut: Option<Cut>,
+    pub thinning: Option<Thinning>,
+    pub store_limits: Option<StoreLimits>,
+    pub is_of_first_release: bool,
     pub host: HostName,
     pub run: RunId,
     /// Where its chunks are in its file.
@@ -28,16 +32,33 @@ pub struct SegmentOutline {
     pub span: TimeSpan<UnixNs>,
 }
 
+impl SegmentOutline {
+    /// Returns the whole segments that it stands for. That is itself, unless it is thinned.
+    pub fn sources(&self) -> SegmentRange {
+        self.thinning.map_or(SegmentRange::of(self.id), |thinning| thinning.sources)
+    }
+
+    /// Returns the length of its steps, which is zero for whole samples.
+    pub fn step(&self) -> std::time::Duration {
+        self.thinning.map(Thinning::step).unwrap_or_default()
+    }
+}
+
 /// Returns the outlines of the segments in `file` that have data, in the order of the file.
 pub fn read_outlines(file: &dyn ReadAt) -> io::Result<Vec<SegmentOutline>> {
     let mut decoder = PartialDecoder::default();
     let mut outlines = Vec::new();
     let mut add = |first: &ChunkRef, bytes: Range<u64>, span: TimeSpan<UnixNs>| {
-        let dictionary = decoder.decode(file, &[*first], &[SegmentHeader::KIND, Cut::KIND])?;
+        let kinds =
+            [SegmentHeader::KIND, Cut::KIND, Thinning::KIND, StoreLimits::KIND, Observing::KIND];
+        let dictionary = decoder.decode(file, &[*first], &kinds)?;
         let header = dictionary.header.filter(|header| !header.is_missing());
         outlines.push(SegmentOutline {
             id: first.header.segment,
             cut: dictionary.cut,
+            thinning: dictionary.thinning,
+            store_limits: dictionary.store_limits,
+            is_of_first_release: dictionary.observing.is_none() && dictionary.thinning.is_none(),
             run: header.as_ref().map(|header| header.run).unwrap_or_default(),
             host: header.map(|header| header.host.into()),
             bytes,
@@ -70,7 +91,7 @@ pub struct PartialDecoder {
 }
 
 impl PartialDecoder {
-    /// Returns the definitions in `chunks` that are records of one of `kinds`.
+    /// Returns the definitions in `chunks` that are records of one of `kinds`, none of which is of code.
     pub fn decode(
         &mut self,
         file: &dyn ReadAt,
@@ -81,6 +102,7 @@ impl PartialDecoder {
         for chunk in chunks {
             let header = &chunk.header;
             if header.kind != ChunkKind::DEFINITIONS
+                || header.flags.has(ChunkFlags::ONLY_CODE)
                 || !header.is_supported()
                 || header.check_sizes().is_err()
             {

@@ -32,6 +32,13 @@ pub struct PlannedSegment {
     pub(super) places: Vec<SegmentPlace>,
 }
 
+impl PlannedSegment {
+    /// Returns the bytes of its largest copy.
+    pub fn size(&self) -> u64 {
+        self.places[0].bytes.end - self.places[0].bytes.start
+    }
+}
+
 /// Returns the segments at `places`, oldest first.
 pub fn plan_segments(mut places: Vec<SegmentPlace>) -> Vec<PlannedSegment> {
     places.sort_by_key(|place| (place.id.0, place.span.from));

@@ -18,9 +18,9 @@ use crate::format::records::{
     TaskContext,
 };
 use crate::format::{
-    BinaryId, CgroupId, CommId, ContextId, Dictionary, FunctionIndex, Location, LocationId,
-    NamespaceSetId, RunId, SegmentId, SegmentIndex, StackId, StackNode, UnnamedCode, WAITS_EVENT,
-    WaitContext, WaitContextId,
+    BinaryId, CgroupId, ChunkHeader, CommId, ContextId, Dictionary, FunctionIndex, Location,
+    LocationId, NamespaceSetId, RunId, SegmentId, SegmentIndex, StackId, StackNode, Thinning,
+    UnnamedCode, WAITS_EVENT, WaitContext, WaitContextId,
 };
 use crate::model::{
     ContainerMetadata, EventId, MonotonicNs, Namespace, NamespaceKind, TimeSpan, UnixNs, WallOffset,
@@ -183,6 +183,27 @@ impl Segment {
     pub fn stats_interval(&self) -> Option<Duration> {
         Some(Duration::from_nanos(self.dictionary.observing?.stats_interval_ns))
             .filter(|it| !it.is_zero())
+    }
+
+    /// Returns how it was thinned, unless its samples are whole.
+    #[inline]
+    pub fn thinning(&self) -> Option<Thinning> {
+        self.dictionary.thinning
+    }
+
+    /// Returns the part of a data chunk's time that its samples are of. A thinned chunk can start
+    /// before its step, with a gap or a loss.
+    pub fn span_of_step(&self, header: &ChunkHeader) -> TimeSpan<UnixNs> {
+        let span = header.wall_span();
+        let Some(thinning) = self.thinning() else { return span };
+        let step_start = (span.to - Duration::from_nanos(1)).round_down_to(thinning.step());
+        TimeSpan::new(span.from.max(step_start), span.to)
+    }
+
+    /// Returns the middle of that, which is the time of a thinned chunk's totals.
+    pub fn time_of_step(&self, header: &ChunkHeader) -> UnixNs {
+        let span = self.span_of_step(header);
+        span.from + span.duration() / 2
     }
 
     /// Returns whether waits were recorded.
@@ -430,6 +451,11 @@ impl Segment {
     #[cfg(feature = "export")]
     pub fn function(&self, index: FunctionIndex) -> &Function {
         self.dictionary.functions.get(index)
+    }
+
+    /// Returns the name of the function at a location as its binary spells it.
+    pub fn symbol(&self, location: LocationId) -> Option<&[u8]> {
+        Some(&self.dictionary.functions.get(self.function_index(location).ok()?).name)
     }
 
     /// Returns the demangled name of the function at a location.

@@ -4,8 +4,10 @@ use super::inputs::{Input, InputReader, read_error};
 use super::plan::{self, PlannedSegment, SegmentCopies, SegmentCopy, SegmentPlace};
 use super::{FileCondition, Inputs, Segment, symbols};
 use crate::error::Result;
+use crate::format::records::is_code_kind;
 use crate::format::{
-    ChunkHeader, ChunkKind, ChunkParts, DataChunk, DecodeError, Decompressor, Dictionary, Scanner,
+    ChunkFlags, ChunkHeader, ChunkKind, ChunkParts, DataChunk, DecodeError, Decompressor,
+    Dictionary, Scanner,
 };
 use crate::model::{TimeSpan, UnixNs};
 use foldhash::HashMap;
@@ -110,11 +112,15 @@ impl<'a> SegmentReader<'a> {
         Ok(SegmentCopies::group(copies))
     }
 
-    /// Decodes all definitions of a segment.
+    /// Decodes the definitions of a segment. Unless `with_code`, it has no stacks and no binaries.
     ///
     /// Returns `None` if a part of it needs a newer reader, since that part might change the
     /// meaning of the rest.
-    pub fn read_definitions(&mut self, segment: &SegmentCopies) -> Result<Option<Segment>> {
+    pub fn read_definitions(
+        &mut self,
+        segment: &SegmentCopies,
+        with_code: bool,
+    ) -> Result<Option<Segment>> {
         let index = segment.index();
         let headers = || index.chunks().iter().map(|chunk| &chunk.header);
         if let Some(header) = headers().find(|header| !header.is_supported()) {
@@ -124,9 +130,15 @@ impl<'a> SegmentReader<'a> {
             return Ok(None);
         }
         let mut dictionary = Dictionary::default();
-        for header in headers().filter(|header| header.kind != ChunkKind::DATA) {
+        let is_wanted = |header: &&ChunkHeader| {
+            header.kind != ChunkKind::DATA
+                && (with_code || !header.flags.has(ChunkFlags::ONLY_CODE))
+        };
+        for header in headers().filter(is_wanted) {
             let error = self.chunks.read(segment, header, |payload| match header.kind {
-                ChunkKind::DEFINITIONS => dictionary.decode_definitions(payload),
+                ChunkKind::DEFINITIONS => {
+                    dictionary.decode_some(payload, |kind| with_code || !is_code_kind(kind))
+                }
                 // Any other chunk is only checked for damage.
                 _ => Ok(()),
             })?;
@@ -137,7 +149,7 @@ impl<'a> SegmentReader<'a> {
             }
         }
         dictionary.add_contexts_of_waits();
-        dictionary.sort_functions();
+        dictionary.index_functions();
         let inputs = self.chunks.inputs;
         if let Some(debug_dirs) = inputs.debug_dirs() {
             if inputs.needs_lines() {
@@ -158,6 +170,21 @@ impl<'a> SegmentReader<'a> {
         let decode = |payload: &[u8]| self.data.decode(payload, header.span.from, wanted);
         let error = self.chunks.read(segment, header, decode)?;
         Ok(error.is_none().then_some(&self.data))
+    }
+
+    /// Adds what another reader of the same inputs has found wrong with them.
+    pub fn join(&mut self, outcomes: BTreeMap<usize, FileOutcome>) {
+        for (position, outcome) in outcomes {
+            match (outcome, self.chunks.outcomes.get_mut(&position)) {
+                (FileOutcome::Read(other), Some(FileOutcome::Read(own))) => {
+                    for damage in other.damage {
+                        own.add_damage(damage);
+                    }
+                }
+                (FileOutcome::Read(_), _) => {}
+                (expired, _) => drop(self.chunks.outcomes.insert(position, expired)),
+            }
+        }
     }
 
     /// Returns what became of each file that was wanted, by its position among the inputs.
@@ -214,7 +241,10 @@ impl ChunkReader<'_> {
 
     fn add_damage(&mut self, copy: &SegmentCopy, header: &ChunkHeader, error: DecodeError) {
         if let Some(chunk) = copy.chunk(header.sequence)
-            && let Some(FileOutcome::Read(condition)) = self.outcomes.get_mut(&copy.input)
+            && let FileOutcome::Read(condition) = self
+                .outcomes
+                .entry(copy.input)
+                .or_insert(FileOutcome::Read(FileCondition::default()))
         {
             condition.add_damage(chunk.as_damage(error));
         }

@@ -97,19 +97,25 @@ pub struct SampleTally {
 }
 
 impl SampleTally {
-    /// Counts a sample. `stack` has no truncation unless its event has stacks.
+    /// Counts `count` samples whose periods add up to `period`. `stack` has no truncation unless
+    /// their event has stacks.
     #[inline]
-    pub fn add(&mut self, period: u64, stack: StackFacts) {
-        self.samples += 1;
-        self.periods.add(period);
+    pub fn add(&mut self, count: u64, period: u64, stack: StackFacts) {
+        self.samples += count;
+        self.periods.add(if count > 1 { period / count } else { period });
         self.has_late_names |= stack.has_late_names;
         if let Some(status) = stack.managed {
-            *self.managed.entry(status).or_default() += 1;
+            *self.managed.entry(status).or_default() += count;
         }
         if let Some(Truncation(code)) = stack.truncation {
             let index = Some(usize::from(code)).filter(|&index| index < self.truncations.len());
-            self.truncations[index.unwrap_or(0)] += 1;
+            self.truncations[index.unwrap_or(0)] += count;
         }
+    }
+
+    /// Notes that `count` of its samples have stacks that are incomplete for an unknown cause.
+    pub fn add_incomplete(&mut self, count: u64) {
+        self.truncations[0] += count;
     }
 }
 
@@ -133,6 +139,13 @@ impl EventSummary {
     /// Returns how many of its samples were taken and are not in the recording.
     pub fn lost_samples(&self) -> u64 {
         count_lost_samples(&self.losses)
+    }
+}
+
+fn add_counts<K: Ord>(sums: &mut BTreeMap<K, u64>, counts: BTreeMap<K, u64>) {
+    for (key, count) in counts {
+        let sum = sums.entry(key).or_default();
+        *sum = sum.saturating_add(count);
     }
 }
 
@@ -164,6 +177,8 @@ pub enum Notice {
     OomKills { workload: Arc<str>, count: u64 },
     /// More workloads were throttled or had OOM kills than have a notice.
     MoreHardships,
+    /// This time has been thinned to steps of this length.
+    Thinned { from: UnixNs, to: UnixNs, step: Duration },
     /// No waits were looked for during this much time.
     WaitsMissed(Duration),
     /// Idle waits were left out.
@@ -173,6 +188,12 @@ pub enum Notice {
     /// A flame graph leaves out wider frames than it usually does.
     #[cfg_attr(not(feature = "export"), expect(dead_code))]
     NarrowFramesLeftOut { hundredths_of_percent: u64 },
+    /// A Parquet directory has a part of this much thinned time already, and gets no more of it.
+    #[cfg_attr(not(feature = "export"), expect(dead_code))]
+    PartlyExported(Duration),
+    /// A Parquet directory of the first release has got thinned samples.
+    #[cfg_attr(not(feature = "export"), expect(dead_code))]
+    NoColumnForCounts,
     /// An export lacks the samples of events whose definitions are damaged.
     #[cfg_attr(not(feature = "export"), expect(dead_code))]
     UndefinedEventsLeftOut { samples: u64 },
@@ -194,6 +215,12 @@ impl FileCondition {
     pub fn add_damage(&mut self, damage: Damage) {
         let is_full = self.damage.len() >= MAX_DAMAGE_ENTRIES;
         let position = self.damage.partition_point(|other| other.offset <= damage.offset);
+        let has_it = |known: &Damage| {
+            damage.size > 0 && known.offset + known.size >= damage.offset + damage.size
+        };
+        if self.damage[..position].last().is_some_and(has_it) {
+            return;
+        }
         if is_full {
             self.damage[position.saturating_sub(1)].size += damage.size;
             return;
@@ -238,6 +265,8 @@ pub struct ScanSummary {
     /// The longest time between two readings of the counters, if any were read.
     pub stats_interval: Option<Duration>,
     pub has_waits: bool,
+    /// The time that is thinned, by the length of its steps.
+    pub thinned: BTreeMap<Duration, TimeSpan<UnixNs>>,
     pub files: u64,
     pub segments: u64,
     pub bytes: u64,
@@ -329,6 +358,39 @@ impl ScanSummary {
         };
         let total = losses.entry(cause).or_default();
         *total = total.saturating_add(count);
+    }
+
+    /// Notes time that is thinned to steps of this length.
+    pub fn add_thinned(&mut self, step: Duration, span: TimeSpan<UnixNs>) {
+        let known = self.thinned.entry(step).or_insert(span);
+        *known = known.union(span);
+    }
+
+    /// Adds the counts of a scan of later segments, but for its runs. `events` has the index here
+    /// for each of its events, and those that are new must be the next ones in turn.
+    pub fn join(&mut self, later: Self, events: &[EventIndex]) {
+        for (event, index) in later.events.into_iter().zip(events) {
+            let Some(own) = self.events.get_mut(index.as_usize()) else {
+                self.events.push(event);
+                continue;
+            };
+            own.samples += event.samples;
+            own.periods.min = own.periods.min.min(event.periods.min);
+            own.periods.max = own.periods.max.max(event.periods.max);
+            add_counts(&mut own.truncations, event.truncations);
+            add_counts(&mut own.managed, event.managed);
+            add_counts(&mut own.losses, event.losses);
+        }
+        add_counts(&mut self.other_losses, later.other_losses);
+        for notice in later.notices {
+            self.add_notice(notice);
+        }
+        for (step, span) in later.thinned {
+            self.add_thinned(step, span);
+        }
+        self.stats_interval = self.stats_interval.max(later.stats_interval);
+        self.has_waits |= later.has_waits;
+        self.segments += later.segments;
     }
 
     /// Sets the recorded time and the gaps.

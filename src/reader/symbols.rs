@@ -10,7 +10,7 @@ use crate::model::{StackEnd, Truncation};
 use crate::symbols::{DebugDirs, demangle};
 use crate::util::text;
 use foldhash::HashMap;
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -57,6 +57,9 @@ pub struct StackFacts {
 }
 
 impl StackFacts {
+    /// Those of a stack that is not read.
+    pub const NONE: Self = Self::ending_in(None);
+
     /// Those of a stack whose outer end is not known.
     const OPEN: Self = Self::ending_in(Some(Truncation::UNKNOWN));
 
@@ -86,7 +89,8 @@ pub struct SymbolCache {
     /// The demangled names, indexed like `Dictionary::functions`.
     names: Vec<OnceCell<Arc<str>>>,
     /// Indexed like `Dictionary::stacks`.
-    stack_facts: OnceCell<Vec<StackFacts>>,
+    stack_facts: Vec<Cell<Option<StackFacts>>>,
+    has_late_names: bool,
     /// The same, or empty.
     managed_statuses: Vec<Option<ManagedStatus>>,
 }
@@ -97,8 +101,12 @@ impl SymbolCache {
         Self {
             managed_statuses,
             functions: vec![OnceCell::new(); dictionary.locations.entries().len()],
-            names: vec![OnceCell::new(); dictionary.functions.iter().len()],
-            stack_facts: OnceCell::new(),
+            names: vec![OnceCell::new(); dictionary.functions.index_limit()],
+            stack_facts: vec![Cell::new(None); dictionary.stacks.entries().len()],
+            has_late_names: dictionary
+                .binary_details
+                .values()
+                .any(|details| details.has_late_names),
         }
     }
 
@@ -133,37 +141,34 @@ impl SymbolCache {
     #[inline]
     pub fn stack_facts(&self, dictionary: &Dictionary, stack: StackId) -> StackFacts {
         let Some(index) = dictionary.stacks.index(stack) else { return StackFacts::OPEN };
-        self.stack_facts.get_or_init(|| self.compute_stack_facts(dictionary))[index]
+        self.stack_facts[index].get().unwrap_or_else(|| self.compute_stack_facts(dictionary, stack))
     }
 
-    /// Returns the facts of each stack. One pass does it, because callers come first.
-    fn compute_stack_facts(&self, dictionary: &Dictionary) -> Vec<StackFacts> {
-        let is_outermost: Vec<bool> = dictionary
-            .functions
-            .iter()
-            .map(|function| OUTERMOST_FUNCTIONS.contains(&&*function.name))
-            .collect();
-        let causes: HashMap<usize, Truncation> = dictionary
-            .truncations
-            .iter()
-            .filter_map(|(&stack, &cause)| Some((dictionary.stacks.index(stack)?, cause)))
-            .collect();
-        let has_late_names =
-            dictionary.binary_details.values().any(|details| details.has_late_names);
-        let mut all_facts: Vec<StackFacts> = Vec::with_capacity(dictionary.stacks.entries().len());
-        for (index, node) in dictionary.stacks.entries().iter().enumerate() {
-            let mut facts = match dictionary.stacks.index(node.caller) {
-                Some(caller) => all_facts[caller],
-                None if node.caller == StackId::empty(StackEnd::Complete) => {
-                    StackFacts::ending_in(None)
-                }
-                None => {
-                    StackFacts::ending_in(Some(causes.get(&index).copied().unwrap_or_default()))
-                }
+    /// Works out the facts of a stack, from those of its nearest caller that has them.
+    #[inline(never)]
+    fn compute_stack_facts(&self, dictionary: &Dictionary, stack: StackId) -> StackFacts {
+        let mut new = Vec::with_capacity(64);
+        let mut outermost = stack;
+        let mut current = stack;
+        let mut facts = loop {
+            let Some(index) = dictionary.stacks.index(current) else {
+                let is_complete = current == StackId::empty(StackEnd::Complete);
+                let cause = || dictionary.truncations.get(&outermost).copied().unwrap_or_default();
+                break StackFacts::ending_in((!is_complete).then(cause));
             };
+            if let Some(facts) = self.stack_facts[index].get() {
+                break facts;
+            }
+            new.push(index);
+            outermost = std::mem::replace(&mut current, dictionary.stacks.entries()[index].caller);
+        };
+        for index in new.into_iter().rev() {
+            let node = &dictionary.stacks.entries()[index];
             let is_in_outermost_function = || {
                 let function = self.function_index(dictionary, node.location);
-                function.is_ok_and(|index| is_outermost[index.0 as usize])
+                function.is_ok_and(|index| {
+                    OUTERMOST_FUNCTIONS.contains(&&*dictionary.functions.get(index).name)
+                })
             };
             if facts.main_thread_truncation.is_some_and(|cause| !cause.may_skip_frames())
                 && is_in_outermost_function()
@@ -179,11 +184,12 @@ impl SymbolCache {
                     facts.main_thread_truncation = None;
                 }
             }
-            facts.has_late_names |= has_late_names && self.has_late_name(dictionary, node.location);
+            facts.has_late_names |=
+                self.has_late_names && self.has_late_name(dictionary, node.location);
             facts.managed = self.managed_statuses.get(index).copied().flatten();
-            all_facts.push(facts);
+            self.stack_facts[index].set(Some(facts));
         }
-        all_facts
+        facts
     }
 
     fn has_late_name(&self, dictionary: &Dictionary, location: LocationId) -> bool {
@@ -256,5 +262,5 @@ pub fn add_from_debug_files(dictionary: &mut Dictionary, debug_dirs: &DebugDirs)
             }
         }
     }
-    dictionary.sort_functions();
+    dictionary.index_functions();
 }

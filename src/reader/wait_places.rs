@@ -9,7 +9,8 @@ use super::symbols::is_libc;
 use crate::format::records::BinaryKind;
 use crate::format::{LocationId, StackId, WaitContext};
 use crate::model::WaitState;
-use std::sync::Arc;
+use foldhash::HashSet;
+use std::sync::{Arc, LazyLock};
 
 /// The beginnings of the names of a static C library's inner functions, and of the functions through
 /// which Go and Rust make system calls.
@@ -91,6 +92,18 @@ impl WaitPlace {
         }
     }
 
+    /// Returns as much of the place of `wait` as its idleness depends on, which is quicker to find.
+    pub fn of_wait(segment: &Segment, wait: &WaitContext, stack: StackId) -> Self {
+        let may_be_lock = |location| segment.symbol(location).is_some_and(may_be_lock_function);
+        let is_blocked = [WaitState::LOCK, WaitState::IO].contains(&wait.state);
+        if Self::Other.idleness(wait) == Self::Work.idleness(wait)
+            && !(is_blocked && telling_frames(segment, stack).any(may_be_lock))
+        {
+            return Self::Other;
+        }
+        Self::of(segment, stack)
+    }
+
     /// Returns how idle a wait in this place is.
     pub fn idleness(self, wait: &WaitContext) -> Idleness {
         match (wait.state, self) {
@@ -122,8 +135,8 @@ pub fn is_system_code(segment: &Segment, location: LocationId) -> bool {
 
 /// Returns whether a function only passes a wait on to the kernel, by its name.
 fn is_wrapper(name: &str) -> bool {
-    WRAPPER_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
-        || WRAPPERS.split(' ').any(|wrapper| wrapper == name)
+    static SET: LazyLock<HashSet<&str>> = LazyLock::new(|| WRAPPERS.split(' ').collect());
+    WRAPPER_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) || SET.contains(name)
 }
 
 /// Returns the frame that a stack is known by: the innermost one of the program's own.
@@ -172,9 +185,20 @@ fn is_work_wait(name: &str) -> bool {
     WORK_WAITS.iter().any(|part| name.contains(part))
 }
 
+/// Returns whether a name or its symbol has the letters of one of the [`LOCK_WORDS`].
+fn may_be_lock_function(name: &[u8]) -> bool {
+    let ends_in = |end: usize, word: &[u8]| {
+        name[..=end]
+            .get((end + 1).wrapping_sub(word.len())..)
+            .is_some_and(|it| it.eq_ignore_ascii_case(word))
+    };
+    memchr::memchr2_iter(b'k', b'K', name).any(|end| ends_in(end, b"lock"))
+        || memchr::memchr2_iter(b'x', b'X', name).any(|end| ends_in(end, b"mutex"))
+}
+
 /// Returns whether one of the words in a function's name is that for a lock, in any spelling.
 fn is_lock_function(name: &str) -> bool {
-    if NOT_LOCKS.iter().any(|part| name.contains(part)) {
+    if !may_be_lock_function(name.as_bytes()) || NOT_LOCKS.iter().any(|part| name.contains(part)) {
         return false;
     }
     // The types of C++'s parameters, such as `unique_lock`, say nothing about the function.

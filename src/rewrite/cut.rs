@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::format::records::{Cut, EventInfo, OomKill, SegmentHeader};
 use crate::format::{
     CgroupId, ChunkHeader, ContextId, CounterRow, EncodedSample, EncodedWait, Observations, RunId,
-    SegmentId, SegmentIndex, StackId, TimelineEvent,
+    SegmentId, SegmentIndex, StackId, TimelineEvent, WorkloadTotal,
 };
 use crate::model::{Gap, Loss, MonotonicNs, TimeSpan, UnixNs, WallOffset};
 use crate::query::{self, Filter, SampleRef, TaskEventFilter, Visitor};
@@ -106,6 +106,9 @@ impl Cutter<'_> {
         self.copier.begin_copy(segment, id, start, &header, &events);
         let source = segment.dictionary().cut.map_or(segment.id(), |cut| cut.source);
         self.copier.encoder.define(&Cut { source });
+        if let Some(thinning) = &segment.thinning() {
+            self.copier.encoder.define(thinning);
+        }
         self.run = Some(header.run);
 
         // A container is listed even if it did not run, and with its tasks' namespaces.
@@ -140,6 +143,26 @@ impl Cutter<'_> {
                     let span = self.clip(gap.span, offset);
                     self.copier.encoder.add_gap(Gap { span, ..gap });
                 }
+            }
+        }
+    }
+
+    /// Copies what only a thinned chunk has. Its totals are right only for whole workloads.
+    fn add_totals(&mut self, segment: &Segment, header: &ChunkHeader, all: &Observations) {
+        for &chunks in &all.sources {
+            self.copier.encoder.add_source_chunks(chunks);
+        }
+        if !self.filter.takes_whole_workloads()
+            || !self.filter.window.contains(segment.time_of_step(header))
+        {
+            return;
+        }
+        for total in &all.totals {
+            if self.selected_contexts.get(segment, total.context).is_some()
+                && self.filter.matches_event(&segment.event_name(total.event))
+            {
+                let context = self.copier.context(segment, total.context);
+                self.copier.encoder.add_total(WorkloadTotal { context, ..*total });
             }
         }
     }
@@ -215,6 +238,7 @@ impl Visitor for Cutter<'_> {
             self.unsealed_end = Some(span.to);
             self.add_events(segment, offset);
             self.add_kills_and_waits(segment, offset, observations);
+            self.add_totals(segment, header, observations);
         }
         let Some(end) = self.unsealed_end.filter(|_| self.run == Some(segment.header().run)) else {
             return Ok(());
@@ -235,7 +259,10 @@ impl Visitor for Cutter<'_> {
         let context = self.copier.context(segment, sample.encoded.context);
         let stack = self.copier.stack(segment, sample.encoded.stack);
         let copy = EncodedSample { context, stack, ..sample.encoded };
-        self.copier.encoder.add_sample(sample.event, sample.cpu, &copy);
+        match segment.thinning() {
+            Some(_) => self.copier.encoder.add_counted_sample(sample.event, &copy, sample.count),
+            None => self.copier.encoder.add_sample(sample.event, sample.cpu, &copy),
+        }
         Ok(())
     }
 }

@@ -5,12 +5,15 @@
 //! data does not refer to.
 //!
 //! - `cut` writes the part of a recording that a filter selects.
+//! - `thin` writes what a store keeps of its older files.
 
 mod code;
 mod copier;
 #[cfg(feature = "export")]
 mod cut;
+mod thin;
 
 use copier::SegmentCopier;
 #[cfg(feature = "export")]
 pub use cut::write_cut;
+pub use thin::FileThinner;

@@ -12,6 +12,10 @@ use crate::symbols::{LineAnswer, LineRequest, SegmentBinary, SymbolSource};
 use foldhash::{HashMap, HashSet};
 use std::sync::{Arc, Weak};
 
+/// Once a binary has been read, it gets few new offsets. These gather for this many ticks, since a
+/// request costs far more than an offset.
+const TICKS_PER_REQUEST: u32 = 4;
+
 /// What has been requested and received for one binary of the segment.
 struct BinaryLineState {
     pin: Weak<PinnedBinary>,
@@ -21,6 +25,8 @@ struct BinaryLineState {
     /// No sample at the offsets that have no answer yet is older than this.
     since: MonotonicNs,
     open_requests: u32,
+    /// Whether its last request was answered in full.
+    is_up_to_date: bool,
     /// The reason that was last written.
     error: LineError,
 }
@@ -40,6 +46,7 @@ pub struct PendingLines {
     binaries: HashMap<BinaryId, BinaryLineState>,
     without_lines: HashSet<BinaryId>,
     new_pins: Vec<Arc<PinnedBinary>>,
+    skipped_ticks: u32,
 }
 
 impl PendingLines {
@@ -66,6 +73,7 @@ impl PendingLines {
             queued: Vec::new(),
             since,
             open_requests: 0,
+            is_up_to_date: false,
             error: LineError::NONE,
         });
         state.pin = Arc::downgrade(pin);
@@ -78,8 +86,17 @@ impl PendingLines {
         self.new_pins.push(pin.clone());
     }
 
-    /// Returns a request for each binary that has queued offsets and is still pinned.
-    pub fn take_requests(&mut self, segment: SegmentId) -> LineRequests {
+    /// Returns a request for each binary that has queued offsets and is still pinned, unless all of
+    /// them can wait for a later tick.
+    pub fn take_requests(&mut self, segment: SegmentId, ends_segment: bool) -> LineRequests {
+        let can_wait =
+            self.binaries.values().all(|state| state.queued.is_empty() || state.is_up_to_date)
+                && self.new_pins.iter().all(|pin| !pin.costs_the_host());
+        self.skipped_ticks += 1;
+        if can_wait && !ends_segment && self.skipped_ticks < TICKS_PER_REQUEST {
+            return LineRequests::default();
+        }
+        self.skipped_ticks = 0;
         let mut requests = Vec::new();
         for (&binary, state) in &mut self.binaries {
             if !state.queued.is_empty() && state.pin.strong_count() > 0 {
@@ -110,6 +127,7 @@ impl PendingLines {
         };
         let Some(state) = self.binaries.get_mut(&binary) else { return };
         state.open_requests = state.open_requests.saturating_sub(1);
+        state.is_up_to_date = deferred_offsets.is_empty();
         state.queued.extend(deferred_offsets);
         let is_new_error = error != LineError::NONE && error != state.error;
         if is_new_error {

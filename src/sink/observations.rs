@@ -93,7 +93,13 @@ impl SegmentWriter {
         let unseen = StackId::empty(StackEnd::Truncated(Truncation::UNKNOWN));
         let stack = wait.stack.or(latest.map(|latest| latest.stack)).unwrap_or(unseen);
         let context = self.encoder.wait_context(context);
-        self.encoder.add_wait(EncodedWait { time: wait.time, context, stack, weight: wait.weight });
+        self.encoder.add_wait(EncodedWait {
+            time: wait.time,
+            context,
+            stack,
+            weight: wait.weight,
+            count: 1,
+        });
     }
 
     /// Writes that no waits were looked for during `duration`.

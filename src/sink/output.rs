@@ -1,6 +1,7 @@
 //! The [`Output`] trait, which a file, a store and memory implement.
 
 use crate::error::Result;
+use crate::format::records::StoreLimits;
 use crate::format::{ChunkStats, EncodedChunks, SegmentId};
 use std::time::Duration;
 
@@ -35,6 +36,11 @@ pub trait Output: Send {
 
     /// Returns when it wants a new file, or `None` if it is one file.
     fn rotation(&self) -> Option<Rotation> {
+        None
+    }
+
+    /// Returns its limits, if it is a store.
+    fn store_limits(&self) -> Option<StoreLimits> {
         None
     }
 

@@ -10,7 +10,7 @@ use super::stack_interner::{InternedStack, SampledMapping, StackInterner};
 use super::symbol_requests::{PendingSymbols, SymbolCounts};
 use crate::attributed::{AttributedSample, Attribution};
 use crate::binaries::ImageRef;
-use crate::format::records::{self, EventInfo, Observing, SegmentHeader, TaskContext};
+use crate::format::records::{self, EventInfo, Observing, SegmentHeader, StoreLimits, TaskContext};
 use crate::format::{
     CgroupId, ChunkStats, CommId, ContextId, ContextKey, EncodedChunks, EncodedSample, Encoder,
     Function, NamespaceSetId, SegmentId, TaskEntry, TaskEvent,
@@ -30,6 +30,7 @@ pub struct RunHeader {
     pub segment_header: SegmentHeader,
     pub events: Vec<EventInfo>,
     pub observing: Observing,
+    pub store_limits: Option<StoreLimits>,
     /// The id of the first segment. The others count up from it.
     pub first_segment: SegmentId,
     /// The wall clock at the start.
@@ -40,6 +41,7 @@ pub struct RunHeader {
 pub struct SegmentWriter {
     pub(super) encoder: Encoder,
     observing: Observing,
+    store_limits: Option<StoreLimits>,
     header: SegmentHeader,
     events: Vec<EventInfo>,
     next_segment: SegmentId,
@@ -65,6 +67,7 @@ impl SegmentWriter {
         Self {
             encoder,
             observing: run.observing,
+            store_limits: run.store_limits,
             latest_samples: Vec::new(),
             header: run.segment_header,
             events: run.events,
@@ -85,6 +88,9 @@ impl SegmentWriter {
         self.latest_samples.clear();
         let dropped = self.encoder.begin_segment(segment, time, &self.header, &self.events);
         self.encoder.define(&self.observing);
+        if let Some(limits) = &self.store_limits {
+            self.encoder.define(limits);
+        }
         dropped
     }
 
@@ -231,9 +237,9 @@ impl SegmentWriter {
 
     /// Returns the requests for the lines of the addresses that [`Self::take_symbol_requests`]
     /// takes next. It must be called once before that.
-    pub fn line_requests(&mut self) -> LineRequests {
+    pub fn line_requests(&mut self, ends_segment: bool) -> LineRequests {
         self.symbols.copy_queue_to(&mut self.lines);
-        self.lines.take_requests(self.encoder.segment())
+        self.lines.take_requests(self.encoder.segment(), ends_segment)
     }
 
     /// Writes the lines of a response, unless its segment has ended.

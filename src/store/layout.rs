@@ -1,5 +1,7 @@
 //! The names of a store's files: `nsrecord-20261225T140200Z-00000001.bin`.
 //!
+//! A thinned file also has the number of its last source and its step: `…-00000001-00000048-60s.bin`.
+//!
 //! A reader takes every `*.bin` in the directory, so that it also reads files that were copied
 //! there. The recorder removes files, so it takes only those that it can have written itself.
 
@@ -8,7 +10,7 @@ use crate::model::UnixNs;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 const TIME_FORMAT: &str = "%Y%m%dT%H%M%SZ";
 
@@ -19,8 +21,39 @@ pub struct StoredFile {
     /// Its position among the store's files. Times do not tell, as the clock may have been set
     /// back.
     pub number: u64,
+    /// That of the last whole file that it stands for.
+    pub last_number: u64,
+    /// Zero if its samples are whole.
+    pub step: Duration,
     pub size: u64,
     pub modified: SystemTime,
+    /// How many jobs that were to thin it have failed in this run.
+    pub failed_thinnings: u8,
+}
+
+impl StoredFile {
+    /// With this many failed jobs, it stays as it is.
+    pub const MAX_FAILED_THINNINGS: u8 = 2;
+
+    /// Describes an empty file of whole samples.
+    pub fn new(path: PathBuf, number: u64, modified: SystemTime) -> Self {
+        let step = Duration::ZERO;
+        Self { path, number, last_number: number, step, size: 0, modified, failed_thinnings: 0 }
+    }
+
+    /// Describes the thinned copy of the files from this one to `last`.
+    pub fn thinned_with(&self, last: &Self, step: Duration, size: u64) -> Self {
+        let name = self.path.file_name().unwrap_or_default().to_string_lossy();
+        let time = name.split('-').nth(1).unwrap_or_default();
+        let (number, last_number) = (self.number, last.last_number);
+        let name = format!("nsrecord-{time}-{number:08}-{last_number:08}-{}s.bin", step.as_secs());
+        Self {
+            last_number,
+            step,
+            size,
+            ..Self::new(self.path.with_file_name(name), number, last.modified)
+        }
+    }
 }
 
 /// Returns the name of the file with this number, whose data starts at `start`.
@@ -28,12 +61,25 @@ pub fn file_name(start: UnixNs, number: u64) -> String {
     format!("nsrecord-{}-{number:08}.bin", start.to_timestamp().strftime(TIME_FORMAT))
 }
 
-/// Returns the number in a name, if [`file_name`] can have made that name.
-fn parse_number(name: &str) -> Option<u64> {
-    let (time, digits) = name.strip_prefix("nsrecord-")?.strip_suffix(".bin")?.split_once('-')?;
+/// Returns what a path tells of its file, if a recorder can have made that name.
+fn parse_name(path: &Path) -> Option<StoredFile> {
+    let stem = path.file_name()?.to_str()?.strip_prefix("nsrecord-")?.strip_suffix(".bin")?;
+    let fields: Vec<&str> = stem.split('-').collect();
+    let [time, first, thinning @ ..] = &fields[..] else { return None };
     jiff::civil::DateTime::strptime(TIME_FORMAT, time).ok()?;
-    let number: u64 = digits.parse().ok()?;
-    (digits == format!("{number:08}") && number < u64::MAX / 2).then_some(number)
+    let parse_number = |digits: &str| {
+        let number: u64 = digits.parse().ok()?;
+        (digits == format!("{number:08}") && number < u64::MAX / 2).then_some(number)
+    };
+    let file = StoredFile::new(path.into(), parse_number(first)?, SystemTime::UNIX_EPOCH);
+    match thinning {
+        [] => Some(file),
+        [last, step] => {
+            let step = Duration::from_secs(step.strip_suffix('s')?.parse().ok()?);
+            Some(StoredFile { last_number: parse_number(last)?, step, ..file })
+        }
+        _ => None,
+    }
 }
 
 /// Returns whether a file starts as a recording does. A crash can leave any part of its first
@@ -46,13 +92,12 @@ fn starts_like_recording(path: &Path) -> bool {
 }
 
 fn to_stored_file(entry: &fs::DirEntry) -> Option<StoredFile> {
-    let number = parse_number(entry.file_name().to_str()?)?;
-    let path = entry.path();
+    let file = parse_name(&entry.path())?;
     let metadata = entry.metadata().ok()?;
-    if !metadata.is_file() || !starts_like_recording(&path) {
+    if !metadata.is_file() || !starts_like_recording(&file.path) {
         return None;
     }
-    Some(StoredFile { path, number, size: metadata.len(), modified: metadata.modified().ok()? })
+    Some(StoredFile { size: metadata.len(), modified: metadata.modified().ok()?, ..file })
 }
 
 /// Returns the files in `dir` that a recorder has written, oldest first.

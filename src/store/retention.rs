@@ -1,6 +1,7 @@
 //! When a store's files end, and when they are removed.
 
 use crate::error::{Error, Result};
+use crate::format::records::StoreLimits;
 use crate::sink::Rotation;
 use crate::util::units;
 use std::time::Duration;
@@ -10,6 +11,10 @@ const MIN_ROTATION_INTERVAL: Duration = Duration::from_millis(10);
 /// Only complete files expire, so this is also how finely the budget is used.
 const FILES_IN_BUDGET: u64 = 8;
 const MAX_FILE_BYTES: u64 = 64 << 20;
+/// This gives 1 GiB about 2,000 draws a step. A month has 4,224 steps, and a draw takes 50 bytes.
+const BUDGET_BYTES_PER_DRAW: u64 = 512 << 10;
+const MIN_DRAWS_PER_STEP: u64 = 200;
+const MAX_DRAWS_PER_STEP: u64 = 10_000;
 
 /// The limits of a store: `--rotate`, `--max-size` and `--max-age`.
 #[derive(Clone, Copy, Debug)]
@@ -17,6 +22,7 @@ pub struct Retention {
     rotate: Duration,
     max_bytes: u64,
     max_age: Duration,
+    thins: bool,
 }
 
 impl Retention {
@@ -36,7 +42,34 @@ impl Retention {
         }
         // Data expires with its file, so a file must not stay open for longer than data is kept.
         let rotate = rotate.min(max_age).max(MIN_ROTATION_INTERVAL);
-        Ok(Self { rotate, max_bytes, max_age })
+        Ok(Self { rotate, max_bytes, max_age, thins: true })
+    }
+
+    /// Returns the same limits for a store that thins old files if `thins`, and else only removes them.
+    pub fn with_thinning(self, thins: bool) -> Self {
+        Self { thins, ..self }
+    }
+
+    /// Returns whether a full store is thinned.
+    pub fn thins(&self) -> bool {
+        self.thins
+    }
+
+    /// Returns how long data is kept.
+    pub fn max_age(&self) -> Duration {
+        self.max_age
+    }
+
+    /// Returns about how many stacks a thinned step keeps, so that a month of steps fits the budget.
+    pub fn draws_per_step(&self) -> usize {
+        (self.max_bytes / BUDGET_BYTES_PER_DRAW).clamp(MIN_DRAWS_PER_STEP, MAX_DRAWS_PER_STEP)
+            as usize
+    }
+
+    /// Returns them as a segment states them.
+    pub fn limits(&self) -> StoreLimits {
+        let Self { max_bytes, thins, .. } = *self;
+        StoreLimits { max_bytes, max_age_seconds: self.max_age.as_secs(), thins }
     }
 
     /// Returns the most that the store may take of its disk, in bytes.

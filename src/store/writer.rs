@@ -1,10 +1,13 @@
-//! Writing to a store: its lock, its open file, and the removal of its oldest files.
+//! Writing to a store: its lock, its open file, and the thinning and removal of its oldest files.
 
 use super::Retention;
 use super::layout::{self, StoredFile};
 use super::lock::DirLock;
+use super::schedule::Schedule;
+use super::thinning::{self, RunningJob, Thinned, Thinner};
 use crate::error::{Error, Result, ResultExt};
 use crate::format::EncodedChunks;
+use crate::format::records::StoreLimits;
 use crate::model::UnixNs;
 use crate::sink::{DiskUsage, Output, Rotation};
 use crate::sys;
@@ -15,9 +18,16 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 const BLOCK_BYTES: u64 = 4096;
+/// How long one write waits for a job, once half of the room for thinning has been used.
+const MAX_WAIT_FOR_THINNING: Duration = Duration::from_secs(1);
+/// After an error of the host, such as a full disk, no job starts for this long.
+const PAUSE_AFTER_ERROR: Duration = Duration::from_mins(1);
+
+/// The wall clock, by which files age.
+pub type Clock = Box<dyn Fn() -> SystemTime + Send>;
 
 /// The file that is being written.
 struct OpenFile {
@@ -39,6 +49,11 @@ pub struct StoreWriter {
     failed_syncs: u64,
     open_file: Option<OpenFile>,
     next_number: u64,
+    thinner: &'static dyn Thinner,
+    job: Option<RunningJob>,
+    last_thinning_error: Option<SystemTime>,
+    has_warned_of_lag: bool,
+    clock: Clock,
 }
 
 /// Returns what a file of `size` bytes takes of the disk.
@@ -74,24 +89,49 @@ fn describe_open_error(path: &Path, error: io::Error) -> Error {
 
 impl StoreWriter {
     /// Creates or opens the store at `path`, and locks it.
-    pub fn open(path: &Path, retention: Retention) -> Result<Self> {
+    pub fn open(path: &Path, retention: Retention, thinner: &'static dyn Thinner) -> Result<Self> {
         let locked_dir = lock_dir(path).map_err(|error| describe_open_error(path, error))?;
         let files =
-            layout::list_own_files(path).map_err(|error| describe_open_error(path, error))?;
+            thinning::recover(path, thinner).map_err(|error| describe_open_error(path, error))?;
         let mut store = Self {
             path: path.into(),
             locked_dir,
             retention,
-            next_number: files.last().map_or(1, |file| file.number + 1),
+            next_number: files.iter().map(|file| file.last_number + 1).max().unwrap_or(1),
             closed_files: files.into(),
             closed_bytes: 0,
             protected_numbers: BTreeSet::new(),
             failed_syncs: 0,
             open_file: None,
+            thinner,
+            job: None,
+            last_thinning_error: None,
+            has_warned_of_lag: false,
+            clock: Box::new(SystemTime::now),
         };
         store.recount_usage();
         store.warn_if_disk_is_too_small();
         Ok(store)
+    }
+
+    /// Makes its files age by another clock than the host's.
+    #[cfg(feature = "testing")]
+    pub fn set_clock(&mut self, clock: Clock) {
+        self.clock = clock;
+    }
+
+    /// Waits until nothing is left to thin, as a recorder's own pace would allow.
+    #[cfg(feature = "testing")]
+    pub fn finish_thinning(&mut self) {
+        let open_bytes = self.usage().bytes - self.closed_bytes;
+        while self
+            .job
+            .as_mut()
+            .and_then(|job| job.result(Duration::MAX))
+            .is_some_and(|result| !result.as_ref().is_ok_and(|thinned| thinned.is_of_first_release))
+        {
+            self.thin(open_bytes);
+        }
     }
 
     fn warn_if_disk_is_too_small(&self) {
@@ -126,7 +166,7 @@ impl StoreWriter {
         }
         let mut index = 0;
         while let Some(oldest) = self.closed_files.get(index) {
-            let age = oldest.modified.elapsed().unwrap_or_default();
+            let age = (self.clock)().duration_since(oldest.modified).unwrap_or_default();
             if !self.retention.should_remove(age, self.closed_bytes + open_bytes) {
                 break;
             }
@@ -141,6 +181,14 @@ impl StoreWriter {
                     index += 1;
                 }
                 _ => {
+                    let is_behind = self.job.is_some() && age <= self.retention.max_age();
+                    if is_behind && !std::mem::replace(&mut self.has_warned_of_lag, true) {
+                        log::warn!(
+                            "thinning has not kept up, so {} was removed to make room\n\
+                             If that goes on, raise --max-size or lower -F.",
+                            oldest.path.display()
+                        );
+                    }
                     self.closed_bytes -= disk_bytes(oldest.size);
                     self.protected_numbers.remove(&oldest.number);
                     self.closed_files.remove(index);
@@ -151,6 +199,113 @@ impl StoreWriter {
             return Err(io::Error::other("files that cannot be removed take all of --max-size"));
         }
         Ok(())
+    }
+
+    /// Takes the result of the running job, and starts the next. `open_bytes` is what the open file
+    /// is about to take.
+    fn thin(&mut self, open_bytes: u64) {
+        let free_bytes = self.retention.max_bytes().saturating_sub(self.closed_bytes + open_bytes);
+        if let Some(mut job) = self.job.take() {
+            if free_bytes < self.retention.max_bytes() / 16 {
+                job.await_once(MAX_WAIT_FOR_THINNING);
+            }
+            let is_due = |thinned: &Thinned| {
+                // The first release kept a file until the store was full. This is the last moment
+                // at which its copy fits beside it.
+                !thinned.is_of_first_release || disk_bytes(thinned.bytes.len() as u64) > free_bytes
+            };
+            match job.result(Duration::ZERO).cloned() {
+                Some(Ok(thinned)) if is_due(&thinned) => {
+                    self.replace(&job.sources[..thinned.file_count], &thinned.bytes, job.step);
+                }
+
+                // A file that has expired needs no copy.
+                Some(_) if !self.has_file(&job.sources[0]) => {}
+                Some(Err(error)) => {
+                    if std::error::Error::source(&error).is_some() {
+                        self.last_thinning_error = Some((self.clock)());
+                    }
+                    self.give_up(&job.sources, error.message());
+                }
+                _ => return self.job = Some(job),
+            }
+            // The job's own thread could be preempted for long while it holds the allocator's locks.
+            sys::release_free_memory();
+        }
+        let now = (self.clock)();
+        let is_recent =
+            |time: SystemTime| now.duration_since(time).is_ok_and(|it| it < PAUSE_AFTER_ERROR);
+        let store_bytes = self.closed_bytes + open_bytes;
+        let files = &*self.closed_files.make_contiguous();
+        let schedule = Schedule { files, store_bytes, retention: self.retention, now };
+        if !self.last_thinning_error.is_some_and(is_recent)
+            && let Some(batch) = schedule.next_batch()
+        {
+            let (sources, draws) = (files[batch.files].into(), self.retention.draws_per_step());
+            self.job = Some(RunningJob::start(self.thinner, sources, batch.next_step, draws));
+        }
+    }
+
+    fn has_file(&self, file: &StoredFile) -> bool {
+        self.closed_files.iter().any(|other| other.path == file.path)
+    }
+
+    /// Notes that a job for `sources` has failed. Each is tried once more by itself.
+    fn give_up(&mut self, sources: &[StoredFile], reason: &str) {
+        let is_source = |file: &&mut StoredFile| sources.iter().any(|it| it.path == file.path);
+        for file in self.closed_files.iter_mut().filter(is_source) {
+            file.failed_thinnings += 1;
+            if file.failed_thinnings == StoredFile::MAX_FAILED_THINNINGS {
+                log::warn!(
+                    "{} stays as it is, since it cannot be thinned: {reason}",
+                    file.path.display()
+                );
+            }
+        }
+    }
+
+    /// Puts a file with `bytes` in the place of `sources`, and stays within the budget meanwhile.
+    fn replace(&mut self, sources: &[StoredFile], bytes: &[u8], step: Duration) {
+        let (Some(first), Some(last)) = (sources.first(), sources.last()) else { return };
+        let copy = first.thinned_with(last, step, bytes.len() as u64);
+        let source_bytes: u64 = sources.iter().map(|file| disk_bytes(file.size)).sum();
+        if disk_bytes(copy.size) > source_bytes {
+            return self.give_up(sources, "it would grow");
+        }
+        let open_bytes = self.usage().bytes - self.closed_bytes;
+        self.recount_usage();
+        // If a source has gone meanwhile, its data is not to come back.
+        let has_all = |store: &Self| sources.iter().all(|file| store.has_file(file));
+        if !has_all(self)
+            || self.make_room(open_bytes + disk_bytes(copy.size)).is_err()
+            || !has_all(self)
+        {
+            return;
+        }
+        if !bytes.is_empty()
+            && let Err(error) = thinning::publish(&self.locked_dir.file, &copy, bytes)
+        {
+            let level = if self.last_thinning_error.is_some() {
+                log::Level::Debug
+            } else {
+                log::Level::Warn
+            };
+            log::log!(level, "cannot write {}, so its sources stay: {error}", copy.path.display());
+            self.last_thinning_error = Some((self.clock)());
+            return;
+        }
+        self.last_thinning_error = None;
+        for source in sources {
+            if let Err(error) = fs::remove_file(&source.path) {
+                // Readers leave it out, and it expires in its turn.
+                for _ in 0..StoredFile::MAX_FAILED_THINNINGS {
+                    self.give_up(std::slice::from_ref(source), &error.to_string());
+                }
+            }
+        }
+        let position = self.closed_files.partition_point(|file| file.number < copy.number);
+        self.closed_files.insert(position, copy);
+        self.recount_usage();
     }
 
     /// Syncs and closes the open file, if there is one. An empty one is removed.
@@ -184,10 +339,7 @@ impl StoreWriter {
         self.next_number += 1;
         let path = self.path.join(layout::file_name(start, number));
         let file = sys::create_private(&path)?;
-        Ok(OpenFile {
-            file,
-            stored: StoredFile { path, number, size: 0, modified: SystemTime::now() },
-        })
+        Ok(OpenFile { file, stored: StoredFile::new(path, number, (self.clock)()) })
     }
 
     fn append(&mut self, chunks: &EncodedChunks, starts_file: bool) -> io::Result<()> {
@@ -196,6 +348,7 @@ impl StoreWriter {
         }
         let old_size = self.open_file.as_ref().map_or(0, |open| open.stored.size);
         let new_size = old_size + chunks.bytes.len() as u64;
+        self.thin(disk_bytes(new_size));
         self.make_room(new_size)?;
         let open = match self.open_file.take() {
             Some(open) => open,
@@ -211,7 +364,7 @@ impl StoreWriter {
             return Err(error);
         }
         stored.size = new_size;
-        stored.modified = SystemTime::now();
+        stored.modified = (self.clock)();
         Ok(())
     }
 
@@ -236,6 +389,10 @@ impl Output for StoreWriter {
 
     fn rotation(&self) -> Option<Rotation> {
         Some(self.retention.rotation())
+    }
+
+    fn store_limits(&self) -> Option<StoreLimits> {
+        Some(self.retention.limits())
     }
 
     fn retries_on_error(&self) -> bool {
@@ -266,7 +423,8 @@ mod tests {
     const DAY: Duration = Duration::from_secs(86_400);
 
     fn open(dir: &Path) -> StoreWriter {
-        StoreWriter::open(dir, Retention::new(DAY, 128 << 10, DAY).unwrap()).unwrap()
+        let retention = Retention::new(DAY, 128 << 10, DAY).unwrap().with_thinning(false);
+        StoreWriter::open(dir, retention, &crate::rewrite::FileThinner).unwrap()
     }
 
     fn write_file(store: &mut StoreWriter, size: usize) -> Result<()> {
@@ -303,6 +461,36 @@ mod tests {
         File::create(old_path).unwrap().set_modified(SystemTime::now() - 2 * DAY).unwrap();
         write_file(&mut open(dir.path()), 100).unwrap();
         assert_eq!(numbers(dir.path()), [8]);
+    }
+
+    /// It makes 8 KiB of a file of the first release.
+    struct FirstReleaseThinner;
+
+    impl Thinner for FirstReleaseThinner {
+        fn thin(&self, _: &thinning::ThinJob) -> Result<Thinned> {
+            let bytes = [&MAGIC[..], &[0; 8000]].concat().into();
+            Ok(Thinned { bytes, file_count: 1, is_of_first_release: true })
+        }
+
+        fn stands_for(&self, _: &Path, _: &Path) -> bool {
+            false
+        }
+    }
+
+    #[test]
+    fn a_file_of_the_first_release_stays_whole_until_its_copy_only_just_fits() {
+        let dir = tempfile::tempdir().unwrap();
+        let retention = Retention::new(DAY, 256 << 10, DAY).unwrap();
+        let mut store = StoreWriter::open(dir.path(), retention, &FirstReleaseThinner).unwrap();
+        let first = || layout::list_own_files(dir.path()).unwrap().remove(0);
+        write_file(&mut store, 100 << 10).unwrap();
+        for _ in 0..37 {
+            write_file(&mut store, 4 << 10).unwrap();
+            store.finish_thinning();
+        }
+        assert_eq!((store.usage().bytes, first().step), (248 << 10, Duration::ZERO));
+        write_file(&mut store, 4 << 10).unwrap();
+        assert_eq!((first().number, first().step), (1, Duration::from_mins(1)));
     }
 
     /// Makes the file `number` one that cannot be removed, without root, and returns its path.

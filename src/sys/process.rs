@@ -154,14 +154,29 @@ pub fn reset_thread_priority() {
 /// Makes the calling thread give way to ordinary tasks. It still gets a quarter of a CPU that it
 /// shares with one.
 pub fn lower_thread_priority() {
-    const NICE: i32 = 5;
+    raise_nice_to(5);
+}
+
+/// Makes the calling thread take only what other tasks leave of a CPU, or about 1.5% of it.
+pub fn set_lowest_thread_priority() {
+    raise_nice_to(19);
+}
+
+fn raise_nice_to(nice: i32) {
     let tid = gettid().as_raw() as libc::id_t;
     // SAFETY: neither call takes a pointer.
     unsafe {
-        if libc::getpriority(libc::PRIO_PROCESS, tid) < NICE {
-            libc::setpriority(libc::PRIO_PROCESS, tid, NICE);
+        if libc::getpriority(libc::PRIO_PROCESS, tid) < nice {
+            libc::setpriority(libc::PRIO_PROCESS, tid, nice);
         }
     }
+}
+
+/// Lets the process open as many files as it may, and returns that number.
+pub fn raise_file_limit() -> usize {
+    use nix::sys::resource::{Resource, getrlimit, setrlimit};
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or_default();
+    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard) as usize
 }
 
 /// Returns how much of this process's own memory is resident, or zero if /proc does not say.

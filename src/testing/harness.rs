@@ -1,11 +1,13 @@
 //! The recorder's own writer, workers and I/O thread, fed by any number of rings in memory.
 
 use super::stages::{attributor_config, run_header};
-use super::synthetic::FORMAT;
+use super::synthetic::{FORMAT, FORMAT_WITH_COPIES};
 use crate::agent::{SharedStats, Writer, WriterConfig, WriterMessage, writer_channel};
 use crate::error::{Result, ResultExt};
+use crate::format::records::CallGraphKind;
 use crate::host::{Hierarchy, Procfs, RuntimeDirs, Runtimes};
 use crate::model::{CpuId, MonotonicNs};
+use crate::records::SampleFormat;
 use crate::ring::{
     CpuRings, Drainer, Producer, SampleDecoder, TickGrid, WatermarkSource, WriterLink,
 };
@@ -36,14 +38,20 @@ pub struct Cpu {
 }
 
 impl Cpu {
-    fn new(cpu: CpuId, link: WriterLink<WriterMessage>, ticks: TickGrid) -> nix::Result<Self> {
+    fn new(
+        cpu: CpuId,
+        format: SampleFormat,
+        link: WriterLink<WriterMessage>,
+        ticks: TickGrid,
+    ) -> nix::Result<Self> {
         let (samples, sample_ring) = Producer::with_ring(RING_BYTES)?;
-        let (sideband, sideband_ring) = Producer::with_ring(RING_BYTES)?;
+        let (sideband, sideband_ring) =
+            Producer::with_ring(if cpu.0 == 0 { RING_BYTES } else { RING_BYTES / 4 })?;
         let waker = Arc::new(Waker::new()?);
         let source = WatermarkSource::Reader(cpu);
         link.send(WriterMessage::NewSource { source, since: clock::now(), waker: waker.clone() });
         let rings = CpuRings { samples: sample_ring, sideband: sideband_ring };
-        let drainer = Drainer::new(cpu, rings, SampleDecoder::new(vec![FORMAT], Vec::new()), link);
+        let drainer = Drainer::new(cpu, rings, SampleDecoder::new(vec![format], Vec::new()), link);
         Ok(Self { samples, sideband, drainer, waker, ticks, next_tick: MonotonicNs::ZERO })
     }
 
@@ -93,19 +101,32 @@ pub struct Outcome {
 impl PipelineHarness {
     /// Starts to record into `path`, and returns the harness with `cpu_count` CPUs to feed it.
     pub fn start(cpu_count: u32, path: &Path) -> Result<(Self, Vec<Cpu>)> {
+        Self::start_with(cpu_count, path, false)
+    }
+
+    /// Does the same, for samples in [`FORMAT_WITH_COPIES`] if `has_copies`.
+    pub fn start_with(cpu_count: u32, path: &Path, has_copies: bool) -> Result<(Self, Vec<Cpu>)> {
+        let format = if has_copies { FORMAT_WITH_COPIES } else { FORMAT };
+        let mut run = run_header("rig", clock::wall_offset());
+        run.segment_header.cpus = (0..cpu_count).map(CpuId).collect();
+        if has_copies {
+            run.events[0].call_graph = CallGraphKind::DWARF;
+        }
         let (link, inbox) =
             writer_channel(cpu_count as usize, RING_BYTES).context("cannot make a channel")?;
         let ticks = TickGrid::new(clock::now());
         let mut cpus = Vec::new();
         for cpu in (0..cpu_count).map(CpuId) {
-            cpus.push(Cpu::new(cpu, link.clone(), ticks).context("cannot make a CPU's rings")?);
+            cpus.push(
+                Cpu::new(cpu, format, link.clone(), ticks).context("cannot make a CPU's rings")?,
+            );
         }
         link.send(WriterMessage::Start(clock::now()));
 
         let procfs = Arc::new(Procfs::new(Path::new("/")));
         let stats = Arc::new(SharedStats::new(clock::now()));
         let config = WriterConfig {
-            run: run_header("rig", clock::wall_offset()),
+            run,
             attribution: attributor_config(),
             ticks,
             hierarchy: Arc::new(Hierarchy::find(&procfs)),

@@ -6,10 +6,12 @@
 //! - [`synthetic`] builds the records that the kernel would write.
 //! - [`stages`] runs one stage of the recorder at a time, without threads.
 //! - [`harness`] runs the recorder's real threads on rings in memory.
+//! - [`busy_host`] writes days of a large host to a store.
 //! - [`fuzz`] has the bodies of the fuzz targets.
 
 #![allow(missing_docs)]
 
+pub mod busy_host;
 #[cfg(test)]
 pub(crate) mod elf;
 pub mod fuzz;

@@ -82,6 +82,7 @@ pub(crate) fn run_header(host: &str, wall_offset: WallOffset) -> RunHeader {
     };
     RunHeader {
         observing: Default::default(),
+        store_limits: None,
         segment_header,
         events: vec![event],
         first_segment: SegmentId(util::random()),

@@ -31,6 +31,31 @@ pub fn sample(time: u64, pid: u32, cgroup: u64, stack: &[u64]) -> Vec<u8> {
     Header::wrap(kind::SAMPLE, misc::USER, &bytes_of(words))
 }
 
+/// The same as [`FORMAT`], with a copy of the user stack.
+pub const FORMAT_WITH_COPIES: SampleFormat = SampleFormat {
+    fields: FORMAT.fields.union(SampleFields::REGS_USER).union(SampleFields::STACK_USER),
+    regs_user: crate::events::attr::UNWIND_REGS_MASK,
+    ..FORMAT
+};
+
+/// Returns a sample in [`FORMAT_WITH_COPIES`] that has the calling thread's stack, below `depth` more
+/// frames. It is said to be of the process `pid`.
+pub fn sample_of_own_stack(pid: u32, cgroup: u64, depth: usize) -> Vec<u8> {
+    const COPY_BYTES: usize = 32 << 10;
+    const ABI_64: u64 = 2;
+    let mut capture = crate::unwind::capture::capture_at_depth(depth);
+    let copied_bytes = capture.stack.len().min(COPY_BYTES);
+    capture.stack.resize(COPY_BYTES, 0);
+    let body = [
+        bytes_of([capture.libgcc_frames[0], pack_u32s(pid, pid), 0, 0, ABI_64]),
+        capture.regs,
+        bytes_of([COPY_BYTES as u64]),
+        capture.stack,
+        bytes_of([copied_bytes as u64, cgroup]),
+    ];
+    Header::wrap(kind::SAMPLE, misc::USER, &body.concat())
+}
+
 /// The fields with which every record other than a sample ends.
 struct Trailer {
     /// The process that was running when the kernel wrote the record.

@@ -70,6 +70,12 @@ impl<I: Clone> Maps<I> {
         self.0.get(index).filter(|mapping| mapping.start <= address)
     }
 
+    /// Returns whether one is a clone of the other, and neither has changed since.
+    #[inline]
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     /// Returns all mappings, lowest first.
     pub fn iter(&self) -> impl Iterator<Item = &Mapping<I>> {
         self.0.iter()

@@ -9,10 +9,15 @@
 //! `runtimes` adds the managed frames: Java's during the walk, and by `placing`, those that were
 //! read right after the sample.
 //!
+//! On a large host, `ahead` does most of this work on several threads.
+//!
 //! framehop is not used because it cannot pass a signal frame, and falls back to frame pointers
 //! without saying so.
 
+mod ahead;
 mod arch;
+#[cfg(feature = "testing")]
+pub mod capture;
 mod cfi;
 mod exec;
 mod frame_sizes;

@@ -56,6 +56,11 @@ impl Rules {
         }
     }
 
+    /// Returns another source of the same rules, with an empty cache.
+    pub fn fresh_copy(&self) -> Self {
+        Self::new(self.tables.clone(), self.vdso.as_ref().and_then(|_| Vdso::get()))
+    }
+
     /// Returns how far the return address is above the stack pointer at `pc`, by the machine code.
     pub fn frame_size(
         &self,

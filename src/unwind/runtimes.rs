@@ -9,9 +9,10 @@ use crate::model::{
     TaskId, Tid,
 };
 use crate::track::{AddressSpace, Mapping};
+use crate::util::lock;
 use foldhash::{HashMap, HashSet};
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 /// A process's mappings are searched for runtimes at most this often.
@@ -54,7 +55,7 @@ pub struct PendingReadings {
     readings: BTreeMap<(Tid, MonotonicNs), PromptReading>,
     byte_count: usize,
     /// The threads that have had samples without readings since the last tick.
-    unread: HashSet<TaskId>,
+    unread: Mutex<HashSet<TaskId>>,
 }
 
 /// What the unwinder knows about runtimes.
@@ -121,6 +122,11 @@ impl RuntimesByProcess {
         entry
     }
 
+    /// Returns the runtimes of each address space.
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (AddressSpaceId, &mut ProcessRuntimes)> {
+        self.entries.iter_mut().map(|(&id, runtimes)| (id, runtimes))
+    }
+
     fn evict(&mut self, time: MonotonicNs) {
         if time < self.next_eviction {
             return;
@@ -165,22 +171,23 @@ impl PendingReadings {
     }
 
     /// Returns why `sample` has no reading, and asks for its thread to be read if that would help.
-    pub fn explain_absence(&mut self, sample: &AttributedSample<'_>) -> MissingCause {
+    pub fn explain_absence(&self, sample: &AttributedSample<'_>) -> MissingCause {
         if sample.event == crate::format::WAITS_EVENT {
             return MissingCause::LATE;
         }
         if self.has_no_trigger || !self.clock_events.contains(&sample.event) {
             return MissingCause::NO_TRIGGER;
         }
-        if self.unread.len() < MAX_UNREAD_THREADS {
-            self.unread.insert(sample.attribution.task.id);
+        let mut unread = lock(&self.unread);
+        if unread.len() < MAX_UNREAD_THREADS {
+            unread.insert(sample.attribution.task.id);
         }
         MissingCause::NOT_READ
     }
 
     /// Removes and returns the threads whose samples have lacked readings.
     pub fn take_unread_threads(&mut self) -> Vec<TaskId> {
-        self.unread.drain().collect()
+        lock(&self.unread).drain().collect()
     }
 }
 

@@ -1,6 +1,7 @@
 //! These tests sample their own thread as the kernel would, and compare with libgcc's unwinder.
 
-use super::arch::{FRAME_POINTER, PROGRAM_COUNTER, SAMPLED_REGISTERS, STACK_POINTER};
+use super::arch::FRAME_POINTER;
+use super::capture::{Capture, capture, capture_at_depth, sampled_regs};
 use super::*;
 use crate::attributed::{AttributedRun, AttributedSample, Attribution, SampleRun};
 use crate::binaries::{Image, ImageRef, PinnedBinary, Vdso};
@@ -12,66 +13,11 @@ use crate::records::{
 use crate::track::{AddressSpace, Maps, TaskState};
 use std::cell::RefCell;
 use std::ffi::OsStr;
-use std::hint::black_box;
+
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
+
 use std::path::Path;
 use std::sync::Arc;
-
-/// A thread's registers and stack, with the return addresses that libgcc found there.
-#[derive(Clone)]
-struct Capture {
-    regs: Vec<u8>,
-    stack: Vec<u8>,
-    libgcc_frames: Vec<u64>,
-}
-
-fn sampled_regs(pc: u64, sp: u64, fp: u64) -> Vec<u8> {
-    bytes_of(SAMPLED_REGISTERS.iter().map(|&register| match register {
-        PROGRAM_COUNTER => pc,
-        STACK_POINTER => sp,
-        FRAME_POINTER => fp,
-        _ => 0,
-    }))
-}
-
-#[inline(never)]
-fn capture() -> Capture {
-    let (pc, sp, fp): (u64, u64, u64);
-    // SAFETY: the instructions only copy registers.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::asm!(
-            "lea rax, [rip]", "mov rcx, rsp", "mov rdx, rbp",
-            out("rax") pc, out("rcx") sp, out("rdx") fp,
-        );
-    }
-    // SAFETY: the instructions only copy registers.
-    #[cfg(target_arch = "aarch64")]
-    unsafe {
-        std::arch::asm!(
-            "adr {}, .", "mov {}, sp", "mov {}, x29",
-            out(reg) pc, out(reg) sp, out(reg) fp,
-        );
-    }
-    let mut frames = [std::ptr::null_mut(); 128];
-    // SAFETY: the array is as long as the call is told.
-    let count = unsafe { libc::backtrace(frames.as_mut_ptr(), frames.len() as i32) };
-    // The read stops at the end of the stack's mapping, as the kernel's copy does.
-    let mut stack = vec![0; 60 << 10];
-    let size = std::fs::File::open("/proc/self/mem").unwrap().read_at(&mut stack, sp).unwrap();
-    stack.truncate(size);
-    let libgcc_frames = frames[..count as usize].iter().map(|frame| frame.addr() as u64).collect();
-    Capture { regs: sampled_regs(pc, sp, fp), stack, libgcc_frames }
-}
-
-#[inline(never)]
-fn capture_at_depth(depth: usize) -> Capture {
-    let capture = if depth == 0 { capture() } else { capture_at_depth(black_box(depth - 1)) };
-    // This keeps the call from being a tail call.
-    black_box(&capture);
-    capture
-}
 
 fn capture_in_signal_handler() -> Capture {
     thread_local!(static CAPTURED: RefCell<Option<Capture>> = const { RefCell::new(None) });
@@ -318,10 +264,28 @@ fn the_link_register_gives_the_caller_only_until_it_is_saved() {
         let stack = with_tables(&run, |unwinder, sample, stack| {
             stack.copy_callchain(sample.callchain);
             let maps = &sample.attribution.address_space.as_ref().unwrap().maps;
-            unwinder.add_leaf_caller(maps, sample, stack)
+            unwinder.finder.add_leaf_caller(maps, sample, stack)
         });
         stack.user[1..].to_vec()
     };
     assert_eq!(callers_at(before_saving_link), [0x10ff, 0x21ff]);
     assert_eq!(callers_at(after_saving_link), [0x21ff]);
+}
+
+#[test]
+fn a_stack_that_was_found_ahead_counts_only_with_the_same_mappings() {
+    let capture = capture_at_depth(3);
+    let run = run_of(own_maps(), &capture.regs, &capture.stack, &[]);
+    let tables = Arc::new(UnwindTables::default());
+    let mut unwinder = Unwinder::new(tables.clone(), Vdso::get()).with_threads(2);
+    let runs = [run.clone()];
+    while let Some(needs) = unwinder.unwind_ahead(&runs).pop() {
+        let Prerequisite::UnwindTable { binary, kind, since } = needs else { panic!("{needs:?}") };
+        tables.load(&binary, kind, since);
+    }
+    assert_eq!(unwinder.ahead.take(&run.samples().next().unwrap()), Some(unwind(&run)));
+
+    assert!(unwinder.unwind_ahead(&runs).is_empty());
+    let remapped = run_of(jit_maps(), &capture.regs, &capture.stack, &[]);
+    assert_eq!(unwinder.ahead.take(&remapped.samples().next().unwrap()), None);
 }

@@ -1,14 +1,15 @@
 //! Choosing how a sample's frames are found: from its callchain, or by a [`Walk`] of its stack.
 
+use super::ahead::AheadUnwinder;
 use super::arch::{HAS_LINK_REGISTER, PROGRAM_COUNTER, SAMPLED_REGISTERS};
 use super::placing::{SampledState, place};
 use super::registers::Registers;
 use super::rule::UnwindRule;
 use super::rules::Rules;
-use super::runtimes::{PendingReadings, Runtimes};
+use super::runtimes::{PendingReadings, ProcessRuntimes, Runtimes};
 use super::walk::Walk;
-use super::{Blocked, ElfLoader, Stack, UnwindTables};
-use crate::attributed::AttributedSample;
+use super::{Blocked, ElfLoader, Prerequisite, Stack, UnwindTables};
+use crate::attributed::{AttributedRun, AttributedSample};
 use crate::binaries::{ImageRef, Vdso};
 use crate::managed::language_of_file;
 use crate::model::{
@@ -19,6 +20,20 @@ use std::sync::Arc;
 
 /// The builder of each sample's [`Stack`].
 pub struct Unwinder {
+    pub(super) finder: FrameFinder,
+    pub(super) ahead: AheadUnwinder,
+    /// `None` unless managed frames are wanted.
+    runtimes: Option<Runtimes>,
+}
+
+/// What is known of the runtimes in one sample's process.
+pub struct SampleRuntimes<'a> {
+    pub process: &'a mut ProcessRuntimes,
+    pub pending: &'a PendingReadings,
+}
+
+/// What one thread needs to find frames.
+pub struct FrameFinder {
     rules: Rules,
     /// `None` for records that are not from the running kernel.
     elf_loader: Option<Arc<ElfLoader>>,
@@ -26,26 +41,38 @@ pub struct Unwinder {
     pcs: Vec<u64>,
     /// Their stack pointers, as far as those are known.
     stack_pointers: Vec<u64>,
-    /// `None` unless managed frames are wanted.
-    runtimes: Option<Runtimes>,
 }
 
 impl Unwinder {
     /// Creates an unwinder that looks tables up in `tables`. Without `vdso`, it has no rules for
     /// that.
     pub fn new(tables: Arc<UnwindTables>, vdso: Option<&'static Vdso>) -> Self {
-        Self {
-            rules: Rules::new(tables, vdso),
-            elf_loader: None,
-            pcs: Vec::new(),
-            stack_pointers: Vec::new(),
-            runtimes: None,
-        }
+        let finder = FrameFinder::new(Rules::new(tables, vdso), None);
+        Self { finder, ahead: AheadUnwinder::default(), runtimes: None }
     }
 
     /// Makes it leave out the user frames of samples inside `execve`, which are the old program's.
-    pub fn with_elf_loader(self, elf_loader: Arc<ElfLoader>) -> Self {
-        Self { elf_loader: Some(elf_loader), ..self }
+    pub fn with_elf_loader(mut self, elf_loader: Arc<ElfLoader>) -> Self {
+        self.finder.elf_loader = Some(elf_loader);
+        self
+    }
+
+    /// Lets it [unwind ahead](Self::unwind_ahead) on `count` threads. It must be set last.
+    pub fn with_threads(self, count: usize) -> Self {
+        let copy =
+            |_| FrameFinder::new(self.finder.rules.fresh_copy(), self.finder.elf_loader.clone());
+        Self { ahead: AheadUnwinder::new((0..count).map(copy).collect()), ..self }
+    }
+
+    /// Returns whether it has threads to unwind ahead on.
+    pub fn can_unwind_ahead(&self) -> bool {
+        self.ahead.is_enabled()
+    }
+
+    /// Finds the frames that [`Self::unwind`] is likely to be asked for next. Returns what the
+    /// caller must have loaded.
+    pub fn unwind_ahead(&mut self, runs: &[AttributedRun]) -> Vec<Prerequisite> {
+        self.ahead.unwind(runs, self.runtimes.as_mut())
     }
 
     /// Makes it add managed frames. The samples of `clock_events` can have prompt readings.
@@ -60,6 +87,7 @@ impl Unwinder {
 
     /// Forgets what no sample from `time` on needs.
     pub fn evict(&mut self, time: MonotonicNs) {
+        self.ahead.clear();
         if let Some(runtimes) = &mut self.runtimes {
             runtimes.evict(time);
         }
@@ -73,7 +101,11 @@ impl Unwinder {
         sample: &AttributedSample<'_>,
         stack: &mut Stack,
     ) -> Result<(), Blocked> {
-        self.unwind_with(sample, None, stack)
+        match self.ahead.take(sample) {
+            Some(found) => *stack = found,
+            None => self.unwind_with(sample, None, stack)?,
+        }
+        Ok(())
     }
 
     /// Like [`Self::unwind`], for a thread whose managed frames may have been read with its stack.
@@ -82,6 +114,30 @@ impl Unwinder {
         &mut self,
         sample: &AttributedSample<'_>,
         reading: Option<&ManagedReading>,
+        stack: &mut Stack,
+    ) -> Result<(), Blocked> {
+        let space =
+            sample.attribution.address_space.as_ref().filter(|_| !sample.regs_and_stack.is_empty());
+        let runtimes =
+            self.runtimes.as_mut().zip(space).map(|(Runtimes { processes, pending }, space)| {
+                SampleRuntimes { process: processes.get(sample, space), pending }
+            });
+        self.finder.find(sample, reading, runtimes, stack)
+    }
+}
+
+impl FrameFinder {
+    fn new(rules: Rules, elf_loader: Option<Arc<ElfLoader>>) -> Self {
+        Self { rules, elf_loader, pcs: Vec::new(), stack_pointers: Vec::new() }
+    }
+
+    /// Does the work of [`Unwinder::unwind_with`].
+    #[inline]
+    pub fn find(
+        &mut self,
+        sample: &AttributedSample<'_>,
+        reading: Option<&ManagedReading>,
+        runtimes: Option<SampleRuntimes<'_>>,
         stack: &mut Stack,
     ) -> Result<(), Blocked> {
         stack.copy_callchain(sample.callchain);
@@ -108,7 +164,7 @@ impl Unwinder {
         }
         self.pcs.clear();
         self.stack_pointers.clear();
-        let process = self.runtimes.as_mut().map(|it| it.processes.get(sample, address_space));
+        let (process, pending) = runtimes.map(|it| (it.process, it.pending)).unzip();
         let prompt_language = process.as_ref().and_then(|process| process.prompt_language);
         let walk = Walk {
             sample,
@@ -131,7 +187,9 @@ impl Unwinder {
         }
         stack.set_user_frames(&self.pcs, end);
         if let Some(language) = prompt_language.filter(|_| stack.managed.language.is_none())
-            && let Err(missing) = self.add_read_frames(sample, &registers, language, reading, stack)
+            && let Some(pending) = pending
+            && let Err(missing) =
+                self.add_read_frames(sample, &registers, language, reading, pending, stack)
         {
             let is_in_runtime = |&pc: &u64| {
                 let mapping = address_space.maps.find(pc);
@@ -144,14 +202,14 @@ impl Unwinder {
 
     /// Adds the frames of `reading`, or else those that were read right after `sample`.
     fn add_read_frames(
-        &mut self,
+        &self,
         sample: &AttributedSample<'_>,
         registers: &Registers<'_>,
         language: Language,
         reading: Option<&ManagedReading>,
+        pending: &PendingReadings,
         stack: &mut Stack,
     ) -> Result<(), MissingFrames> {
-        let Some(Runtimes { pending, .. }) = &mut self.runtimes else { return Ok(()) };
         let (copy, sp) = registers.copy();
         let pc = registers.get(PROGRAM_COUNTER).unwrap_or_default();
         let reading = match (reading, pending.find(sample, pc, sp)) {

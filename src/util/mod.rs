@@ -8,6 +8,7 @@
 
 mod byte_queue;
 mod dropped;
+mod random;
 mod read_at;
 mod reorder;
 pub mod text;
@@ -16,6 +17,7 @@ mod worker_pool;
 
 pub use byte_queue::{QueueReceiver, QueueSender, byte_queue};
 pub use dropped::Dropped;
+pub use random::Random;
 pub use read_at::ReadAt;
 pub use reorder::ReorderBuffer;
 pub use worker_pool::{Job, PoolConfig, QueueKey, WorkerPool};

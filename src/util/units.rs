@@ -45,6 +45,16 @@ pub fn duration(duration: Duration) -> String {
     }
 }
 
+/// Returns a long duration in one whole unit, such as `15 min` or `30 days`.
+pub fn rough_duration(length: Duration) -> String {
+    match length.as_secs() {
+        0..60 => duration(length),
+        seconds @ 60..7200 => format!("{} min", seconds / 60),
+        seconds @ 7200..172_800 => format!("{} h", seconds / 3600),
+        seconds => format!("{} days", seconds / 86_400),
+    }
+}
+
 /// Returns a duration in seconds.
 ///
 /// `Duration::as_secs_f64` rounds twice, which shows as stray last digits in JSON.

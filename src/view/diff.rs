@@ -86,7 +86,12 @@ impl<'a> Diff<'a> {
                 (base, _) => format!("{:+.0}%", 100.0 * row.delta() / base),
             };
             let [base, new] = [row.base, row.new].map(|side| format!("{:.3}", side.rate * scale));
-            vec![base, new, format!("{:+.3}", row.delta() * scale), change]
+            vec![
+                base,
+                new,
+                format!("{:+.3}", row.delta() * scale).replace("-0.000", "+0.000"),
+                change,
+            ]
         };
         for row in rows {
             let workload = row.main_workload.as_deref().unwrap_or(ABSENT).to_owned();

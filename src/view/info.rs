@@ -7,6 +7,7 @@ use crate::format::records::{CallGraphKind, SegmentHeader, SymbolError};
 use crate::model::{CpuId, TimeSpan, UnixNs};
 use crate::query::{SamplesByBinary, SymbolCoverage};
 use crate::reader::{EventSummary, ScanSummary};
+use crate::store::Reach;
 use crate::util::{text, units};
 use indexmap::IndexMap;
 use serde::Serialize;
@@ -59,6 +60,7 @@ pub fn write_text(
     out: &mut dyn Write,
     summary: &ScanSummary,
     coverage: &SymbolCoverage,
+    reach: Option<&Reach>,
     zone: &Zone,
 ) -> io::Result<()> {
     let hosts = distinct_run_lines(summary, |run| {
@@ -76,6 +78,7 @@ pub fn write_text(
     write_section(out, "Target", targets)?;
     write_section(out, "Time", or_none(time_lines(summary, zone)))?;
     write_section(out, "Size", vec![size_line(summary)])?;
+    write_section(out, "Reach", reach.map(|reach| reach_lines(reach, zone)).unwrap_or_default())?;
     write_section(out, "Open", open.collect())?;
     write_section(out, "Events", or_none(summary.events.iter().map(event_line).collect()))?;
     write_section(out, "Also", observed_lines(summary))?;
@@ -118,6 +121,30 @@ fn time_lines(summary: &ScanSummary, zone: &Zone) -> Vec<String> {
             let name = losses::known_name(host).unwrap_or(ABSENT);
             lines.push(format!("{name}: {}", line(coverage.span, coverage.recorded)));
         }
+    }
+    lines
+}
+
+/// Returns how far back a store goes at each resolution, and how far it will.
+fn reach_lines(reach: &Reach, zone: &Zone) -> Vec<String> {
+    let mut lines = Vec::new();
+    for (step, tier) in &reach.tiers {
+        let resolution = match step.is_zero() {
+            true => "whole samples".into(),
+            false => format!("steps of {}", units::rough_duration(*step)),
+        };
+        let since = zone.format(tier.span.from, "%F %T");
+        lines.push(format!("{resolution} back to {since} ({})", units::size(tier.bytes)));
+    }
+    if let Some((limits, expected)) = reach.limits.zip(reach.expected()) {
+        let time = units::rough_duration(expected);
+        lines.push(match expected.as_secs() >= limits.max_age_seconds {
+            true => format!("at this rate it will go back {time}, which is its --max-age"),
+            false => format!(
+                "at this rate its {} will go back about {time}",
+                units::size(limits.max_bytes)
+            ),
+        });
     }
     lines
 }
@@ -236,6 +263,40 @@ struct InfoJson<'a> {
     files: u64,
     segments: u64,
     bytes: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reach: Option<ReachJson>,
+}
+
+/// How far back a store goes.
+#[derive(Serialize)]
+struct ReachJson {
+    tiers: Vec<TierJson>,
+    /// How far it will go once it is full.
+    expected_seconds: Option<u64>,
+}
+
+/// What a store has at one resolution, which is zero for whole samples.
+#[derive(Serialize)]
+struct TierJson {
+    resolution_seconds: u64,
+    start: String,
+    end: String,
+    bytes: u64,
+}
+
+impl ReachJson {
+    fn new(reach: &Reach) -> Self {
+        let tiers = reach.tiers.iter().map(|(step, tier)| TierJson {
+            resolution_seconds: step.as_secs(),
+            start: super::times::rfc3339(tier.span.from),
+            end: super::times::rfc3339(tier.span.to),
+            bytes: tier.bytes,
+        });
+        Self {
+            tiers: tiers.collect(),
+            expected_seconds: reach.expected().map(|time| time.as_secs()),
+        }
+    }
 }
 
 /// One run of the recorder.
@@ -296,6 +357,7 @@ pub fn write_json(
     out: &mut dyn Write,
     summary: &ScanSummary,
     coverage: &SymbolCoverage,
+    reach: Option<&Reach>,
 ) -> io::Result<()> {
     let runs = summary.runs.iter().map(|run| RunJson {
         host: &run.host,
@@ -339,6 +401,7 @@ pub fn write_json(
         files: summary.files,
         segments: summary.segments,
         bytes: summary.bytes,
+        reach: reach.map(ReachJson::new),
     };
     json::write_line(out, &document)
 }

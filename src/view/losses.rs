@@ -160,6 +160,22 @@ fn notice_text(notice: &Notice) -> String {
         Notice::MoreHardships => {
             String::from("yet more workloads were throttled or had OOM kills; see `nsrecord stats`")
         }
+        Notice::Thinned { from, to, step } => format!(
+            "{:.0} to {:.0} is thinned to steps of {}: workloads' totals are exact, functions and \
+             threads are estimates, and CPUs are unknown",
+            from.to_timestamp(),
+            to.to_timestamp(),
+            units::rough_duration(*step)
+        ),
+        Notice::PartlyExported(duration) => format!(
+            "{} of thinned data are left out, since the folder has a part of them whole; export \
+             more often than the store thins",
+            units::rough_duration(*duration)
+        ),
+        Notice::NoColumnForCounts => String::from(
+            "a thinned row stands for many samples, and this folder has no column for their count; \
+             add up `period`, or export to a new folder",
+        ),
         Notice::WaitsMissed(duration) => format!(
             "the waits of {} are missing, because the recorder did not get to run",
             units::duration(*duration)
@@ -333,6 +349,9 @@ pub(super) struct SummaryJson<'a> {
     end: Option<String>,
     /// The time that was recorded, which gaps can make less than that from start to end.
     seconds: f64,
+    /// The longest step of the thinned data that was read, if any was.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    resolution_seconds: Option<f64>,
     other_losses: LossesJson,
     gaps: Vec<GapJson<'a>>,
     damage: Vec<DamageJson<'a>>,
@@ -355,6 +374,7 @@ impl<'a> SummaryJson<'a> {
             start: summary.span().map(|span| rfc3339(span.from)),
             end: summary.span().map(|span| rfc3339(span.to)),
             seconds: units::seconds(summary.duration()),
+            resolution_seconds: summary.thinned.keys().max().map(|&step| units::seconds(step)),
             other_losses: losses_json(&summary.other_losses),
             gaps: gaps.collect(),
             damage: damage.collect(),

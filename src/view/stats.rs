@@ -92,7 +92,7 @@ const COLUMNS: [Column; 14] = [
     Column { title: "io psi", cell: |it, seconds| pressure(it, Counter::IoPressure, seconds) },
     Column { title: "memory", cell: |it, _| size(it, Counter::Memory) },
     Column { title: "peak", cell: |it, _| size(it, Counter::MemoryPeak) },
-    Column { title: "limit", cell: |it, _| size(it, Counter::MemoryLimit) },
+    Column { title: "mem max", cell: |it, _| size(it, Counter::MemoryLimit) },
     Column { title: "oom", cell: |it, _| count(it, Counter::OomKills) },
     Column { title: "faults", cell: |it, _| count(it, Counter::MajorFaults) },
     Column { title: "read", cell: |it, _| size(it, Counter::IoRead) },
@@ -132,6 +132,9 @@ impl Stats<'_> {
         for column in &columns {
             table.add_column(column.title, ColumnKind::Number);
         }
+        table.set_optional(&[
+            "pids", "faults", "written", "read", "memory", "mem max", "io psi", "mem psi",
+        ]);
         for row in self.rows {
             let cells = columns.iter().map(|column| cell(column, row).unwrap_or(ABSENT.into()));
             table.add_row(self.key_cells(row).into_iter().chain(cells));

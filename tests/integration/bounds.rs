@@ -82,8 +82,9 @@ fn a_recording_whose_start_is_damaged_is_still_read() {
     // Without its first header, a recording starts as a file of zstd's does.
     let mut file = Vec::new();
     deep_stacks::write(&mut file, Shape::Random, 100);
-    assert!(file[chunks::HEADER_BYTES..].starts_with(b"\x28\xb5\x2f\xfd"));
-    dir.write("headless", &file[chunks::HEADER_BYTES..]);
+    let payload = &file[chunks::split(&file)[1].range.start + chunks::HEADER_BYTES..];
+    assert!(payload.starts_with(b"\x28\xb5\x2f\xfd"));
+    dir.write("headless", payload);
     for input in ["headless", "<(cat headless)"] {
         assert_eq!(dir.rows("host", &format!("-i {input}")), counts([("-", 100)]), "{input}");
     }

@@ -112,3 +112,14 @@ fn a_cut_counts_once_beside_its_original_and_cuts_add_up() {
         counts([("web", 10), ("backup.service", 6)])
     );
 }
+
+#[test]
+fn a_filter_that_matches_no_workload_replaces_no_file() {
+    let dir = shop::dir();
+    for name in ["cut.bin", "page.html"] {
+        dir.write(name, "earlier");
+        dir.try_run(&format!("nsrecord export --container wep -o {name}"))
+            .assert_failure(1, &["no workload matches", "--workload"]);
+        assert_eq!(dir.read(name), b"earlier");
+    }
+}

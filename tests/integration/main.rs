@@ -23,4 +23,5 @@ mod library;
 mod perf_import;
 mod queries;
 mod several_inputs;
+mod thinning;
 mod transcripts;

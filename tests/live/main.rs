@@ -8,6 +8,7 @@ mod common;
 #[path = "../support/decoder/mod.rs"]
 mod decoder;
 #[path = "../support/fixtures/mod.rs"]
+#[allow(dead_code, unused_imports, reason = "the integration tests use the rest")]
 mod fixtures;
 #[path = "../support/live/mod.rs"]
 mod live;
@@ -46,6 +47,7 @@ mod start;
 mod store;
 mod symbols;
 mod targets;
+mod thinning;
 mod time_windows;
 mod top;
 mod vm;

@@ -186,8 +186,10 @@ impl SmallStore {
         let cgroup = Cgroup::new();
         let disk = SmallDisk::new(&dir, "4m");
         let path = format!("{}/store", disk.path);
-        let recorder =
-            dir.start_marker_recorder(&format!("-G {} --dir {path} --max-size 2M", cgroup.path));
+        let recorder = dir.start_marker_recorder(&format!(
+            "-G {} --dir {path} --max-size 2M --no-thinning",
+            cgroup.path
+        ));
         let mut flood =
             dir.spawn(&format!("workload join {} name flood emit 999999999", cgroup.dir));
         wait_until("four files have expired", || {

@@ -32,6 +32,10 @@ const LAYOUTS: &[&str] = &[
     "%d %b {}",
     "%b %d %Y {}",   // Datadog
     "%b %d %Y @ {}", // Kibana
+    "i%m%d {}",      // klog, as the kubelet has it, with the letter of each level
+    "w%m%d {}",
+    "e%m%d {}",
+    "f%m%d {}",
     "%d.%m.%Y {}",
     "%a {}",
     "{} %a",
@@ -145,6 +149,11 @@ pub fn parse(text: &str) -> Result<WrittenTime> {
     if text.len() > MAX_TEXT_BYTES {
         return Err(not_a_time(&format!("{text:.40}…")));
     }
+    // A field of logfmt has its name in front.
+    let text = ["ts=", "time=", "t="]
+        .iter()
+        .find_map(|name| text.trim().strip_prefix(name))
+        .unwrap_or(text);
     // systemctl adds `; 5min ago`, and Go the reading of its monotonic clock.
     let bare = text.split([';', '=']).next().unwrap_or(text);
     let bare = bare.strip_suffix(" m").filter(|_| bare != text).unwrap_or(bare);

@@ -84,14 +84,18 @@ pub fn write_html(
     let Some(span) = filter.span_of(inputs).and_then(|span| filter.window.clip(span)) else {
         return query.summarize();
     };
-    let buckets = TimeBuckets::covering_with_step(span, MAX_STEPS, MIN_STEP);
+    let buckets = TimeBuckets::covering_with_step(
+        span,
+        MAX_STEPS,
+        MIN_STEP.max(filter.resolution(inputs, span)),
+    );
     let cpu = Timeline::scan(query, buckets)?;
     let wait_filter = Filter { source: Source::Waits { up_to: Idleness::Sleep }, ..filter.clone() };
     let wait_query = Query { inputs, filter: &wait_filter };
     let has_waits = cpu.summary.has_waits && filter.cpus.is_none() && filter.events.is_empty();
     let waits = has_waits.then(|| Timeline::scan(wait_query, buckets)).transpose()?;
-    let mut counters = StatsCollector::new(filter, &WORKLOAD_KEYS, Some(buckets));
-    query::scan(inputs, filter, &mut counters)?;
+    let new_collector = || StatsCollector::new(filter, &WORKLOAD_KEYS, Some(buckets));
+    let (counters, _) = query::scan_in_parallel(inputs, filter, new_collector)?;
     let has_findings = !filter.has_sample_filter();
     let diagnosis = has_findings.then(|| why::diagnose(inputs, filter, &[])).transpose()?;
     let diagnosis = diagnosis.unwrap_or_default();
@@ -117,6 +121,10 @@ pub fn write_html(
         .collect();
 
     let summary = &cpu.summary;
+    let mut filters = filter.canonical_string();
+    if filters.is_empty() && inputs.segments().all(|segment| segment.cut.is_some()) {
+        filters.extend(summary.runs.first().map(|run| run.target.as_str()));
+    }
     let mut notes = losses::lines(summary, zone, losses::MAX_LISTED_GAPS);
     notes.extend(losses::damage_warnings(summary));
     notes.extend(summary.events.iter().find_map(view::stacks_hint));
@@ -129,7 +137,7 @@ pub fn write_html(
     let mut page = Page {
         hosts: summary.hosts.keys().flatten().map(|host| &**host).collect(),
         window: zone.format_span(span),
-        filters: filter.canonical_string(),
+        filters,
         notes,
         times: (0..=buckets.count()).map(|index| zone.format_bucket(buckets, index)).collect(),
         workloads: workloads.list(),

@@ -6,9 +6,10 @@
 use super::columns::Schema;
 use super::partition::UtcDay;
 use crate::error::{Error, Result, ResultExt};
-use crate::format::{ChunkHeader, SegmentId};
+use crate::format::{ChunkHeader, SegmentId, SegmentRange, SourceChunks};
 use crate::model::{TimeSpan, UnixNs};
 use crate::query::{Filter, TimeWindow};
+use crate::reader::SpanSet;
 use foldhash::HashMap;
 use std::fs::{self, File};
 use std::io;
@@ -64,9 +65,53 @@ impl ExportedRange {
     }
 }
 
+/// What one file of thinned samples stands for: all that some whole segments have of some time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ThinnedRange {
+    /// The thinned segment. After the clock was set back, two can have the same time.
+    pub segment: SegmentId,
+    pub sources: SegmentRange,
+    pub window: TimeWindow,
+}
+
+impl ThinnedRange {
+    /// Returns `thinned-SEGMENT-FIRST-LAST-SINCE-UNTIL.parquet`.
+    pub fn file_name(&self) -> String {
+        let [segment, first, last] =
+            [self.segment, self.sources.first, self.sources.last].map(|id| id.0);
+        let TimeWindow { since, until } = self.window;
+        format!(
+            "thinned-{segment:016x}-{first:016x}-{last:016x}-{:x}-{:x}.parquet",
+            since.0, until.0
+        )
+    }
+
+    /// Parses a [`Self::file_name`].
+    fn parse(file_name: &str) -> Option<Self> {
+        let fields = file_name.strip_prefix("thinned-")?.strip_suffix(".parquet")?.split('-');
+        let numbers: Option<Vec<u64>> = fields.map(|it| u64::from_str_radix(it, 16).ok()).collect();
+        let [segment, first, last, since, until] = numbers?.try_into().ok()?;
+        Some(Self {
+            segment: SegmentId(segment),
+            sources: SegmentRange { first: SegmentId(first), last: SegmentId(last) },
+            window: TimeWindow { since: UnixNs(since as i64), until: UnixNs(until as i64) },
+        })
+    }
+}
+
+/// How much of a thinned chunk a directory has, at any resolution.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exported {
+    Nothing,
+    Part,
+    All,
+}
+
 /// The ranges that a directory has, and the lock that keeps other exports out of it meanwhile.
 pub struct ExportCheckpoint {
     ranges: HashMap<SegmentId, Vec<ExportedRange>>,
+    /// Only those of earlier exports, since the chunks of one never have the same samples.
+    thinned: Vec<ThinnedRange>,
     /// Whether the directory had files of any day when it was opened.
     had_partitions: bool,
     schema: Schema,
@@ -91,6 +136,7 @@ impl ExportCheckpoint {
         lock.lock()?;
         let mut checkpoint = Self {
             ranges: HashMap::default(),
+            thinned: Vec::new(),
             had_partitions: false,
             schema: Schema::Second,
             _lock: lock,
@@ -126,6 +172,7 @@ impl ExportCheckpoint {
                 if let Some(range) = ExportedRange::parse(&file_name, day) {
                     self.add(range);
                 }
+                self.thinned.extend(ThinnedRange::parse(&file_name));
             }
         }
         Ok(())
@@ -158,6 +205,42 @@ impl ExportCheckpoint {
     /// Adds the range of a file that is in the directory.
     pub fn add(&mut self, range: ExportedRange) {
         self.ranges.entry(range.segment).or_default().push(range);
+    }
+
+    /// Returns the times of a whole segment that the directory has in thinned form.
+    pub fn thinned_windows(&self, segment: SegmentId) -> Vec<TimeWindow> {
+        let ranges = self.thinned.iter().filter(|range| range.sources.contains(segment));
+        ranges.map(|range| range.window).collect()
+    }
+
+    /// Returns how much it has of a thinned chunk that stands for what `sources` have of `span`.
+    pub fn has_of_step(&self, sources: &[SourceChunks], span: TimeSpan<UnixNs>) -> Exported {
+        let day = UtcDay::of(span.from);
+        let time_in = |windows: &mut dyn Iterator<Item = TimeWindow>| {
+            windows.filter_map(|window| window.clip(span)).collect::<SpanSet>().duration()
+        };
+        let whole_time = |segment: SegmentId, first: u32, last: u32| {
+            let ranges = self.ranges.get(&segment).into_iter().flatten().filter(|it| it.day == day);
+            let with_chunks =
+                ranges.filter(|it| *it.chunks.start() <= last && first <= *it.chunks.end());
+            time_in(&mut with_chunks.map(|range| range.window))
+        };
+        let thinned_time =
+            time_in(&mut sources.iter().flat_map(|it| self.thinned_windows(it.segment)));
+        let has_any = !thinned_time.is_zero()
+            || sources.iter().any(|it| !whole_time(it.segment, it.first, it.last).is_zero());
+        // Files end at data chunks, so only the first and the last chunk of a source are looked for.
+        let has_ends = |it: &SourceChunks| {
+            [it.first, it.last]
+                .iter()
+                .all(|&chunk| whole_time(it.segment, chunk, chunk) == span.duration())
+        };
+        let has_all = thinned_time == span.duration() || sources.iter().all(has_ends);
+        match (has_any, has_all) {
+            (false, _) => Exported::Nothing,
+            (true, false) => Exported::Part,
+            (true, true) => Exported::All,
+        }
     }
 
     /// Returns the ranges that a chunk is in.

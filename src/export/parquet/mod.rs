@@ -14,12 +14,12 @@ mod partition;
 use super::Query;
 use crate::error::{Error, Result, ResultExt};
 use crate::format::{ChunkHeader, Observations, SegmentIndex};
-use crate::model::{MonotonicNs, UnixNs};
+use crate::model::{MonotonicNs, TimeSpan, UnixNs};
 use crate::query::stats::Totals;
-use crate::query::{Filter, SampleRef, Source, Visitor};
-use crate::reader::{Idleness, ScanSummary, Segment, TaskOrCgroup};
-use checkpoint::{ExportCheckpoint, ExportedRange};
-use columns::SampleRow;
+use crate::query::{Filter, SampleRef, Source, TimeWindow, Visitor};
+use crate::reader::{Idleness, Notice, ScanSummary, Segment, TaskOrCgroup};
+use checkpoint::{ExportCheckpoint, Exported, ExportedRange, ThinnedRange};
+use columns::{SampleRow, Schema};
 use counter_table::IntervalRow;
 use open_file::OpenFile;
 use partition::{UtcDay, partition_dir};
@@ -27,6 +27,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::ops::RangeInclusive;
 use std::path::Path;
+use std::time::Duration;
 
 /// A segment spans minutes. It touches more than two days only if the clock was set.
 const MAX_DAYS_PER_SEGMENT: usize = 16;
@@ -104,9 +105,19 @@ fn write_table(query: Query<'_>, dir: &Path, table: Table) -> Result<(ScanSummar
         pending_chunk: None,
         bad_chunks: Vec::new(),
         exported_before: Vec::new(),
+        exported_thinned: Vec::new(),
+        read_steps: None,
+        skips_step: false,
+        left_out: Duration::ZERO,
         added_rows: 0,
     };
-    let summary = query.scan(&mut writer)?;
+    let mut summary = query.scan(&mut writer)?;
+    if writer.checkpoint.schema() == Schema::First && !summary.thinned.is_empty() {
+        summary.add_notice(Notice::NoColumnForCounts);
+    }
+    if !writer.left_out.is_zero() {
+        summary.add_notice(Notice::PartlyExported(writer.left_out));
+    }
     Ok((summary, writer.added_rows))
 }
 
@@ -125,6 +136,14 @@ struct ParquetWriter<'a> {
     bad_chunks: Vec<u32>,
     /// The parts of the current chunk that the directory has already.
     exported_before: Vec<ExportedRange>,
+    /// The times of a whole segment that the directory has in thinned form.
+    exported_thinned: Vec<TimeWindow>,
+    /// The time of the thinned chunks that the open files stand for.
+    read_steps: Option<TimeSpan<UnixNs>>,
+    /// Whether the current chunk is thinned, and the directory has some of it.
+    skips_step: bool,
+    /// The time of those of which it has only a part. Nothing tells which samples that is.
+    left_out: Duration,
     added_rows: u64,
 }
 
@@ -138,7 +157,35 @@ impl ParquetWriter<'_> {
 
     /// Returns whether the directory has the current chunk's rows of this time already.
     fn was_exported(&self, time: UnixNs) -> bool {
-        self.exported_before.iter().any(|range| range.includes(time))
+        self.skips_step
+            || self.exported_before.iter().any(|range| range.includes(time))
+            || self.exported_thinned.iter().any(|window| window.contains(time))
+    }
+
+    /// Decides whether the rows of a thinned chunk are added.
+    fn begin_step(
+        &mut self,
+        segment: &Segment,
+        header: &ChunkHeader,
+        all: &Observations,
+    ) -> Result<()> {
+        let span = segment.span_of_step(header);
+        let exported = self.checkpoint.has_of_step(&all.sources, span);
+        let is_in_window = self.filter.window.contains(segment.time_of_step(header));
+        self.skips_step = exported != Exported::Nothing || !is_in_window;
+        if exported == Exported::Part && is_in_window {
+            self.left_out += span.duration();
+        }
+        let follows = self.read_steps.is_some_and(|steps| {
+            steps.overlaps(span) && UtcDay::of(steps.from) == UtcDay::of(span.from)
+        });
+        if self.skips_step || !follows {
+            self.commit_files(segment)?;
+        }
+        if !self.skips_step {
+            self.read_steps = Some(self.read_steps.map_or(span, |steps| steps.union(span)));
+        }
+        Ok(())
     }
 
     /// Returns the file for the samples of `day`, and starts it if there is none.
@@ -159,12 +206,19 @@ impl ParquetWriter<'_> {
 
     /// Ends the open files, and names them for the chunks that were read.
     fn commit_files(&mut self, segment: &Segment) -> Result<()> {
+        if let Some((thinning, steps)) = segment.thinning().zip(self.read_steps.take()) {
+            let window = TimeWindow { since: steps.from, until: steps.to };
+            let range = ThinnedRange { segment: segment.id(), sources: thinning.sources, window };
+            while let Some((_, file)) = self.open_files.pop_first() {
+                file.commit(segment, &range.file_name())?;
+            }
+        }
         let Some(chunks) = self.read_chunks.take() else { return Ok(()) };
         while let Some((day, file)) = self.open_files.pop_first() {
             let chunks = chunks.clone();
             let range =
                 ExportedRange { segment: segment.id(), chunks, day, window: self.filter.window };
-            file.commit(segment, &range)?;
+            file.commit(segment, &range.file_name())?;
             self.checkpoint.add(range);
         }
         Ok(())
@@ -186,6 +240,8 @@ impl Visitor for ParquetWriter<'_> {
 
     /// Makes the directories of the other tables that the segment has rows for.
     fn begin_segment(&mut self, segment: &Segment) -> Result<()> {
+        self.exported_thinned = self.checkpoint.thinned_windows(segment.id());
+        self.skips_step = false;
         let others = [
             (Table::Waits, segment.has_waits()),
             (Table::Counters, segment.stats_interval().is_some()),
@@ -227,12 +283,22 @@ impl Visitor for ParquetWriter<'_> {
         header: &ChunkHeader,
         observations: &Observations,
     ) -> Result<()> {
+        if segment.thinning().is_some() {
+            self.begin_step(segment, header, observations)?;
+        }
         if self.table != Table::Counters {
             return Ok(());
         }
         for row in &observations.counters {
-            let time =
-                row.span.to.max(header.span.from).min(header.span.to).to_unix(header.wall_offset);
+            let time = match segment.thinning() {
+                Some(_) => segment.time_of_step(header),
+                None => row
+                    .span
+                    .to
+                    .max(header.span.from)
+                    .min(header.span.to)
+                    .to_unix(header.wall_offset),
+            };
             if self.filter.window.contains(time)
                 && !self.was_exported(time)
                 && self.filter.matches(segment, TaskOrCgroup::Cgroup(row.cgroup))
@@ -262,7 +328,7 @@ impl Visitor for ParquetWriter<'_> {
             cpu: sample.cpu,
             context: sample.encoded.context,
             stack: sample.encoded.stack,
-            count: 1,
+            count: sample.count,
             payload: sample.encoded.payload.into(),
         };
         self.file_for(UtcDay::of(time), segment)?.push(segment, row)?;

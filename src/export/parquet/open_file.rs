@@ -1,7 +1,6 @@
 //! [`OpenFile`], a Parquet file that is being written and has no name yet.
 
 use super::Table;
-use super::checkpoint::ExportedRange;
 use super::columns::{self, SampleRow, Schema};
 use super::counter_table::{self, IntervalRow};
 use crate::error::{Error, Result, ResultExt};
@@ -64,12 +63,12 @@ impl OpenFile {
     }
 
     /// Ends the file, and gives it the name of `range`.
-    pub fn commit(mut self, segment: &Segment, range: &ExportedRange) -> Result<()> {
+    pub fn commit(mut self, segment: &Segment, file_name: &str) -> Result<()> {
         if self.items > 0 {
             self.write_row_group(segment)?;
         }
         let file = self.writer.into_inner().map_err(|error| write_error(&self.dir, error))?;
-        file.commit_as(&self.dir.join(range.file_name()))
+        file.commit_as(&self.dir.join(file_name))
     }
 
     fn write_row_group(&mut self, segment: &Segment) -> Result<()> {

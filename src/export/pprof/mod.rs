@@ -108,7 +108,7 @@ impl Visitor for PprofWriter<'_> {
     fn on_sample(&mut self, segment: &Segment, sample: &SampleRef<'_>) -> Result<()> {
         let encoded = sample.encoded;
         let ids = SampleIds { context: encoded.context, event: sample.event, stack: encoded.stack };
-        *self.weights.entry(ids).or_default() += Weight::of_sample(encoded.period);
+        *self.weights.entry(ids).or_default() += sample.weight();
         if self.weights.len() > MAX_PENDING_SAMPLES {
             self.write_pending(segment)?;
         }

@@ -5,7 +5,6 @@
 
 use super::PERIOD;
 use super::kernel_functions::KernelFunctions;
-use super::random::Random;
 use super::schedule::{Feedback, LastReading, SilentThread};
 use super::window::{Holder, Window};
 use crate::events::CallGraph;
@@ -21,6 +20,7 @@ use crate::pipeline::TargetFilter;
 use crate::records::callchain_marker;
 use crate::sys::{self, clock};
 use crate::unwind::registers_of_sp_and_pc;
+use crate::util::Random;
 use crate::util::{Job, PoolConfig, QueueKey, WorkerPool};
 use crossbeam_channel::{Receiver, Sender};
 use foldhash::HashMap;

@@ -4,9 +4,9 @@
 //! account then passes a whole *quantum*. It is so drawn in proportion to its weight, and the sum
 //! for a thread and state is off by less than a quantum.
 
-use super::random::Random;
 use super::shares::{Demand, fair_level};
 use crate::model::{CgroupKey, Tid, WaitState};
+use crate::util::Random;
 use foldhash::HashMap;
 use std::time::Duration;
 

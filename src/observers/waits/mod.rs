@@ -17,7 +17,7 @@ mod control;
 mod draw;
 mod inventory;
 mod kernel_functions;
-mod random;
+
 mod schedule;
 mod shares;
 mod tracer;
@@ -31,12 +31,12 @@ use crate::model::{
     CapturedStack, Language, MonotonicNs, Observation, ObservedWait, TaskInCgroup, Tid, WaitState,
 };
 use crate::sys::{self, clock};
+use crate::util::Random;
 use census::Census;
 use draw::Draws;
 use foldhash::HashMap;
 use inventory::Inventory;
 use kernel_functions::KernelFunctions;
-use random::Random;
 use schedule::{Schedule, SilentThread};
 use std::sync::Arc;
 use std::time::Duration;

@@ -6,10 +6,10 @@
 //! the budget, and threads that ran lately get most of it.
 
 use super::PERIOD;
-use super::random::Random;
 use super::shares::{Demand, fair_level};
 use crate::model::{CgroupKey, MonotonicNs, Pid, TaskId, TaskInCgroup, Tid};
 use crate::util::Dropped;
+use crate::util::Random;
 use foldhash::{HashMap, HashSet};
 use std::collections::BTreeSet;
 use std::time::Duration;

@@ -5,8 +5,8 @@
 //! counts P / (W - a) times. Greater ages are counted at the window's end only: a wait that is that
 //! old by then counts P. Those that are older than the window are left to the census.
 
-use super::random::Random;
 use crate::model::{CpuId, MonotonicNs, TaskInCgroup, Tid, TimeSpan, WaitState};
+use crate::util::Random;
 use foldhash::{HashMap, HashSet};
 use std::time::Duration;
 

@@ -170,7 +170,8 @@ impl Visitor for SideCollector<'_> {
     #[inline]
     fn on_sample(&mut self, segment: &Segment, sample: &SampleRef<'_>) -> Result<()> {
         self.in_segment.add(Sampled { span: TimeSpan::at(sample.wall_time), count: 1 });
-        self.aggregator.on_sample(segment, sample)
+        // A thinned sample is one draw, and tells no more about its row than that.
+        self.aggregator.on_sample(segment, &SampleRef { count: 1, ..*sample })
     }
 
     fn end_segment(&mut self, segment: &Segment) -> Result<()> {

@@ -8,13 +8,14 @@ mod totals;
 
 pub use totals::Totals;
 
-use super::{Filter, Key, KeyValue, SampleRef, TimeBuckets, Visitor};
+use super::{Detail, Filter, JoinableVisitor, Key, KeyValue, SampleRef, TimeBuckets, Visitor};
 use crate::error::Result;
 use crate::format::records::OomKill;
-use crate::format::{CgroupId, ChunkHeader, CounterRow, Observations};
+use crate::format::{CgroupId, ChunkHeader, CounterRow, Observations, SegmentIndex};
 use crate::model::{Counter, Pid, TimeSpan, UnixNs};
-use crate::reader::{HostName, Segment, SpanSet, TaskOrCgroup, describe_place};
+use crate::reader::{EventIndex, HostName, Segment, SpanSet, TaskOrCgroup, describe_place};
 use foldhash::{HashMap, HashSet};
+use indexmap::IndexSet;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -89,7 +90,8 @@ pub struct StatsCollector<'a> {
     keys: Vec<Key>,
     buckets: Option<TimeBuckets>,
     cgroups: Vec<CgroupStats>,
-    indices: HashMap<CgroupIdentity, usize>,
+    /// Indexed like `cgroups`.
+    indices: IndexSet<CgroupIdentity, foldhash::fast::RandomState>,
     has_counters: bool,
 
     // The rest is valid for the current segment only.
@@ -107,7 +109,7 @@ impl<'a> StatsCollector<'a> {
             keys: keys.into(),
             buckets,
             cgroups: Vec::new(),
-            indices: HashMap::default(),
+            indices: IndexSet::default(),
             has_counters: false,
             segment_indices: HashMap::default(),
             with_tasks: None,
@@ -154,12 +156,12 @@ impl<'a> StatsCollector<'a> {
             kernel_id: segment.cgroup(id)?.kernel_id,
             path: Some(path.clone()),
         };
-        let index = *self.indices.entry(identity).or_insert_with(|| {
+        let (index, is_new) = self.indices.insert_full(identity);
+        if is_new {
             let row = StatsRow { is_host: &*path == "/", ..StatsRow::default() };
             let (host, path) = (segment.host().clone(), path.clone());
             self.cgroups.push(CgroupStats { host, path, is_bare: true, row, kill_count: 0 });
-            self.cgroups.len() - 1
-        });
+        }
         let stats = &mut self.cgroups[index];
         // A container's names can come later than its first counters.
         stats.row.values = self.keys.iter().map(|key| key.task_value(segment, subject)).collect();
@@ -217,9 +219,48 @@ impl<'a> StatsCollector<'a> {
     }
 }
 
+impl CgroupStats {
+    /// Adds what has been added up for the same cgroup in later segments.
+    fn add_later(&mut self, later: Self) {
+        let (row, other) = (&mut self.row, later.row);
+        self.is_bare &= later.is_bare;
+        self.kill_count += later.kill_count;
+        row.values = other.values;
+        row.span = row.span.into_iter().chain(other.span).reduce(TimeSpan::union);
+        for span in other.covered.iter() {
+            row.covered.add_joining(span, MAX_CLOCK_JITTER);
+        }
+        if other.totals.get(Counter::LimitLevel).is_some() {
+            row.limited_by = other.limited_by;
+        }
+        row.totals.add_later(&other.totals);
+        for (index, totals) in other.timeline {
+            row.timeline.entry(index).or_default().add_later(&totals);
+        }
+        row.kills.extend(other.kills);
+        row.kills.truncate(MAX_KILLS);
+    }
+}
+
+impl JoinableVisitor for StatsCollector<'_> {
+    fn join(&mut self, later: Self, _: &[EventIndex]) {
+        self.has_counters |= later.has_counters;
+        for (identity, stats) in later.indices.into_iter().zip(later.cgroups) {
+            match self.indices.insert_full(identity) {
+                (index, false) => self.cgroups[index].add_later(stats),
+                (_, true) => self.cgroups.push(stats),
+            }
+        }
+    }
+}
+
 impl Visitor for StatsCollector<'_> {
     const WANTS_SAMPLES: bool = false;
     const WANTS_COUNTERS: bool = true;
+
+    fn detail(&self, _: &SegmentIndex) -> Detail {
+        Detail::KillStacks
+    }
 
     fn begin_segment(&mut self, segment: &Segment) -> Result<()> {
         self.segment_indices.clear();

@@ -7,9 +7,9 @@ use crate::format::{ChunkHeader, ContextId, Observations, StackId, WaitContext};
 use crate::model::{Counter, TimeSpan, UnixNs, WaitState};
 use crate::query::patterns::matches_pattern;
 use crate::query::stats::{StatsCollector, StatsRow, Totals};
-use crate::query::{Filter, Key, KeyValue, SampleRef, TimeBuckets, Visitor};
+use crate::query::{Filter, JoinableVisitor, Key, KeyValue, SampleRef, TimeBuckets, Visitor};
 use crate::reader::{
-    HostName, IdCache, Idleness, Segment, TaskOrCgroup, WaitPlace, describe_place,
+    EventIndex, HostName, IdCache, Idleness, Segment, TaskOrCgroup, WaitPlace, describe_place,
 };
 use foldhash::HashMap;
 use indexmap::IndexMap;
@@ -55,6 +55,28 @@ impl WorkloadEvidence {
     fn was_alive_in(&mut self, bucket: usize) {
         let life = self.life.get_or_insert(bucket..bucket + 1);
         *life = life.start.min(bucket)..life.end.max(bucket + 1);
+    }
+
+    fn series_of(&mut self, mut delay: Delay) -> &mut Series {
+        if self.delays.len() >= MAX_DELAYS_PER_WORKLOAD && !self.delays.contains_key(&delay) {
+            delay = delay.without_name();
+        }
+        self.delays.entry(delay).or_default()
+    }
+
+    /// Adds what was found in later segments. Neither has its counters yet.
+    fn add_later(&mut self, later: Self) {
+        self.is_asked |= later.is_asked;
+        self.matched_names.extend(later.matched_names);
+        self.image = later.image.or(self.image.take());
+        if let Some(life) = later.life {
+            self.was_alive_in(life.start);
+            self.was_alive_in(life.end - 1);
+        }
+        self.sampled_cpu.add_series(&later.sampled_cpu);
+        for (delay, series) in later.delays {
+            self.series_of(delay).add_series(&series);
+        }
     }
 
     /// Returns a counter's value in one bucket, or zero if it is unknown.
@@ -190,7 +212,10 @@ pub struct EvidenceCollector<'a> {
 
     // The rest is valid for the current segment only.
     context_workloads: IdCache<ContextId, Option<usize>>,
-    places: HashMap<StackId, (WaitPlace, KeyValue)>,
+    /// The name of the function that waits in each stack.
+    functions: HashMap<StackId, KeyValue>,
+    /// The workload of each blocker.
+    blockers: HashMap<ContextId, KeyValue>,
     /// The event whose samples are CPU time.
     clock: Option<crate::model::EventId>,
 }
@@ -214,7 +239,8 @@ impl<'a> EvidenceCollector<'a> {
             workloads: IndexMap::new(),
             waits_coverage: HashMap::default(),
             context_workloads: IdCache::default(),
-            places: HashMap::default(),
+            functions: HashMap::default(),
+            blockers: HashMap::default(),
             clock: None,
         }
     }
@@ -259,7 +285,11 @@ impl<'a> EvidenceCollector<'a> {
         workload.image = labels.image.clone().or(workload.image.take());
         let is_named = |name: &String| {
             NAME_KEYS.into_iter().any(|key| matches_pattern(name, key, segment, subject))
-                || labels.workload.as_deref().and_then(|path| path.strip_prefix('/')) == Some(name)
+                || labels
+                    .workload
+                    .as_deref()
+                    .and_then(|path| path.strip_suffix(name))
+                    .is_some_and(|rest| rest.starts_with('/') && rest.ends_with('/'))
         };
         if self.question.matches(segment, subject) {
             let named = (0..self.names.len()).filter(|&index| is_named(&self.names[index]));
@@ -280,18 +310,22 @@ impl<'a> EvidenceCollector<'a> {
 
     /// Returns the kind of a wait, unless it is idle.
     fn delay_of(&mut self, segment: &Segment, wait: &WaitContext, stack: StackId) -> Option<Delay> {
-        let (place, function) = (self.places.entry(stack))
-            .or_insert_with(|| (WaitPlace::of(segment, stack), describe_place(segment, stack)))
-            .clone();
+        let place = WaitPlace::of_wait(segment, wait, stack);
+        let mut function = || {
+            self.functions.entry(stack).or_insert_with(|| describe_place(segment, stack)).clone()
+        };
         match wait.state {
             _ if place.idleness(wait) != Idleness::Busy => None,
             WaitState::RUNNABLE => {
-                Some(Delay::Runnable { blocker: segment.workload_of(wait.blocker) })
+                let blocker = self.blockers.entry(wait.blocker);
+                Some(Delay::Runnable {
+                    blocker: blocker.or_insert_with(|| segment.workload_of(wait.blocker)).clone(),
+                })
             }
             WaitState::THROTTLED => Some(Delay::Throttled),
-            WaitState::DISK => Some(Delay::Disk { function }),
-            WaitState::IO if place != WaitPlace::Lock => Some(Delay::Io { function }),
-            _ => Some(Delay::Lock { function }),
+            WaitState::DISK => Some(Delay::Disk { function: function() }),
+            WaitState::IO if place != WaitPlace::Lock => Some(Delay::Io { function: function() }),
+            _ => Some(Delay::Lock { function: function() }),
         }
     }
 }
@@ -308,13 +342,28 @@ impl Delay {
     }
 }
 
+impl JoinableVisitor for EvidenceCollector<'_> {
+    fn join(&mut self, later: Self, events: &[EventIndex]) {
+        self.counters.join(later.counters, events);
+        self.window_counters.join(later.window_counters, events);
+        for (id, workload) in later.workloads {
+            self.workloads.entry(id).or_default().add_later(workload);
+        }
+        for (host, series) in later.waits_coverage {
+            self.waits_coverage.entry(host).or_default().add_series(&series);
+        }
+    }
+}
+
 impl Visitor for EvidenceCollector<'_> {
     const WANTS_COUNTERS: bool = true;
     const WANTS_WAITS: bool = true;
+    const WANTS_STACK_FACTS: bool = false;
 
     fn begin_segment(&mut self, segment: &Segment) -> Result<()> {
         self.context_workloads.reset(segment);
-        self.places.clear();
+        self.functions.clear();
+        self.blockers.clear();
         self.clock = segment.events().iter().find(|event| event.is_clock()).map(|event| event.id);
         for cgroup in segment.cgroups() {
             self.upsert(segment, TaskOrCgroup::Cgroup(cgroup.id));
@@ -348,12 +397,12 @@ impl Visitor for EvidenceCollector<'_> {
             let bucket = self.buckets.index_of(time);
             let Some(workload) = self.workload_of(segment, id) else { continue };
             workload.was_alive_in(bucket);
-            if let Some(mut delay) = delay {
-                let delays = &mut workload.delays;
-                if delays.len() >= MAX_DELAYS_PER_WORKLOAD && !delays.contains_key(&delay) {
-                    delay = delay.without_name();
-                }
-                delays.entry(delay).or_default().add_estimate(bucket, wait.weight.as_secs_f64());
+            if let Some(delay) = delay {
+                workload.series_of(delay).add_estimates(
+                    bucket,
+                    wait.weight.as_secs_f64(),
+                    wait.count.into(),
+                );
             }
         }
         Ok(())
@@ -365,7 +414,11 @@ impl Visitor for EvidenceCollector<'_> {
             && let Some(workload) = self.workload_of(segment, sample.encoded.context)
         {
             workload.was_alive_in(bucket);
-            workload.sampled_cpu.add_estimate(bucket, sample.encoded.period as f64 / 1e9);
+            workload.sampled_cpu.add_estimates(
+                bucket,
+                sample.encoded.period as f64 / 1e9,
+                sample.count,
+            );
         }
         Ok(())
     }

@@ -2,10 +2,10 @@
 
 use super::{Finding, FunctionShare, Harm, WorkloadId};
 use crate::error::Result;
-use crate::format::ContextId;
+use crate::format::{ContextId, SegmentIndex};
 use crate::model::EventId;
-use crate::query::{Filter, SampleRef, Visitor, scan};
-use crate::reader::{IdCache, Inputs, ScanSummary, Segment, own_function};
+use crate::query::{Detail, Filter, JoinableVisitor, SampleRef, Visitor, scan_in_parallel};
+use crate::reader::{EventIndex, IdCache, Inputs, ScanSummary, Segment, own_function};
 use foldhash::HashMap;
 use std::sync::Arc;
 
@@ -38,7 +38,14 @@ pub fn add(inputs: &Inputs, filter: &Filter, findings: &mut [Finding]) -> Result
         counter.lists.resize(counter.by_workload.len(), Vec::new());
         counter.lists[list].push(index);
     }
-    let summary = scan(inputs, filter, &mut counter)?;
+    let new_counter = || FunctionCounter {
+        counts: counter.counts.clone(),
+        by_workload: counter.by_workload.clone(),
+        lists: counter.lists.clone(),
+        context_lists: IdCache::default(),
+        ..counter
+    };
+    let (counter, summary) = scan_in_parallel(inputs, filter, new_counter)?;
 
     for (counts, finding) in counter.counts.into_iter().zip(findings) {
         let total: u64 = counts.values().sum();
@@ -64,7 +71,24 @@ struct FunctionCounter<'a> {
     clock: Option<EventId>,
 }
 
+impl JoinableVisitor for FunctionCounter<'_> {
+    fn join(&mut self, later: Self, _: &[EventIndex]) {
+        for (sums, counts) in self.counts.iter_mut().zip(later.counts) {
+            for (name, count) in counts {
+                *sums.entry(name).or_default() += count;
+            }
+        }
+    }
+}
+
 impl Visitor for FunctionCounter<'_> {
+    fn detail(&self, index: &SegmentIndex) -> Detail {
+        let span = index.wall_span();
+        let is_wanted =
+            self.lists.iter().flatten().any(|&it| self.findings[it].span.overlaps(span));
+        if is_wanted { Detail::Stacks } else { Detail::Tasks }
+    }
+
     fn begin_segment(&mut self, segment: &Segment) -> Result<()> {
         self.context_lists.reset(segment);
         self.clock = segment.events().iter().find(|event| event.is_clock()).map(|event| event.id);
@@ -82,7 +106,7 @@ impl Visitor for FunctionCounter<'_> {
             let span = self.findings[index].span;
             if (span.from..=span.to).contains(&sample.wall_time) {
                 let name = own_function(segment, sample.encoded.stack);
-                *self.counts[index].entry(name).or_default() += 1;
+                *self.counts[index].entry(name).or_default() += sample.count;
             }
         }
         Ok(())

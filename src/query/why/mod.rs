@@ -15,7 +15,7 @@ mod tests;
 mod zoom;
 
 use super::stats::{NamedKill, Totals};
-use super::{Filter, KeyValue, TimeBuckets, TimeWindow, scan};
+use super::{Filter, KeyValue, TimeBuckets, TimeWindow, scan_in_parallel};
 use crate::error::Result;
 use crate::model::{TimeSpan, UnixNs};
 use crate::reader::{HostName, Inputs, ScanSummary};
@@ -26,6 +26,8 @@ use std::time::Duration;
 /// How much of the time before the window is a workload's past, at least.
 const MIN_PAST: Duration = Duration::from_secs(600);
 const MAX_PAST: Duration = Duration::from_secs(3600);
+/// In thinned data, the past has at least this many steps.
+const MIN_PAST_STEPS: u32 = 4;
 const MAX_BUCKETS: usize = 360;
 const MIN_STEP: Duration = Duration::from_secs(1);
 
@@ -151,7 +153,12 @@ pub fn diagnose(inputs: &Inputs, filter: &Filter, names: &[String]) -> Result<Di
     let evidence = question.examine(asked, filter.window)?;
     let mut findings = rules::find(&evidence);
     for span in zoom::suspect_spans(&evidence) {
-        let closer = question.examine(span, TimeWindow { since: span.from, until: span.to })?;
+        if filter.resolution(inputs, span) >= evidence.buckets.step() {
+            continue;
+        }
+        let window = filter.widen_to_steps(inputs, TimeWindow { since: span.from, until: span.to });
+        let span = TimeSpan::new(window.since, window.until);
+        let closer = question.examine(span, window)?;
         zoom::merge(&mut findings, rules::find(&closer), span);
     }
     rules::sort(&mut findings);
@@ -181,16 +188,22 @@ struct Question<'a> {
 impl Question<'_> {
     /// Reads the evidence for `window`, of which `asked` was recorded, and for the time before it.
     fn examine(&self, asked: TimeSpan<UnixNs>, window: TimeWindow) -> Result<Evidence> {
-        let past = asked.duration().clamp(MIN_PAST, MAX_PAST);
-        let with_past = TimeSpan::new((asked.from - past).max(self.recorded.from), asked.to);
-        let buckets = TimeBuckets::covering_with_step(with_past, MAX_BUCKETS, MIN_STEP);
+        let step = self.filter.resolution(self.inputs, asked);
+        let past = asked.duration().clamp(MIN_PAST, MAX_PAST).max(step * MIN_PAST_STEPS);
+        // Longer steps in the past would blur the window too.
+        let coarser =
+            self.inputs.segments().filter(|it| it.step() > step && it.span.to <= asked.from);
+        let earliest = coarser.map(|segment| segment.span.to).max().unwrap_or(self.recorded.from);
+        let with_past =
+            TimeSpan::new((asked.from - past).round_down_to(step).max(earliest), asked.to);
+        let buckets = TimeBuckets::covering_with_step(with_past, MAX_BUCKETS, MIN_STEP.max(step));
         let since = with_past.from.min(asked.from);
         // A neighbour's own demand is evidence too.
         let everything = self.filter.of_whole_hosts(TimeWindow { since, until: window.until });
         let in_window = self.filter.of_whole_hosts(window);
-        let mut collector =
-            EvidenceCollector::new(&everything, &in_window, self.filter, self.names, buckets);
-        scan(self.inputs, &everything, &mut collector)?;
+        let new_collector =
+            || EvidenceCollector::new(&everything, &in_window, self.filter, self.names, buckets);
+        let (collector, _) = scan_in_parallel(self.inputs, &everything, new_collector)?;
         Ok(collector.finish(asked))
     }
 }

@@ -31,9 +31,27 @@ pub struct Series(BTreeMap<usize, Sum>);
 impl Series {
     /// Adds an estimate that stands for `seconds`.
     pub fn add_estimate(&mut self, bucket: usize, seconds: f64) {
-        let sum = self.0.entry(bucket).or_default();
+        self.add_estimates(bucket, seconds, 1);
+    }
+
+    /// Adds `count` equal estimates that together stand for `seconds`.
+    pub fn add_estimates(&mut self, bucket: usize, seconds: f64, count: u64) {
+        // Time goes on, so it is mostly the last one.
+        let sum = match self.0.last_entry() {
+            Some(last) if *last.key() == bucket => last.into_mut(),
+            _ => self.0.entry(bucket).or_default(),
+        };
         sum.seconds += seconds;
-        sum.variance += seconds * seconds;
+        sum.variance += seconds * seconds / count as f64;
+    }
+
+    /// Adds all that `other` has.
+    pub fn add_series(&mut self, other: &Self) {
+        for (&bucket, part) in &other.0 {
+            let sum = self.0.entry(bucket).or_default();
+            sum.seconds += part.seconds;
+            sum.variance += part.variance;
+        }
     }
 
     /// Returns the seconds in one bucket.

@@ -177,6 +177,9 @@ pub struct SampleFields<'a> {
     pub tid: Option<Tid>,
     pub comm: KeyValue,
     pub period: u64,
+    /// How many samples it stands for, if it is thinned.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub samples: Option<u64>,
     pub cgroup: KeyValue,
     pub container: KeyValue,
     /// Text leaves this and the namespaces out, to keep its lines short.
@@ -372,6 +375,7 @@ impl<'a> SampleFields<'a> {
             tid: task.tid(),
             comm: value_of(Key::Comm),
             period: sample.period,
+            samples: segment.thinning().map(|_| sample.count),
             cgroup: value_of(Key::Cgroup),
             container: value_of(Key::Container),
             cgroup_id: value_of(Key::CgroupId),

@@ -171,6 +171,10 @@ fn sample_assignments(sample: &SampleFields<'_>) -> Assignments {
         .with("period", &sample.period)
         .with("cgroup", &sample.cgroup)
         .with("container", &sample.container);
+    let line = match sample.samples {
+        Some(count) => line.with("samples", &count),
+        None => line,
+    };
     match &sample.fields {
         Some(fields) => line.with("fields", fields),
         None => line,

@@ -89,7 +89,7 @@ impl TextView<'_> {
         if section.event.is_waits {
             writeln!(
                 out,
-                "# These are estimates, each within its ± 19 times in 20. Sleeps and idle waits come last"
+                "# These are estimates, and ± is their 95% interval. Sleeps and idle waits come last"
             )?;
         }
         for hint in stacks_hint(section.event).into_iter().chain(runtime_hints(section.event)) {

@@ -119,7 +119,8 @@ impl Why<'_> {
         if findings.is_empty() {
             closing.push(
                 String::from("Nothing was found to have hurt ")
-                    + if subjects.len() == 1 { "it." } else { "them." },
+                    + if subjects.len() == 1 { "it." } else { "them." }
+                    + " For slower code, see `nsrecord diff` and `nsrecord report`.",
             );
         } else if findings.len() > MAX_SHOWN_FINDINGS {
             let rest =

@@ -33,7 +33,8 @@ impl Chunk {
         assert_eq!(header.byte(), 1, "format version");
         let kind = header.byte();
         let codec = header.byte();
-        assert_eq!(header.take(3), [0; 3]);
+        assert!(header.byte() < 4, "flags");
+        assert_eq!(header.take(2), [0; 2]);
         let segment_id = header.fixed(8);
         let sequence = header.fixed(4);
         let stored = file.take(header.fixed(4));

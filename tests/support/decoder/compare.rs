@@ -8,7 +8,10 @@ const COMPARED_FIELDS: [(&str, &str); 15] = [
     ("segment", "id host kernel boot_id"),
     ("cgroup", "id cgroup container image"),
     ("cgroup_removed", "monotonic_ns id cgroup container image exit_status"),
-    ("sample", "time monotonic_ns event cpu pid tid comm period cgroup container namespaces stack"),
+    (
+        "sample",
+        "time monotonic_ns event cpu pid tid comm period samples cgroup container namespaces stack",
+    ),
     ("fork", "time monotonic_ns pid tid parent_pid parent_tid"),
     ("exit", "time monotonic_ns pid tid"),
     ("comm", "time monotonic_ns pid tid comm exec"),

@@ -112,6 +112,7 @@ pub fn decode_waits(body: &mut Input<'_>, chunk: &Chunk, definitions: &Definitio
     let count = body.num();
     let _missed_ms = body.num();
     let [mut times, mut contexts, mut stacks, mut weights] = body.columns();
+    let mut counts = (!body.is_empty()).then(|| body.sized());
     let (mut elapsed_ms, mut highest_context, mut highest_stack) = (0, 0, 0);
     let mut waits = Vec::new();
     for _ in 0..count {
@@ -126,6 +127,7 @@ pub fn decode_waits(body: &mut Input<'_>, chunk: &Chunk, definitions: &Definitio
         wait["waker_cgroup"] = json!(cgroup_of(context.waker));
         wait["stack"] = json!(definitions.frames(rising_id(stacks.varint(), &mut highest_stack)));
         wait["seconds"] = (weights.varint() as f64 / 1000.0).into();
+        wait["count"] = counts.as_mut().map_or(1, Input::varint).into();
         waits.push(wait);
     }
     assert_exhausted([times, contexts, stacks, weights]);

@@ -44,10 +44,14 @@ pub fn decode(
         52 => observations::decode_counters(body, chunk, definitions),
         54 => vec![observations::decode_oom_kill(body, definitions)],
         56 => observations::decode_waits(body, chunk, definitions),
+        66 => vec![
+            json!({"type": "source", "id": body.num(), "first": body.num(), "last": body.num()}),
+        ],
+        68 => decode_totals(body),
         _ => panic!("the page has no timeline record of kind {kind}"),
     };
     for entry in &mut entries {
-        let time = entry["monotonic_ns"].as_u64().unwrap();
+        let Some(time) = entry["monotonic_ns"].as_u64() else { continue };
         assert!((chunk.start..=chunk.end).contains(&time), "its chunk does not cover {entry}");
         entry["time"] = chunk.unix_time(time).into();
     }
@@ -95,6 +99,7 @@ fn decode_samples(body: &mut Input<'_>, chunk: &Chunk, definitions: &Definitions
     let runs = body.list(Run::decode);
     let [mut low, mut high, mut contexts, mut stacks, mut periods, mut sizes, mut payloads] =
         body.columns();
+    let mut counts = (!body.is_empty()).then(|| body.sized());
     let mut samples = Vec::new();
     for run in runs {
         let mut time = chunk.start.wrapping_add(run.first);
@@ -128,6 +133,7 @@ fn decode_samples(body: &mut Input<'_>, chunk: &Chunk, definitions: &Definitions
                 "tid": context.tid,
                 "comm": definitions.comm(context.comm),
                 "period": run.period.unwrap_or_else(|| periods.varint()),
+            "samples": counts.as_mut().map(Input::varint),
                 "cgroup": definitions.cgroup_path(context.cgroup),
                 "container": definitions.container_name(context.cgroup),
                 "namespaces": definitions.namespaces(context.namespaces),
@@ -201,4 +207,13 @@ fn decode_tasks(body: &mut Input<'_>, chunk: &Chunk, definitions: &Definitions) 
     }
     assert_exhausted([steps, tasks, arguments, high, low]);
     entries
+}
+
+/// Decodes the totals of a thinned chunk.
+fn decode_totals(body: &mut Input<'_>) -> Vec<Value> {
+    let count = body.num();
+    let [_, _, mut samples, mut periods, ..] = [(); 7].map(|()| body.sized());
+    let total =
+        |_| json!({"type": "total", "samples": samples.varint(), "period": periods.varint()});
+    (0..count).map(total).collect()
 }

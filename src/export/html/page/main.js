@@ -56,7 +56,7 @@ function renderFindings(count) {
     const onClick = () => changeView({ workload, range: steps, base: null, waits });
     return element("li", "", button(`finding ${index}`, onClick, element("span", "kind", kind.replace("oom_", "OOM ")), sentence));
   });
-  if (items.length === 0) items.push(element("li", "none", "Nothing was found to have hurt a workload in this window."));
+  if (items.length === 0) items.push(element("li", "none", "Nothing was found to have hurt a workload in this window. Slower code is no finding: for that, compare two ranges below."));
   byId("findings").replaceChildren(...items);
   byId("findings-section").hidden = page.findings === null;
   byId("more-findings").hidden = findings.length <= count;

@@ -133,15 +133,16 @@ function chartShapes(bands, unit) {
 /**
  * @param {Lane} lane
  * @param {number} top
+ * @param {boolean} isOfHost
  */
-function laneShapes(lane, top) {
+function laneShapes(lane, top, isOfHost) {
   const [right, bottom] = [stepX(stepCount), top + PLOT.laneHeight];
   const highest = `up to ${lane.format(Math.max(...lane.values))}${lane.limit === null ? "" : ` of ${lane.format(lane.limit)}`}`;
   const shapes = [
     svgElement("rect", { class: "lane", x: PLOT.left, y: top, width: right - PLOT.left, height: PLOT.laneHeight }),
     area(lane.values.map((value) => bottom - PLOT.laneHeight * Math.min(value / lane.top, 1)), lane.values.map(() => bottom), `${lane.color}99`),
     svgElement("text", { x: 0, y: top + 16 }, lane.title),
-    svgElement("text", { x: PLOT.left + 5, y: top + 16 }, highest),
+    svgElement("text", { class: "figure", x: PLOT.left + 5, y: top + 16 }, isOfHost ? `whole host: ${highest}` : highest),
   ];
   if (lane.limit !== null) shapes.push(svgElement("line", { class: "limit", x1: PLOT.left, x2: right, y1: top, y2: top }));
   return shapes;
@@ -187,7 +188,7 @@ function renderTimeline(view, data) {
   const stepWidth = (svg.clientWidth - PLOT.left - PLOT.right) / stepCount;
   Object.assign(drawnTimeline, { bands, lanes, kills, stepWidth, height });
 
-  const shapes = chartShapes(bands, data?.unit ?? "").concat(lanes.flatMap((lane, index) => laneShapes(lane, laneTop(index))), axisShapes());
+  const shapes = chartShapes(bands, data?.unit ?? "").concat(lanes.flatMap((lane, index) => laneShapes(lane, laneTop(index), workload === null && page.host !== null && lane.title !== "throttled")), axisShapes());
   data?.recorded_seconds.forEach((seconds, step) => seconds === 0 && shapes.push(rangeShape([step, step + 1], "gap")));
   for (const step of new Set(kills.map((kill) => kill.step))) {
     shapes.push(svgElement("path", { class: "kill", d: `M${stepX(step + 0.5)} ${PLOT.top - 2}l-6 -11h12Z` }));

@@ -11,7 +11,7 @@ pub struct Random {
 impl Random {
     /// Creates a sequence that no workload can know.
     pub fn new() -> Self {
-        Self::with_seed(crate::util::random())
+        Self::with_seed(super::random())
     }
 
     /// Creates a sequence that is the same for the same seed.
