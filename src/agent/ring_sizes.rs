@@ -58,8 +58,8 @@ impl RingSizing {
         };
         let sideband = match self.cpu_count {
             ..=MAX_SMALL_HOST_CPUS => 2 << 20,
-            ..=32 => 512 << 10,
-            _ => 256 << 10,
+            33.. => 256 << 10,
+            _ => 512 << 10,
         };
         Ok(RingSizes { samples, sideband })
     }

@@ -90,19 +90,6 @@ pub fn list_distinct<'a>(values: impl Iterator<Item = &'a str>) -> String {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_list_has_each_value_once_and_counts_those_that_it_leaves_out() {
-        assert_eq!(list_distinct(std::iter::empty()), "none");
-        assert_eq!(list_distinct("b a b".split(' ')), "b, a");
-        let many = list_distinct("a b c d e f g h i j k l m n a".split(' '));
-        assert!(many.ends_with("k, l and 2 more"), "{many}");
-    }
-}
-
 /// A [`Visitor`] that notes whether a filter accepts any task or cgroup.
 struct MatchFinder<'a> {
     filter: &'a Filter,
@@ -130,4 +117,17 @@ pub fn has_matching_workload(context: &QueryContext) -> Result<bool> {
     let mut finder = MatchFinder { filter: &context.filter, has_match: false };
     query::scan(&context.inputs, &context.filter, &mut finder)?;
     Ok(finder.has_match)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_has_each_value_once_and_counts_those_that_it_leaves_out() {
+        assert_eq!(list_distinct(std::iter::empty()), "none");
+        assert_eq!(list_distinct("b a b".split(' ')), "b, a");
+        let many = list_distinct("a b c d e f g h i j k l m n a".split(' '));
+        assert!(many.ends_with("k, l and 2 more"), "{many}");
+    }
 }

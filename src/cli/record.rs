@@ -194,6 +194,7 @@ impl RecordArgs {
         }
         let retention = Retention::new(self.rotate, self.max_size, self.max_age)?
             .with_thinning(!self.no_thinning);
+        sys::unmap_large_blocks_when_freed();
         let destination = self.describe_destination();
         let mut child = match self.command.split_first() {
             Some((program, args)) => {

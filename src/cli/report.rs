@@ -258,11 +258,7 @@ pub fn timeline_buckets(context: &QueryContext, style: Style) -> TimeBuckets {
         Some(width) => (width / 4).clamp(MIN_TIMELINE_BUCKETS, MAX_TIMELINE_BUCKETS),
         None => MAX_TIMELINE_BUCKETS,
     };
-    TimeBuckets::covering_with_step(
-        span,
-        max_count,
-        context.filter.resolution(&context.inputs, span),
-    )
+    TimeBuckets::covering(span, max_count, context.filter.resolution(&context.inputs, span))
 }
 
 #[cfg(test)]

@@ -26,19 +26,10 @@ impl TimeBuckets {
         Self { start, step_ns: nanos(step), count }
     }
 
-    /// Returns the shortest buckets of which at most `max_count` cover `span`.
+    /// Returns the shortest buckets of at least `min_step` of which at most `max_count` cover `span`.
     ///
     /// They start at round times, so that a user can type one after `--since`.
-    pub fn covering(span: TimeSpan<UnixNs>, max_count: usize) -> Self {
-        Self::covering_with_step(span, max_count, Duration::ZERO)
-    }
-
-    /// Like [`Self::covering`], with buckets of at least `min_step`.
-    pub fn covering_with_step(
-        span: TimeSpan<UnixNs>,
-        max_count: usize,
-        min_step: Duration,
-    ) -> Self {
+    pub fn covering(span: TimeSpan<UnixNs>, max_count: usize, min_step: Duration) -> Self {
         let long_steps_ms = (0..LONG_STEP_COUNT).map(|doublings| DAY_MS << doublings);
         for step_ms in ROUND_STEPS_MS.into_iter().chain(long_steps_ms) {
             let step_ns = step_ms * 1_000_000;
@@ -92,11 +83,15 @@ mod tests {
     #[test]
     fn buckets_start_at_round_times_and_take_every_time() {
         let at = |seconds: i64| UnixNs(seconds * 1_000_000_000);
-        let buckets = TimeBuckets::covering(TimeSpan::new(at(1003), at(1100)), 20);
+        let buckets = TimeBuckets::covering(TimeSpan::new(at(1003), at(1100)), 20, Duration::ZERO);
         assert_eq!(buckets, TimeBuckets::new(at(1000), Duration::from_secs(5), 20));
         assert_eq!(buckets.start_of(3), at(1015));
         let indices = [0, 1004, 1005, 1100].map(|seconds| buckets.index_of(at(seconds)));
         assert_eq!(indices, [0, 0, 1, 19]);
-        assert_eq!(TimeBuckets::covering(TimeSpan::new(UnixNs::MIN, UnixNs::MAX), 2).count(), 1);
+        assert_eq!(
+            TimeBuckets::covering(TimeSpan::new(UnixNs::MIN, UnixNs::MAX), 2, Duration::ZERO)
+                .count(),
+            1
+        );
     }
 }

@@ -3,7 +3,7 @@
 use super::Retention;
 use super::layout::{self, StoredFile};
 use super::lock::DirLock;
-use super::schedule::Schedule;
+use super::schedule::{MINUTES, Schedule};
 use super::thinning::{self, RunningJob, Thinned, Thinner};
 use crate::error::{Error, Result, ResultExt};
 use crate::format::EncodedChunks;
@@ -53,6 +53,8 @@ pub struct StoreWriter {
     job: Option<RunningJob>,
     last_thinning_error: Option<SystemTime>,
     has_warned_of_lag: bool,
+    /// The most files of the next job. It is lowered when a result has no room.
+    max_job_files: usize,
     clock: Clock,
 }
 
@@ -107,6 +109,7 @@ impl StoreWriter {
             job: None,
             last_thinning_error: None,
             has_warned_of_lag: false,
+            max_job_files: usize::MAX,
             clock: Box::new(SystemTime::now),
         };
         store.recount_usage();
@@ -241,7 +244,8 @@ impl StoreWriter {
         if !self.last_thinning_error.is_some_and(is_recent)
             && let Some(batch) = schedule.next_batch()
         {
-            let (sources, draws) = (files[batch.files].into(), self.retention.draws_per_step());
+            let sources = files[batch.files].iter().take(self.max_job_files).cloned().collect();
+            let draws = self.retention.draws_per_step();
             self.job = Some(RunningJob::start(self.thinner, sources, batch.next_step, draws));
         }
     }
@@ -274,6 +278,15 @@ impl StoreWriter {
         }
         let open_bytes = self.usage().bytes - self.closed_bytes;
         self.recount_usage();
+        // A smaller job is better than the removal of data that could still be thinned.
+        let lacks_room = self.usage().bytes + disk_bytes(copy.size) > self.retention.max_bytes();
+        let is_oldest_thinnable =
+            self.closed_files.front().is_some_and(|it| it.step < MINUTES.next_step);
+        if lacks_room && is_oldest_thinnable && sources.len() > 1 {
+            self.max_job_files = sources.len() / 2;
+            return;
+        }
+        self.max_job_files = usize::MAX;
         // If a source has gone meanwhile, its data is not to come back.
         let has_all = |store: &Self| sources.iter().all(|file| store.has_file(file));
         if !has_all(self)

@@ -198,6 +198,16 @@ pub fn is_signal_ignored(signal: Signal) -> bool {
     }
 }
 
+/// Makes large blocks go back to the kernel when they are freed. glibc otherwise raises that size
+/// with each one, and the tables that are read once then stay in each thread's arena.
+pub fn unmap_large_blocks_when_freed() {
+    // SAFETY: the call takes no pointer, and any thread may make it.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 256 << 10)
+    };
+}
+
 /// Returns freed memory to the kernel. glibc otherwise keeps the most that was ever in use.
 pub fn release_free_memory() {
     // SAFETY: the call takes no pointer, and any thread may make it.

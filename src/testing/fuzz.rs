@@ -99,7 +99,8 @@ fn read_all(recording: Vec<u8>) -> Result<ScanSummary> {
     inputs.add_reader("fuzz".into(), Arc::new(recording))?;
     let filter = Filter::default();
 
-    let buckets = inputs.span().map(|span| TimeBuckets::covering(span, 10));
+    let buckets =
+        inputs.span().map(|span| TimeBuckets::covering(span, 10, std::time::Duration::ZERO));
     let grouping = Grouping { buckets, ..Grouping::new(Key::ALL, StackDetail::Leaf) };
     let flat = query::aggregate(&inputs, &filter, grouping)?;
     query::tabulate(&flat.profile, RowOptions::default());

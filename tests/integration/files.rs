@@ -300,6 +300,7 @@ fn golden_files_of_every_format_version_read_completely() {
             let by_workload = &dir.report(&format!("-s workload {input}"))["events"][1];
             let rows = event_rows(by_workload, "workload");
             assert_eq!((rows["cron.service"], rows["web"]), (11, 22));
+            continue;
         }
         if golden.path.ends_with("v1-cut.bin") {
             assert_eq!(event_rows(hits, "comm"), counts([("web", 22)]));

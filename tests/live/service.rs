@@ -6,7 +6,7 @@ use crate::common::*;
 use crate::live::*;
 
 live_tests! {
-    on_linux_6_1_with_cgroup_v2: [Root, Downloads, Program("dpkg-deb")],
+    on_linux_6_1_with_cgroup_v2: [Root, Slow],
     on_linux_6_1_with_cgroup_v1: [Root, Slow],
     on_linux_6_12_with_cgroup_v2: [Root, Slow],
     on_linux_6_12_with_cgroup_v1: [Root, Slow],

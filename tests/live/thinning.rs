@@ -17,9 +17,9 @@ const STEPS: [(&str, u32); 8] = [
     ("/^rename", 1),
     // That of the directory.
     ("fsync", 2),
-    // The first is that of a temporary file from an earlier run.
+    // Those of the first two sources.
+    ("/^unlink", 1),
     ("/^unlink", 2),
-    ("/^unlink", 3),
 ];
 
 /// Records into a copy of the store `full`, with `fault` at one step, and then once more without.
@@ -31,7 +31,7 @@ fn try_step(dir: &TestDir, cgroup: &Cgroup, (call, occurrence): (&str, u32), fau
     if call == "fsync" {
         paths += &format!(" -P {store}");
     } else if call == "/^unlink" {
-        paths += &format!(" $(printf ' -P %s' {store}/*.bin)");
+        paths = format!("$(printf ' -P %s' {store}/*.bin)");
     }
     let record = format!("nsrecord -G {} --stats off --dir {store} --max-size 2M", cgroup.path);
     let inject = format!("-e 'inject={call}:{fault}:when={occurrence}'");
@@ -59,12 +59,13 @@ fn a_kill_or_a_full_disk_at_any_step_changes_no_count() {
     let dir = TestDir::new();
     let cgroup = Cgroup::new();
     let host = BusyHost::new(2, 6, 1_793_491_200, Incidents { slow_hour: 0, spike: 70 });
-    let mut store = BusyStore::open(&dir.path("full"), host, 2 << 20, false);
-    store.record_until(6 * 3600, 60, 60);
-    store.finish();
+    let mut store = BusyStore::open(&dir.path("full"), host, 1 << 30, false);
     // It must be nearly full, and yet have room for a thinned file.
-    dir.run("while [ $(du -sk full | cut -f1) -gt 1900 ]; do rm $(ls full/*.bin | tail -1); done");
-    dir.run("n=0; for f in full/*.bin; do mv $f ${f%-*}-$(printf %08d $((n += 1))).bin; done");
+    let kib = || dir.run("du -sk full | cut -f1").stdout.trim().parse::<u64>().unwrap();
+    for minute in (1..).take_while(|_| kib() < 1810) {
+        store.record_until(60 * minute, 2, 10);
+    }
+    store.finish();
     for fault in ["signal=KILL", "error=ENOSPC"] {
         std::thread::scope(|scope| {
             for step in STEPS {

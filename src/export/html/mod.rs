@@ -41,7 +41,7 @@ const MIN_STEP: Duration = Duration::from_millis(500);
 const MAX_FINDINGS: usize = 50;
 /// The most bytes of the document. With the page's own sources, the file stays below 10 MB.
 const MAX_DOCUMENT_BYTES: usize = 9_800_000;
-const CPU_LIMITS: StackLimits = StackLimits { draws: 240_000, nodes: 200_000 };
+const CPU_LIMITS: StackLimits = StackLimits { draws: 160_000, nodes: 100_000 };
 const WAIT_LIMITS: StackLimits = StackLimits { draws: 60_000, nodes: 50_000 };
 
 /// All that the page shows.
@@ -84,11 +84,8 @@ pub fn write_html(
     let Some(span) = filter.span_of(inputs).and_then(|span| filter.window.clip(span)) else {
         return query.summarize();
     };
-    let buckets = TimeBuckets::covering_with_step(
-        span,
-        MAX_STEPS,
-        MIN_STEP.max(filter.resolution(inputs, span)),
-    );
+    let buckets =
+        TimeBuckets::covering(span, MAX_STEPS, MIN_STEP.max(filter.resolution(inputs, span)));
     let cpu = Timeline::scan(query, buckets)?;
     let wait_filter = Filter { source: Source::Waits { up_to: Idleness::Sleep }, ..filter.clone() };
     let wait_query = Query { inputs, filter: &wait_filter };

@@ -49,7 +49,8 @@ impl Counters {
             if values.iter().any(|&value| value > 0) { values } else { Vec::new() }
         };
         let step = buckets.step().as_secs_f64();
-        let pressure = |counter| series(&|totals| Some(100.0 * totals.get(counter)? / step));
+        let pressure =
+            |counter| series(&|totals| Some(100.0 * (totals.get(counter)? / step).min(1.0)));
         let mut kills = Vec::new();
         for kill in &row.kills {
             let victim = shown_name(kill.comm.as_deref().unwrap_or("a process"));

@@ -196,7 +196,7 @@ impl Question<'_> {
         let earliest = coarser.map(|segment| segment.span.to).max().unwrap_or(self.recorded.from);
         let with_past =
             TimeSpan::new((asked.from - past).round_down_to(step).max(earliest), asked.to);
-        let buckets = TimeBuckets::covering_with_step(with_past, MAX_BUCKETS, MIN_STEP.max(step));
+        let buckets = TimeBuckets::covering(with_past, MAX_BUCKETS, MIN_STEP.max(step));
         let since = with_past.from.min(asked.from);
         // A neighbour's own demand is evidence too.
         let everything = self.filter.of_whole_hosts(TimeWindow { since, until: window.until });

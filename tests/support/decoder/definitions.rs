@@ -148,11 +148,11 @@ impl Definitions {
             }
             58 => self.runtime_code.push(body.num()),
             // The segment that a cut is from.
-            60 => drop(body.num()),
-            62 => drop((body.num(), body.sized())),
+            60 => _ = body.num(),
+            62 => _ = (body.num(), body.sized()),
             // The step and the sources of a thinned segment, and the limits of a store.
-            65 | 70 => drop([body.num(), body.num(), body.num()]),
-            64 => drop((Namespace::decode(body), body.num())),
+            65 | 70 => _ = [body.num(), body.num(), body.num()],
+            64 => _ = (Namespace::decode(body), body.num()),
             _ => panic!("the page has no definition of kind {kind}"),
         }
     }

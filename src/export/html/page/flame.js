@@ -3,7 +3,7 @@
 const FRAME_HEIGHT = 19;
 const MIN_FRAME_WIDTH = 2;
 /** With more frames than this, the narrowest are left out, so that a redraw stays quick. */
-const MAX_FRAMES = 700;
+const MAX_FRAMES = 500;
 
 /**
  * @typedef {object} FlameFrame

@@ -162,5 +162,5 @@ function isSignificant(rates, sides, rowCount) {
   const counts = rates.map((rate, side) => rate / sides[side].sampleRate);
   const commonRate = (counts[0] + counts[1]) / (1 / sides[0].sampleRate + 1 / sides[1].sampleRate);
   const terms = counts.map((count, side) => (count > 0 ? 2 * count * Math.log(rates[side] / commonRate) : 0));
-  return terms[0] + terms[1] > 2 * Math.log(Math.max(rowCount, 1) / 0.05);
+  return terms[0] + terms[1] > 2 * Math.log(Math.max(rowCount, 8) / 0.05);
 }
