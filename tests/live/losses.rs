@@ -105,5 +105,5 @@ fn a_file_reads_while_it_grows_and_sigkill_loses_at_most_two_seconds() {
     recorder.wait();
 
     assert_eq!(dir.rows("comm", ""), counts([("early", 20), ("late", 7)]));
-    assert_contains(&dir.run("nsrecord info").stdout, &["unfinished"]);
+    assert_contains(&dir.run("nsrecord info").stdout, &["its recorder was killed"]);
 }

@@ -82,8 +82,8 @@ fn a_period_weighs_each_sample() {
     assert_eq!(
         dir.run("nsrecord report -s dso --format csv").stdout,
         format!(
-            "event,dso,samples,period,percent,cores\n\
-             {MARKER_TRACEPOINT},workload,20,2000,100.0,\n"
+            "event,dso,samples,period,percent,cores,cpu_seconds\n\
+             {MARKER_TRACEPOINT},workload,20,2000,100.0,,\n"
         )
     );
 }
