@@ -18,7 +18,13 @@ fn each_kind_of_wait_has_its_state_and_its_function() {
     dir.compile_waits();
     for trial in trials() {
         let Trial { name, .. } = trial;
-        let found = trial.run(&dir, 8, 0);
+        // These two give few draws. In 8 s, chance alone moves the throttled share by about 0.12.
+        let seconds = match name {
+            "10% quota" => 32,
+            "2 s stalls" => 20,
+            _ => 8,
+        };
+        let found = trial.run(&dir, seconds, 0);
         for share in found.by_state.iter().chain(&found.by_function) {
             let part = &share.name;
             assert!((share.estimate - share.truth).abs() < 0.2, "{name}, {part}: {share:?}");
