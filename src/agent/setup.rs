@@ -16,7 +16,7 @@ use crate::ring::{CpuEvents, OpenCpu, OpenError, RecordTarget, RingSizes};
 use crate::sink::RunHeader;
 use crate::sys::{self, clock};
 use crate::util::{self, text, units};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::resource::{Resource, getrlimit};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -278,10 +278,8 @@ impl Setup {
 
 /// Raises the soft limits on open files and locked memory to the hard ones.
 fn raise_resource_limits() {
-    for resource in [Resource::RLIMIT_NOFILE, Resource::RLIMIT_MEMLOCK] {
-        let raised = getrlimit(resource).and_then(|(_soft, hard)| setrlimit(resource, hard, hard));
-        raised.ok_or_debug(format_args!("cannot raise {resource:?}"));
-    }
+    sys::raise_limit(Resource::RLIMIT_NOFILE);
+    sys::raise_limit(Resource::RLIMIT_MEMLOCK);
 }
 
 fn plan_events(options: &RecordOptions, online_cpus: &[CpuId]) -> Result<EventPlan> {

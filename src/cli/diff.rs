@@ -194,8 +194,7 @@ impl DiffArgs {
                 "Give -o a name that ends in .svg. For a table, use --format and >.",
             ));
         }
-        let is_root = |key: &Key| !key.is_frame_key() && ![Key::Cpu, Key::Field].contains(key);
-        let roots: Vec<Key> = keys.iter().copied().filter(is_root).collect();
+        let roots: Vec<Key> = keys.iter().copied().filter(|key| key.can_be_root()).collect();
         let [base, new] =
             self.scan_sides(contexts, &Grouping::new(&roots, StackDetail::ByBinary))?;
         for (context, side) in contexts.iter().zip([&base, &new]) {

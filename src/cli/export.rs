@@ -153,9 +153,7 @@ impl ExportArgs {
 /// Parses the values of `-s`, and fails unless each describes a task.
 fn parse_roots(names: &[String]) -> Result<Vec<Key>> {
     let roots = SortKeys::parse(names)?.to_vec();
-    if let Some(key) =
-        roots.iter().find(|&&key| key.is_frame_key() || [Key::Cpu, Key::Field].contains(&key))
-    {
+    if let Some(key) = roots.iter().find(|key| !key.can_be_root()) {
         return Err(Error::usage(format!("stacks cannot be rooted at '{}'", key.name()))
             .with_remedy("Give -s keys of the task, such as workload, pod, comm or pid."));
     }
@@ -196,18 +194,15 @@ impl FileExport<'_> {
         if self.format == ExportFormat::Flamegraph && summary.samples() == 0 {
             return Err(Error::new("there are no samples to draw"));
         }
-        if [ExportFormat::Html, ExportFormat::Nsrecord].contains(&self.format)
-            && summary.span().is_none()
-        {
-            return Err(Error::new(
-                "nothing was recorded in that time, so there is nothing to write",
-            ));
-        }
-        if [ExportFormat::Html, ExportFormat::Nsrecord].contains(&self.format)
-            && summary.samples() == 0
-            && !super::no_match::has_matching_workload(self.context)?
-        {
-            return Err(Error::new("no workload matches, so there is nothing to write"));
+        if matches!(self.format, ExportFormat::Html | ExportFormat::Nsrecord) {
+            if summary.span().is_none() {
+                return Err(Error::new(
+                    "nothing was recorded in that time, so there is nothing to write",
+                ));
+            }
+            if summary.samples() == 0 && !super::no_match::has_matching_workload(self.context)? {
+                return Err(Error::new("no workload matches, so there is nothing to write"));
+            }
         }
         if let Some(hint) = summary.events.iter().find_map(crate::view::stacks_hint) {
             log::warn!("{hint}");

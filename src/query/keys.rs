@@ -141,6 +141,12 @@ impl Key {
         matches!(self, Self::Dso | Self::Sym | Self::Address) || self.is_source_key()
     }
 
+    /// Returns whether its value describes a task, so that a flame graph's stacks can start with it.
+    #[cfg(feature = "export")]
+    pub(crate) fn can_be_root(self) -> bool {
+        !self.is_frame_key() && !matches!(self, Self::Cpu | Self::Field)
+    }
+
     /// Returns whether its value comes from debug information.
     pub(crate) fn is_source_key(self) -> bool {
         matches!(self, Self::SrcFile | Self::SrcLine)

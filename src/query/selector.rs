@@ -86,9 +86,7 @@ impl Selector<'_> {
         };
         let WorkloadTotal { event, context, samples: count, period, .. } = *total;
         let wall_time = segment.time_of_step(header);
-        let is_wanted = context_matches.get_or_insert_with(segment, context, || {
-            self.filter.matches(segment, TaskOrCgroup::Task(segment.context(context)))
-        });
+        let is_wanted = matches_context(self.filter, segment, context_matches, context);
         if is_wanted
             && count > 0
             && self.filter.window.contains(wall_time)
@@ -146,9 +144,7 @@ impl Selector<'_> {
         for wait in &waits.rows {
             let encoded = wait.as_sample();
             let wall_time = encoded.time.to_unix(header.wall_offset);
-            let is_wanted = context_matches.get_or_insert_with(segment, encoded.context, || {
-                self.filter.matches(segment, TaskOrCgroup::Task(segment.context(encoded.context)))
-            });
+            let is_wanted = matches_context(self.filter, segment, context_matches, encoded.context);
             if !is_wanted
                 || !self.filter.window.contains(wall_time)
                 || !self.filter.matches_wait_stack(segment, wait.stack)
@@ -205,11 +201,6 @@ impl Selector<'_> {
         let Some(event_index) = self.summarizer.event_index(segment, tally, event) else {
             return Ok(());
         };
-        let mut matches_context = |id: ContextId| {
-            context_matches.get_or_insert_with(segment, id, || {
-                self.filter.matches(segment, TaskOrCgroup::Task(segment.context(id)))
-            })
-        };
         let window = self.filter.window;
         let has_task_filter = self.filter.has_task_filter();
         let has_stacks = segment.has_stacks(event);
@@ -219,7 +210,9 @@ impl Selector<'_> {
             if !window.contains(wall_time) {
                 continue;
             }
-            if has_task_filter && !matches_context(series.contexts[index]) {
+            if has_task_filter
+                && !matches_context(self.filter, segment, context_matches, series.contexts[index])
+            {
                 continue;
             }
             if !self.filter.frames.is_empty() {
@@ -252,4 +245,17 @@ impl Selector<'_> {
         self.summarizer.add_samples(event_index, &counted);
         Ok(())
     }
+}
+
+/// Returns whether `filter` accepts a context's task. `cache` has the answers so far.
+#[inline]
+fn matches_context(
+    filter: &Filter,
+    segment: &Segment,
+    cache: &mut IdCache<ContextId, bool>,
+    id: ContextId,
+) -> bool {
+    cache.get_or_insert_with(segment, id, || {
+        filter.matches(segment, TaskOrCgroup::Task(segment.context(id)))
+    })
 }

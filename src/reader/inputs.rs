@@ -13,6 +13,7 @@ use crate::symbols::{DebugDirs, DebugNeeds};
 use crate::util::ReadAt;
 use crate::{perf_data, store, sys};
 use foldhash::{HashMap, HashSet};
+use nix::sys::resource::Resource;
 use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
@@ -328,7 +329,8 @@ impl Inputs {
     ///
     /// A listing can miss both a thinned file and its sources. So it counts once the next is the same.
     fn open_store(&self, dir: &Path) -> io::Result<Vec<(PathBuf, Option<InputReader>)>> {
-        let spare_files = (sys::raise_file_limit() / 3).saturating_sub(self.files.len());
+        let file_limit = sys::raise_limit(Resource::RLIMIT_NOFILE) as usize;
+        let spare_files = (file_limit / 3).saturating_sub(self.files.len());
         let mut paths = store::list_recordings(dir)?;
         let mut opened: HashMap<PathBuf, InputReader> = HashMap::default();
         for _ in 0..MAX_LISTINGS {

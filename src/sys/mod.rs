@@ -21,9 +21,8 @@ pub use mount::{clone_mount, clone_mount_in, mount_detached};
 pub use process::{
     append_memory, copy_memory, exit_code_of_reaped, initial_stack_address, is_signal_ignored,
     lower_thread_priority, make_thread_prompt, namespace_id, page_size, pidfd, pin_thread,
-    raise_file_limit, raise_thread_priority, release_free_memory, reset_thread_priority,
-    resident_bytes, set_lowest_thread_priority, start_empty_fd_table, sysctl,
-    unmap_large_blocks_when_freed,
+    raise_limit, raise_thread_priority, release_free_memory, reset_thread_priority, resident_bytes,
+    set_lowest_thread_priority, start_empty_fd_table, sysctl, unmap_large_blocks_when_freed,
 };
 pub use waker::Waker;
 

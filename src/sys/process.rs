@@ -1,6 +1,7 @@
 //! Calls that concern processes, threads and the kernel's settings.
 
 use super::own_new_fd;
+use crate::error::ResultExt;
 use crate::model::{CpuId, Pid, Tid};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -172,11 +173,11 @@ fn raise_nice_to(nice: i32) {
     }
 }
 
-/// Lets the process open as many files as it may, and returns that number.
-pub fn raise_file_limit() -> usize {
-    use nix::sys::resource::{Resource, getrlimit, setrlimit};
-    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or_default();
-    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard) as usize
+/// Raises the soft limit on `resource` to the hard one, and returns the limit that then holds.
+pub fn raise_limit(resource: Resource) -> u64 {
+    let raised = getrlimit(resource).and_then(|(_soft, hard)| setrlimit(resource, hard, hard));
+    raised.ok_or_debug(format_args!("cannot raise {resource:?}"));
+    getrlimit(resource).map_or(0, |(soft, _hard)| soft)
 }
 
 /// Returns how much of this process's own memory is resident, or zero if /proc does not say.
